@@ -1,0 +1,67 @@
+"""The Bregman divergences of `A` and of its dual, which are both the KL divergence."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.core import _single
+from jexpfam.core._batching import map_examples
+from jexpfam.core._duality import diverges, is_excluded
+from jexpfam.core._family import Family
+from jexpfam.core._moment_matching import match_moments
+from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless
+from jexpfam.numerics._linalg import inner
+
+
+def bregman_divergence(f: Callable[[Array], Array], a: Data, b: Data) -> Array:
+    """`B_f(a, b) = f(a) − f(b) − (a − b)·∇f(b)`, for a convex `f`.
+
+    `a` and `b` broadcast. `f` must reduce the trailing axes of one point and keep any batch axes,
+    as `lambda v: jnp.sum(v**2, axis=-1)` does; the result has the shape of its output.
+
+    Example:
+        >>> import jexpfam as jef
+        >>> float(jef.bregman_divergence(lambda v: v @ v, [1.0, 2.0], [0.0, 0.0]))
+        5.0
+    """
+    a, b = as_numbers("a", a), as_numbers("b", b)
+    dtype = float_dtype(a, b)
+    a, b = jnp.broadcast_arrays(jnp.asarray(a, dtype), jnp.asarray(b, dtype))
+    value, slope = jax.jvp(f, (b,), (a - b,))
+    return f(a) - value - slope
+
+
+def kl_divergence(family: Family, eta_p: Data, eta_q: Data) -> Array:
+    """`KL(p ‖ q) = B_A(η_q, η_p)`, from two of `batch + param_shape` to `batch`."""
+    return map_examples(single_kl, family, {"eta_p": eta_p, "eta_q": eta_q})
+
+
+def dual_divergence(family: Family, mu_p: Data, mu_q: Data) -> Array:
+    """`B_A*(μ_p, μ_q) = KL(p ‖ q)` in mean parameters, valid on the boundary too.
+
+    With `mu_p = s(y)` it is half the unit deviance of a GLM. Shapes are as in `kl_divergence`.
+    """
+    return map_examples(_dual_divergence, family, {"mu_p": mu_p, "mu_q": mu_q})
+
+
+def single_kl(family: Family, eta_p: Array, eta_q: Array) -> Array:
+    """`kl_divergence` for one example."""
+    mu = _single.mean_map(family, eta_p)
+    excluded = jnp.any(jnp.isinf(eta_q) & (eta_q != eta_p))
+    limit = _single.dual_value(family, eta_p, mu) - _single.dual_value(family, eta_q, mu)
+    is_limit = jnp.any(jnp.isinf(eta_p))
+    gap = jnp.where(is_limit, 0, eta_q - eta_p)
+    value = _single.partition(family, eta_q) - _single.partition(family, eta_p) - inner(gap, mu)
+    value = jnp.where(excluded, jnp.inf, jnp.where(is_limit, limit, value))
+    value = value - jax.lax.stop_gradient(jnp.minimum(value, 0))
+    return nan_unless(_single.in_domain(family, eta_p) & _single.in_domain(family, eta_q), value)
+
+
+def _dual_divergence(family: Family, mu_p: Array, mu_q: Array) -> Array:
+    p, q = match_moments(family, mu_p), match_moments(family, mu_q)
+    infinite = is_excluded(family, q, mu_q, mu_p) | diverges(family, p, mu_p)
+    feasible = ~jnp.any(jnp.isnan(p.eta) | jnp.isnan(q.eta))
+    limit = jnp.where(jnp.all(mu_p == mu_q), 0, jnp.inf).astype(mu_p.dtype)
+    return jnp.where(infinite & feasible, limit, single_kl(family, p.eta, q.eta))

@@ -1,0 +1,117 @@
+"""The family in mean parameters: the inverse mean map and the convex dual."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core import _single
+from jexpfam.core._batching import map_examples
+from jexpfam.core._domain import require_interior_point
+from jexpfam.core._family import Family
+from jexpfam.core._moment_matching import Match, match_moments
+from jexpfam.numerics._arrays import Data, epsilon, nan_unless
+from jexpfam.numerics._linalg import matmul, pseudo_inverse, total, whiten
+from jexpfam.numerics._status import Status, is_concrete
+
+
+def from_mean(family: Family, mu: Data) -> Array:
+    """The natural parameters `η = ∇A*(μ)` that solve `∇A(η) = μ`, with the shape of `mu`.
+
+    They are NaN for a mean that no member has. For a mean on the boundary they reproduce it to
+    rounding, and may be infinite. A family that is not minimal gets one of its many solutions.
+
+    Example:
+        >>> import jexpfam as jef
+        >>> jef.from_mean(jef.families.poisson(), [1.0, 0.0, -1.0]).tolist()
+        [0.0, -inf, nan]
+    """
+    eta = map_examples(_from_mean, family, {"mu": mu})
+    if family.interior_point is None and is_concrete(eta) and np.isnan(eta).any():
+        require_interior_point(family)
+    return eta
+
+
+def convex_dual(family: Family, mu: Data) -> Array:
+    """`A*(μ) = max_η η·μ − A(η)`, from shape `batch + param_shape` to `batch`.
+
+    On the boundary it is the limit, which may be `inf`. It is NaN for an infeasible mean.
+    """
+    return map_examples(single_convex_dual, family, {"mu": mu})
+
+
+def log_prob_mean(family: Family, mu: Data, x: Data) -> Array:
+    """`log p(x | μ) = −B_A*(s(x), μ) + A*(s(x)) + M(x)`, valid on the boundary too.
+
+    `mu` has shape `batch + param_shape`, `x` has `batch + event_shape`, and the result `batch`.
+
+    Example:
+        >>> import jexpfam as jef
+        >>> jef.log_prob_mean(jef.families.bernoulli(), 1.0, [0, 1]).tolist()
+        [-inf, 0.0]
+    """
+    return map_examples(_log_prob_mean, family, {"mu": mu}, {"x": x})
+
+
+def fisher_information_mean(family: Family, mu: Data) -> Array:
+    """`∇²A*(μ) = F(η)⁻¹`, of shape `batch + param_shape + param_shape`.
+
+    For a family that is not minimal it is the pseudo-inverse. On the boundary, where the
+    information is unbounded, it is NaN.
+    """
+    return map_examples(_fisher_information_mean, family, {"mu": mu})
+
+
+def single_convex_dual(family: Family, mu: Array) -> Array:
+    """`convex_dual` for one example."""
+    match = match_moments(family, mu)
+    return jnp.where(
+        diverges(family, match, mu), jnp.inf, _single.dual_value(family, match.eta, mu)
+    )
+
+
+def diverges(family: Family, match: Match, mu: Array) -> Array:
+    """Whether `μ` is a boundary point at which `A*` is infinite, such as a variance of zero.
+
+    Towards such a point `η·(∇A(η) − μ)` stays near a constant; towards any other it vanishes.
+    """
+    if _single.is_discrete(family):
+        return jnp.asarray(False)
+    family, eta, mu = jax.lax.stop_gradient((family, match.eta, mu))
+    gap = jnp.abs(_single.mean_map(family, eta) - mu) + 8 * epsilon(mu) * jnp.abs(mu)
+    unbounded = total(jnp.where(gap == 0, 0, jnp.abs(eta) * gap)) > 0.01
+    return (match.status == Status.BOUNDARY) & (unbounded | ~_single.in_domain(family, eta))
+
+
+def is_excluded(family: Family, match: Match, mu: Array, other: Array) -> Array:
+    """Whether `μ` is on a face of the boundary that the mean or statistic `other` is not on.
+
+    The solver stops at a finite `η` that only nearly excludes `other`, which then lies an enormous
+    number of standard deviations away, or along a direction with no variance left.
+    """
+    if family.closed_forms.from_mean is not None and _single.is_discrete(family):
+        return jnp.asarray(False)  # its infinite η excludes exactly
+    family, eta, gap = jax.lax.stop_gradient((family, match.eta, (other - mu).reshape(-1)))
+    fisher = _single.fisher(family, eta)
+    whitening, eps = whiten(fisher), epsilon(mu)
+    far = total(whitening.coordinates(gap) ** 2) > 1 / (64 * eps)
+    unexplained = gap - matmul(fisher, whitening.solve(gap))
+    sideways = jnp.max(jnp.abs(unexplained)) > eps**0.25 * jnp.max(jnp.abs(gap)) + 64 * eps
+    return (match.status == Status.BOUNDARY) & (far | sideways)
+
+
+def _from_mean(family: Family, mu: Array) -> Array:
+    return match_moments(family, mu).eta
+
+
+def _log_prob_mean(family: Family, mu: Array, x: Array) -> Array:
+    match = match_moments(family, mu)
+    excluded = is_excluded(family, match, mu, _single.statistic(family, x))
+    value = jnp.where(diverges(family, match, mu), jnp.inf, _single.log_prob(family, match.eta, x))
+    return jnp.where(excluded, -jnp.inf, value)
+
+
+def _fisher_information_mean(family: Family, mu: Array) -> Array:
+    match = match_moments(family, mu)
+    inverse = pseudo_inverse(_single.fisher(family, match.eta)).reshape(mu.shape + mu.shape)
+    return nan_unless(match.status == Status.CONVERGED, inverse)

@@ -1,0 +1,126 @@
+"""Solving `∇A(η) = μ` for one example, and telling how that ended."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.core import _single
+from jexpfam.core._domain import curvature_change, interior_point, safe_step_size
+from jexpfam.core._family import Family
+from jexpfam.numerics import _newton
+from jexpfam.numerics._arrays import epsilon, nan_unless
+from jexpfam.numerics._implicit import implicit_root
+from jexpfam.numerics._linalg import matmul, total, whiten
+from jexpfam.numerics._status import Status, first_status
+
+_MAX_STEPS = 500
+# A mean is on the boundary when its own rounding changes the curvature by this fraction.
+_BOUNDARY_CURVATURE_CHANGE = 0.05
+
+
+class Match(NamedTuple):
+    """Natural parameters for a mean. They are NaN unless the status is CONVERGED or BOUNDARY."""
+
+    eta: Array
+    status: Array
+    num_steps: Array
+
+
+def match_moments(family: Family, mu: Array) -> Match:
+    """Invert the mean map, differentiably. What only `status` needs costs nothing if unused."""
+    frozen, target = jax.lax.stop_gradient((family, mu))
+    reference = interior_point(frozen, mu.dtype)
+    reference_fisher = _single.fisher(frozen, reference)
+    spread = jnp.sqrt(jnp.diagonal(reference_fisher))
+
+    if family.closed_forms.from_mean is not None:
+        eta = jnp.asarray(family.closed_forms.from_mean(mu, *family.args), mu.dtype)
+        num_steps, matched = jnp.int32(0), _single.in_domain(family, eta) | _is_limit(eta)
+        failure = first_status(default=Status.INFEASIBLE)
+    else:
+        solution = _solve(frozen, target, _start(frozen, target, reference), spread)
+        eta = implicit_root(lambda eta: _single.mean_map(family, eta) - mu, solution.x)
+        num_steps, matched = solution.num_steps, solution.step.memory.matched
+        failure = first_status(
+            (jnp.isnan(solution.value), Status.NON_FINITE),
+            (num_steps >= _MAX_STEPS, Status.MAX_STEPS),
+            default=Status.INFEASIBLE,
+        )
+
+    rank = jnp.sum(whiten(reference_fisher).kept)
+    on_boundary = _on_boundary(frozen, jax.lax.stop_gradient(eta), target, rank)
+    status = jnp.where(matched, first_status((on_boundary, Status.BOUNDARY)), failure)
+    return Match(nan_unless(matched, eta), status, num_steps)
+
+
+def _is_limit(eta: Array) -> Array:
+    return jnp.any(jnp.isinf(eta)) & ~jnp.any(jnp.isnan(eta))
+
+
+def _start(family: Family, mu: Array, fallback: Array) -> Array:
+    if family.closed_forms.guess_from_mean is None:
+        return fallback
+    guess = jnp.asarray(family.closed_forms.guess_from_mean(mu, *family.args), mu.dtype)
+    return jnp.where(
+        _single.in_domain(family, guess) & jnp.all(jnp.isfinite(guess)), guess, fallback
+    )
+
+
+class _Progress(NamedTuple):
+    decrement: Array  # the squared residual in the metric F⁻¹
+    setbacks: Array  # how often a tiny decrement failed to fall
+    matched: Array  # whether the residual is as small as rounding explains
+
+
+def _solve(family: Family, mu: Array, start: Array, spread: Array) -> _newton.Solution:
+    """Minimise `A(η) − η·μ`. `spread` is a typical standard deviation of each statistic."""
+    eps, target = epsilon(mu), mu.reshape(-1)
+
+    def evaluate(eta: Array) -> _newton.Point:
+        value, mean = jax.value_and_grad(_single.partition, 1)(family, eta)
+        rounding = 8 * eps * (1 + jnp.abs(value) + total(jnp.abs(eta * mu)))
+        value = jnp.where(_single.in_domain(family, eta), value - total(eta * mu), jnp.nan)
+        return _newton.Point(value, rounding, mean - mu)
+
+    def propose(eta: Array, point: _newton.Point, before: _Progress) -> _newton.Step:
+        fisher = _single.fisher(family, eta)
+        whitening, residual = whiten(fisher), point.gradient.reshape(-1)
+        step = -whitening.solve(residual)
+        decrement = -total(step * residual)
+
+        rounding = eps * (jnp.abs(target) + matmul(jnp.abs(fisher), jnp.abs(eta.reshape(-1))))
+        deviation = jnp.sqrt(jnp.maximum(jnp.diagonal(fisher), 0))
+        # A target of zero has no scale of its own, so it borrows the statistic's.
+        floor = jnp.where(target == 0, eps * (deviation + eps * spread), 0)
+        exact = jnp.all(jnp.abs(residual) <= 2 * rounding + floor)
+        # One setback may be an overshoot; more mean that only noise is left.
+        setbacks = before.setbacks + ((decrement < eps**0.5) & (decrement >= before.decrement))
+
+        # An infeasible mean also stops, but with a residual that no small step removes.
+        left_over = jnp.where(decrement < eps**0.5, residual + matmul(fisher, step), residual)
+        tolerance = 64 * (rounding + eps * (deviation + spread))
+        progress = _Progress(decrement, setbacks, jnp.all(jnp.abs(left_over) <= tolerance))
+        direction = step.reshape(eta.shape)
+        max_size = safe_step_size(family, eta, direction, whitening)
+        return _newton.Step(direction, -decrement, max_size, exact | (setbacks > 1), progress)
+
+    progress = _Progress(jnp.full((), jnp.inf, mu.dtype), jnp.int32(0), jnp.asarray(False))
+    return _newton.minimize(evaluate, propose, start, progress, _MAX_STEPS)
+
+
+def _on_boundary(family: Family, eta: Array, mu: Array, interior_rank: Array) -> Array:
+    """Whether `μ` cannot be told from a limit of the family.
+
+    Towards a limit `F` loses rank, and until it does, each Newton step changes it by a constant
+    factor. At an interior solution, a step as small as rounding leaves it alone.
+    """
+    whitening = whiten(_single.fisher(family, eta))
+    gap = (mu - _single.mean_map(family, eta)).reshape(-1)
+    flattest = whitening.basis[:, jnp.argmax(whitening.kept)]
+    outwards = jnp.sign(flattest) * jnp.where(total(flattest * gap) < 0, -1, 1)
+    step = whitening.solve(gap + 2 * epsilon(mu) * jnp.abs(mu.reshape(-1)) * outwards)
+    change = curvature_change(family, eta, step.reshape(eta.shape), whitening)
+    stable = jnp.max(jnp.abs(change)) < _BOUNDARY_CURVATURE_CHANGE
+    return jnp.any(jnp.isinf(eta)) | (jnp.sum(whitening.kept) < interior_rank) | ~stable

@@ -1,0 +1,79 @@
+"""The values that a standard parameter or a fixed quantity may take."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.numerics._arrays import Data, as_numbers, epsilon, float_dtype
+from jexpfam.numerics._status import is_concrete
+
+
+class Range(NamedTuple):
+    """A test that broadcasts over leading axes, and the words that finish "must be ..."."""
+
+    description: str
+    test: Callable[[Array], Array]
+
+
+def _is_distribution(probs: Array) -> Array:
+    sums_to_one = jnp.abs(jnp.sum(probs, axis=-1) - 1) <= 1e-5
+    return jnp.all(probs >= 0, axis=-1) & sums_to_one
+
+
+def _is_positive_definite(matrix: Array) -> Array:
+    spread = jnp.sqrt(jnp.diagonal(matrix, axis1=-2, axis2=-1))
+    tolerance = epsilon(matrix) ** 0.5 * spread[..., :, None] * spread[..., None, :]
+    symmetric = jnp.abs(matrix - matrix.mT) <= tolerance
+    return jnp.all(symmetric & jnp.isfinite(jnp.linalg.cholesky(matrix)), axis=(-2, -1))
+
+
+FINITE = Range("finite", jnp.isfinite)
+NOT_NAN = Range("a number, not NaN", lambda v: ~jnp.isnan(v))
+POSITIVE = Range("positive and finite", lambda v: (v > 0) & jnp.isfinite(v))
+NON_NEGATIVE = Range("finite and at least 0", lambda v: (v >= 0) & jnp.isfinite(v))
+COUNT = Range("a whole number, at least 0", lambda v: NON_NEGATIVE.test(v) & (v == jnp.floor(v)))
+PROBABILITY = Range("from 0 to 1", lambda v: (v >= 0) & (v <= 1))
+DISTRIBUTION = Range("non-negative, with a sum of 1", _is_distribution)
+POSITIVE_DEFINITE = Range("symmetric and positive definite", _is_positive_definite)
+
+
+def require(name: str, value: Data, allowed: Range) -> Array:
+    """Return `value` as floats. Out of range, it raises if concrete and becomes NaN if traced."""
+    value = as_numbers(name, value)
+    checked, ok = _check(value, allowed)
+    if is_concrete(value) and not is_concrete(ok):
+        # A constant inside someone's `jit` can still be refused in words.
+        with jax.ensure_compile_time_eval():
+            _, ok = _check(value, allowed)
+    if is_concrete(value, ok) and not np.all(ok):
+        index = tuple(int(i) for i in np.argwhere(~np.asarray(ok))[0])
+        where = f" at index {index[0] if len(index) == 1 else index}" if index else ""
+        found = np.asarray(value)[index]
+        raise ValueError(f"`{name}` must be {allowed.description}, but{where} it is {found}.")
+    return checked
+
+
+@jax.jit(static_argnums=1)
+def _check(value: Any, allowed: Range) -> tuple[Array, Array]:
+    # Adding 0.0 keeps a Python number weakly typed, so that it does not set the precision.
+    weak = jax.typeof(value).weak_type
+    value = value + 0.0 if weak else value.astype(float_dtype(value))
+    ok = allowed.test(value)
+    spread = ok.reshape(ok.shape + (1,) * (value.ndim - ok.ndim))
+    return value * jnp.where(spread, 1.0, jnp.nan), ok
+
+
+def require_size(name: str, value: int, least: int = 1) -> int:
+    """Return a size that fixes shapes, and so must be a Python integer."""
+    try:
+        size = operator.index(value)
+    except TypeError as error:
+        raise TypeError(f"`{name}` sets a shape, so it must be an int, not {value!r}.") from error
+    if size < least:
+        raise ValueError(f"`{name}` must be at least {least}, but it is {size}.")
+    return size

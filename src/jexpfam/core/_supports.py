@@ -1,0 +1,143 @@
+"""The sets on which observations lie."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics._status import is_concrete
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Support(abc.ABC):
+    """A set of observations. Make one with the functions of `jexpfam.supports`.
+
+    A support is a static part of its family and compares by value. One that depends on the
+    family's `args` is given as a function of them, such as `lambda n: supports.integers(0, n)`.
+    """
+
+    is_discrete: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def contains(self, x: Array) -> Array:
+        """Whether one observation lies in the set."""
+
+    @abc.abstractmethod
+    def member(self, like: Array) -> Array:
+        """Some point well inside the set, with the shape and dtype of `like`."""
+
+    def _key(self) -> tuple[Any, ...]:
+        values = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        return (type(self), *map(_value_key, values))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Support) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+
+def _value_key(value: Any) -> Any:
+    if not is_concrete(value):
+        return id(value)
+    if isinstance(value, np.ndarray | Array):
+        return value.shape, str(value.dtype), np.asarray(value).tobytes()
+    return value
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Interval(Support):
+    """Arrays whose entries are finite and lie from `low` to `high`."""
+
+    low: Any
+    high: Any
+
+    def contains(self, x: Array) -> Array:
+        return jnp.all(jnp.isfinite(x) & (x >= self.low) & (x <= self.high))
+
+    def member(self, like: Array) -> Array:
+        margin = jnp.minimum((self.high - self.low) / 2, 1)
+        return jnp.full_like(like, jnp.clip(0, self.low + margin, self.high - margin))
+
+    def __repr__(self) -> str:
+        return f"the real numbers from {self.low} to {self.high}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Integers(Support):
+    """Arrays whose entries are whole numbers from `low` to `high`."""
+
+    low: Any
+    high: Any
+    is_discrete: ClassVar[bool] = True
+
+    def contains(self, x: Array) -> Array:
+        return Interval(self.low, self.high).contains(x) & jnp.all(x == jnp.floor(x))
+
+    def member(self, like: Array) -> Array:
+        return jnp.full_like(like, jnp.clip(0, self.low, self.high))
+
+    def __repr__(self) -> str:
+        return f"the integers from {self.low} to {self.high}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Finite(Support):
+    """The rows of `points`."""
+
+    points: Any
+    is_discrete: ClassVar[bool] = True
+
+    def contains(self, x: Array) -> Array:
+        matches = jnp.asarray(self.points, x.dtype) == x
+        return jnp.any(jnp.all(matches.reshape(len(matches), -1), axis=1))
+
+    def member(self, like: Array) -> Array:
+        return jnp.asarray(self.points[0], like.dtype)
+
+    def __repr__(self) -> str:
+        return f"a set of {len(self.points)} points"
+
+
+def real() -> Support:
+    """The real line; for a vector observation, each entry is on it."""
+    return Interval(-math.inf, math.inf)
+
+
+def positive() -> Support:
+    """The half-line from 0. At 0 itself the density takes its limit."""
+    return Interval(0.0, math.inf)
+
+
+def interval(low: Data, high: Data) -> Support:
+    """The real numbers from `low` to `high`, either of which may be infinite."""
+    if is_concrete(low, high) and not low < high:
+        raise ValueError(f"`low` must be below `high`, but they are {low} and {high}.")
+    return Interval(low, high)
+
+
+def integers(low: Data = 0, high: Data | None = None) -> Support:
+    """The integers from `low` to `high`, both included. `None` means no bound."""
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if is_concrete(low, high) and not (
+        low <= high and np.all(np.floor([low, high]) == [low, high])
+    ):
+        raise ValueError(f"`low` and `high` must be integers in order, not {low} and {high}.")
+    return Integers(low, high)
+
+
+def finite(points: Data) -> Support:
+    """The given distinct points, of shape `(M,) + event_shape`."""
+    points = as_numbers("points", points)
+    if np.ndim(points) == 0 or len(points) == 0:
+        raise ValueError("`points` must list at least one point along its first axis.")
+    if is_concrete(points):
+        points = np.array(points)
+        if not np.isfinite(points).all() or len(np.unique(points, axis=0)) < len(points):
+            raise ValueError("`points` must be finite and distinct.")
+    return Finite(points)

@@ -1,0 +1,1 @@
+"""Internal: numerical tools that know nothing of families."""

@@ -1,0 +1,77 @@
+"""Users' data as arrays, and the precision that they set."""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.numerics._status import is_concrete, warn
+
+# Whatever `numpy.asarray` reads as numbers: arrays, scalars, lists, data frames and their columns.
+Data: TypeAlias = Any
+
+
+def as_numbers(name: str, value: Data) -> Any:
+    """Return a JAX array, a NumPy array or a Python number, with no transfer to a device."""
+    if isinstance(value, Array | int | float):
+        return value
+    if value is None:
+        raise TypeError(f"`{name}` must hold numbers, but it is None.")
+    try:
+        if isinstance(value, list | tuple) and value and not is_concrete(value):
+            return jnp.asarray(value)
+        array = np.asarray(value)
+        if array.dtype.kind == "O":
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` must be a rectangular array of numbers with no missing value ({error}). "
+            "Encode text and categories as numbers first."
+        ) from error
+    if array.dtype.kind in "USMm":
+        raise ValueError(
+            f"`{name}` must hold numbers, but its dtype is {array.dtype}. "
+            "Encode text, categories and dates as numbers first."
+        )
+    if isinstance(value, np.ma.MaskedArray):
+        return np.where(value.mask, np.nan, array)
+    if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
+        # Without x64, JAX would wrap these around at 2³¹.
+        return array.astype(float_dtype())
+    return array
+
+
+def float_dtype(*values: Any) -> np.dtype:
+    """The dtype of a computation on `values`: that of their floats, and at least float32."""
+    floats = [v for v in values if jnp.issubdtype(jnp.result_type(v), jnp.inexact)]
+    dtype = jnp.result_type(*floats, float)
+    return np.dtype(jnp.finfo(jnp.promote_types(dtype, jnp.float32)).dtype)
+
+
+def cast(value: Any, dtype: Any) -> Array:
+    """Cast to a real `dtype`, or to the complex one of that precision if `value` is complex."""
+    if jnp.iscomplexobj(value):
+        dtype = jnp.promote_types(dtype, jnp.complex64)
+    return jnp.asarray(value, dtype)
+
+
+def warn_if_truncated(name: str, value: Any) -> None:
+    """Warn when a fit is about to round float64 data to float32."""
+    is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
+    if is_double and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        warn(
+            f"`{name}` is float64, but JAX computes in float32 by default, so it is rounded. "
+            'Call jax.config.update("jax_enable_x64", True) at start-up, or pass float32 data.'
+        )
+
+
+def epsilon(value: Any) -> float:
+    """The spacing of floats at 1, for the dtype of `value`."""
+    return float(jnp.finfo(jnp.result_type(value)).eps)
+
+
+def nan_unless(ok: Array, tree: Any) -> Any:
+    """Make values, and their gradients, NaN where `ok` is false. `where` would zero the latter."""
+    return jax.tree.map(lambda v: v * jnp.where(ok, 1, jnp.nan).astype(v.dtype), tree)

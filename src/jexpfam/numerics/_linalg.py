@@ -1,0 +1,115 @@
+"""Products and solves for small positive semidefinite matrices, singular ones included."""
+
+import functools
+import math
+import operator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.numerics._arrays import epsilon
+
+# Up to this length a sum is written out, so that XLA fuses it with the code around it.
+_UNROLLED_LENGTH = 4
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision; accelerators round float32 factors by default."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def total(values: Array) -> Array:
+    """Sum over all axes."""
+    if 0 < values.size <= _UNROLLED_LENGTH:
+        return functools.reduce(operator.add, list(values.reshape(-1)))
+    return jnp.sum(values)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """`Σ a·b` over all axes, where zero times infinity is zero."""
+    if 1 < a.size <= _UNROLLED_LENGTH:
+        return functools.reduce(operator.add, map(inner, a.reshape(-1), b.reshape(-1)))
+    vanishes = (jnp.isinf(a) & (b == 0)) | (jnp.isinf(b) & (a == 0))
+    return total(jnp.where(vanishes, 0, a) * jnp.where(vanishes, 0, b))
+
+
+class Whitening(NamedTuple):
+    """A basis `W` with `Wᵀ H W = I` on the directions in which `H` can be told from zero.
+
+    Columns run from the flattest direction to the stiffest, and are zero where not `kept`.
+    """
+
+    basis: Array
+    kept: Array
+
+    def coordinates(self, vector: Array) -> Array:
+        """`Wᵀ v`, whose squared length is `vᵀ H⁻ v`."""
+        return matmul(vector, self.basis)
+
+    def solve(self, vector: Array) -> Array:
+        """`H⁻ v`, for a generalised inverse `H⁻`."""
+        return matmul(self.basis, self.coordinates(vector))
+
+
+def whiten(matrix: Array) -> Whitening:
+    """Factor a `(K, K)` positive semidefinite matrix. Not meant to be differentiated."""
+    scale, unit = _unit_diagonal(jnp.where(jnp.isfinite(matrix), matrix, 0))
+    size = len(matrix)
+    if size == 1:
+        values, vectors = unit[0], jnp.ones_like(unit)
+    elif size == 2:
+        # A 2 × 2 correlation matrix has fixed eigenvectors, which saves a LAPACK call per lane.
+        correlation = unit[0, 1]
+        sign, one = jnp.where(correlation < 0, -1, 1).astype(unit.dtype), jnp.ones_like(correlation)
+        values = 1 + jnp.abs(correlation) * jnp.array([-1, 1], unit.dtype)
+        vectors = jnp.array([[one, one], [-sign, sign]]) * math.sqrt(0.5)
+        is_full = jnp.all(scale > 0)
+        values = jnp.where(is_full, values, jnp.diagonal(unit))
+        vectors = jnp.where(is_full, vectors, jnp.eye(2, dtype=unit.dtype))
+    else:
+        values, vectors = jnp.linalg.eigh(unit)
+    kept = values > _rank_tolerance(matrix)
+    stretch = jnp.where(kept, jax.lax.rsqrt(jnp.where(kept, values, 1)), 0)
+    return Whitening(scale[:, None] * vectors * stretch, kept)
+
+
+def generalized_inverse(matrix: Array) -> Array:
+    """A differentiable `G` with `H G H = H`: the inverse, whenever there is one."""
+    scale, unit = _unit_diagonal(matrix)
+    inverse = unit if len(matrix) == 1 else _pinv(unit)
+    return scale[:, None] * inverse * scale
+
+
+def pseudo_inverse(matrix: Array) -> Array:
+    """The Moore-Penrose inverse, with a rank that does not depend on the units of the axes."""
+    inverse = generalized_inverse(matrix)
+    if len(matrix) == 1:
+        return inverse
+    scale, unit = _unit_diagonal(matrix)
+    scale = jnp.where(scale > 0, scale, 1)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    unit_null = identity - matmul(unit, _pinv(unit))
+    # The trace of a projector is its rank, so anything under one half is rounding.
+    unit_null = jnp.where(jnp.trace(unit_null) > 0.5, unit_null, 0)
+    null = scale[:, None] * unit_null * scale
+    onto_range = identity - matmul(null, _pinv(null, math.sqrt(epsilon(matrix))))
+    return matmul(onto_range, matmul(inverse, onto_range))
+
+
+def _pinv(matrix: Array, tolerance: float | None = None) -> Array:
+    with jax.default_matmul_precision("highest"):
+        return jnp.linalg.pinv(matrix, rtol=tolerance or _rank_tolerance(matrix), hermitian=True)
+
+
+def _rank_tolerance(matrix: Array) -> float:
+    return 4 * len(matrix) * epsilon(matrix)
+
+
+def _unit_diagonal(matrix: Array) -> tuple[Array, Array]:
+    """Return `s` and `diag(s) H diag(s)`. Without this, small real directions look like noise."""
+    diagonal = jnp.diagonal(matrix)
+    flat = diagonal <= 0
+    scale = jnp.where(flat, 0, jax.lax.rsqrt(jnp.where(flat, 1, diagonal)))
+    return scale, scale[:, None] * matrix * scale

@@ -1,0 +1,30 @@
+"""Symmetric matrices as vectors: the upper triangle by rows, with off-diagonals times √2.
+
+The dot product of two packed matrices is then `tr(A B)`, and no entry appears twice.
+"""
+
+import math
+
+import numpy as np
+from jax import Array
+
+
+def packed_dim(size: int) -> int:
+    """The side of the matrix that packs into `size` numbers."""
+    return (math.isqrt(8 * size + 1) - 1) // 2
+
+
+def pack(matrix: Array) -> Array:
+    """Pack a symmetric `(D, D)` matrix into `D (D + 1) / 2` numbers."""
+    rows, columns = np.triu_indices(len(matrix))
+    scale = np.where(rows == columns, 0.5, math.sqrt(0.5)).astype(matrix.dtype)
+    return (matrix + matrix.T)[rows, columns] * scale
+
+
+def unpack(vector: Array) -> Array:
+    """Invert `pack`."""
+    dim = packed_dim(len(vector))
+    rows, columns = np.triu_indices(dim)
+    index = np.zeros((dim, dim), np.int32)
+    index[rows, columns] = index[columns, rows] = np.arange(len(vector))
+    return vector[index] * np.where(np.eye(dim), 1, math.sqrt(0.5)).astype(vector.dtype)

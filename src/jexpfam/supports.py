@@ -1,0 +1,5 @@
+"""The sets on which observations lie, for `Family(..., support=...)`."""
+
+from jexpfam.core._supports import Support, finite, integers, interval, positive, real
+
+__all__ = ["Support", "finite", "integers", "interval", "positive", "real"]
