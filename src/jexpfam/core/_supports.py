@@ -23,6 +23,11 @@ class Support(abc.ABC):
 
     is_discrete: ClassVar[bool] = False
 
+    @property
+    def holds_integers(self) -> bool:
+        """Whether every entry of every member is a whole number, so that draws are integers."""
+        return False
+
     @abc.abstractmethod
     def contains(self, x: Array) -> Array:
         """Whether one observation lies in the set."""
@@ -76,6 +81,10 @@ class Integers(Support):
     high: Any
     is_discrete: ClassVar[bool] = True
 
+    @property
+    def holds_integers(self) -> bool:
+        return True
+
     def contains(self, x: Array) -> Array:
         return Interval(self.low, self.high).contains(x) & jnp.all(x == jnp.floor(x))
 
@@ -92,6 +101,12 @@ class Finite(Support):
 
     points: Any
     is_discrete: ClassVar[bool] = True
+
+    @property
+    def holds_integers(self) -> bool:
+        if not is_concrete(self.points) or np.iscomplexobj(self.points):
+            return False
+        return bool(np.all((self.points % 1 == 0) & (np.abs(self.points) < 2**31)))
 
     def contains(self, x: Array) -> Array:
         matches = jnp.asarray(self.points, x.dtype) == x

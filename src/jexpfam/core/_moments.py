@@ -1,0 +1,36 @@
+"""The mean and variance of the observation itself."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.core import _single
+from jexpfam.core._batching import map_examples
+from jexpfam.core._family import Family
+from jexpfam.numerics._arrays import Data, cast, nan_unless
+from jexpfam.numerics._static import bind
+
+
+def mean(family: Family, eta: Data) -> Array:
+    """`E[x]`, from shape `batch + param_shape` to `batch + event_shape`.
+
+    For the mean of the statistic, `E[s(x)]`, see `to_mean`. A family without a closed form must
+    name its support; the result is then NaN if the integral diverges.
+    """
+    return map_examples(bind(_moment, name="mean"), family, {"eta": eta})
+
+
+def variance(family: Family, eta: Data) -> Array:
+    """`E[|x − E[x]|²]` of each entry, from shape `batch + param_shape` to `batch + event_shape`.
+
+    For the covariance of the statistic, see `fisher_information`. A family without a closed form
+    must name its support; the result is then NaN if the integral diverges.
+    """
+    return map_examples(bind(_moment, name="variance"), family, {"eta": eta})
+
+
+def _moment(family: Family, eta: Array, name: str) -> Array:
+    formula = getattr(family.closed_forms, name)
+    if formula is None:
+        raise ValueError(f"The {name} needs a `support`.")
+    value = cast(formula(eta, *family.args), eta.dtype)
+    return nan_unless(_single.in_domain(family, eta), jnp.asarray(value))
