@@ -8,7 +8,13 @@ from jax import Array
 from jexpfam.core import _single
 from jexpfam.core._batching import leading_shape, map_examples
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._rows import as_weights, check_weights, fill_unused, valid_weights
+from jexpfam.core._rows import (
+    as_weights,
+    check_weights,
+    fill_unused,
+    fill_unused_args,
+    valid_weights,
+)
 from jexpfam.numerics._arrays import Data, as_numbers, nan_unless
 
 
@@ -68,11 +74,13 @@ def log_loss(family: Family, eta: Data, x: Data, weights: Data | None = None) ->
     batch = leading_shape("x", x, family.event_shape)
     if not batch or batch[0] == 0:
         raise ValueError(f"`x` has no rows to average over: its shape is {np.shape(x)}.")
-    if len(leading_shape("eta", eta, family.param_shape)) > len(batch):
-        raise ValueError(
-            f"`eta` of shape {np.shape(eta)} has more batch axes than `x` of shape {np.shape(x)}, "
-            "so the leading axis would not be the rows of `x`. Use `x[:, None]` or `jax.vmap`."
-        )
+    others = {"eta": leading_shape("eta", eta, family.param_shape), "args": family.batch_shape}
+    for name, shape in others.items():
+        if len(shape) > len(batch):
+            raise ValueError(
+                f"`{name}` has batch axes {shape}, more than the {batch} of `x`, so the leading "
+                "axis would not be the rows of `x`. Use `x[:, None]` or `jax.vmap`."
+            )
     weights = as_weights(weights, batch[0])
     check_weights(weights)
     return _log_loss(family, eta, x, weights)
@@ -82,12 +90,15 @@ def log_loss(family: Family, eta: Data, x: Data, weights: Data | None = None) ->
 def _log_loss(family: Family, eta: Array, x: Array, weights: Array | None) -> Array:
     if weights is None:
         return -jnp.mean(log_prob(family, eta, x), axis=0)
-    used = weights != 0
-    if eta.ndim - len(family.param_shape) == x.ndim - len(family.event_shape) and len(eta) > 1:
-        eta = fill_unused(eta, used)
-    terms = jnp.moveaxis(log_prob(family, eta, fill_unused(x, used)), 0, -1)
-    weights = weights.astype(terms.dtype)
-    loss = -jnp.sum(weights * jnp.where(used, terms, 0), axis=-1) / jnp.sum(weights)
+    # A valid row stays even at weight zero, so that the derivative in its weight is its own.
+    finite = jnp.isfinite(log_prob(*jax.lax.stop_gradient((family, eta, x))))
+    kept = (weights != 0) | jnp.all(finite, axis=range(1, finite.ndim))
+    if eta.ndim - len(family.param_shape) == finite.ndim and len(eta) > 1:
+        eta = fill_unused(eta, kept)
+    family = fill_unused_args(family, kept, finite.ndim)
+    terms = jnp.moveaxis(log_prob(family, eta, fill_unused(x, kept)), 0, -1)
+    weights = jnp.where(kept, weights.astype(terms.dtype), 0)
+    loss = -jnp.sum(weights * jnp.where(kept, terms, 0), axis=-1) / jnp.sum(weights)
     return nan_unless(valid_weights(weights), loss)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -94,11 +95,15 @@ def score_covariance(log_prob_fn: Callable[[Any, Any], Array], theta: Any, sampl
     """
     flat, unflatten, shape = _flatten(theta)
     if not isinstance(samples, tuple | dict):
-        samples = jnp.asarray(as_numbers("samples", samples))
+        numbers = as_numbers("samples", samples)
+        # Integers stay integers, since a model may index with them.
+        is_integer = is_concrete(samples) and np.asarray(samples).dtype.kind in "iu"
+        samples = jnp.asarray(np.asarray(samples) if is_integer else numbers)
+    if any(np.shape(leaf)[:1] in ((), (0,)) for leaf in jax.tree.leaves(samples)):
+        raise ValueError("`samples` has no rows. Give the draws along its leading axis.")
     gradient = jax.grad(lambda flat, x: log_prob_fn(unflatten(flat), x))
-    scores = jax.vmap(gradient, (None, 0))(flat, samples)
-    if len(scores) == 0:
-        raise ValueError("`samples` has no rows.")
+    with jax.default_matmul_precision("highest"):
+        scores = jax.vmap(gradient, (None, 0))(flat, samples)
     return (matmul(scores.T, scores) / len(scores)).reshape(shape + shape)
 
 
@@ -132,9 +137,15 @@ def _is_minimal(family: Family) -> Array:
     return jnp.all(whiten(_single.fisher(family, interior_point(family, float_dtype()))).kept)
 
 
+def _is_list_of_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(entry, int | float) or _is_list_of_numbers(entry) for entry in value
+    )
+
+
 def _flatten(theta: Any) -> tuple[Array, Callable[[Array], Any], tuple[int, ...]]:
     """Return `theta` as a float vector, the way back, and the shape that it has in results."""
-    if isinstance(theta, list) and all(isinstance(v, int | float) for v in theta):
+    if hasattr(theta, "__array__") or _is_list_of_numbers(theta):
         theta = as_numbers("theta", theta)
     dtype = float_dtype(*jax.tree.leaves(theta))
     theta = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), theta)

@@ -12,7 +12,8 @@ from jexpfam.core._duality import diverges, is_excluded
 from jexpfam.core._family import Family
 from jexpfam.core._moment_matching import match_moments
 from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless
-from jexpfam.numerics._linalg import inner
+from jexpfam.numerics._bregman import bregman
+from jexpfam.numerics._linalg import total
 
 
 def bregman_divergence(f: Callable[[Array], Array], a: Data, b: Data) -> Array:
@@ -34,7 +35,16 @@ def bregman_divergence(f: Callable[[Array], Array], a: Data, b: Data) -> Array:
 
 
 def kl_divergence(family: Family, eta_p: Data, eta_q: Data) -> Array:
-    """`KL(p ‖ q) = B_A(η_q, η_p)`, from two of `batch + param_shape` to `batch`."""
+    """`KL(p ‖ q) = B_A(η_q, η_p)`, from two of `batch + param_shape` to `batch`.
+
+    It is never negative, and `inf` if `q` rules out an outcome of `p`. Pairs for which the terms
+    of the Bregman formula cancel, such as close ones, get `∫ (1 − t) δᵀF(η_p + tδ) δ dt` instead.
+
+    Example:
+        >>> import jexpfam as jef
+        >>> float(jef.kl_divergence(jef.families.bernoulli(), 0.0, 1e-9))
+        1.250000e-19
+    """
     return map_examples(single_kl, family, {"eta_p": eta_p, "eta_q": eta_q})
 
 
@@ -48,15 +58,15 @@ def dual_divergence(family: Family, mu_p: Data, mu_q: Data) -> Array:
 
 def single_kl(family: Family, eta_p: Array, eta_q: Array) -> Array:
     """`kl_divergence` for one example."""
-    mu = _single.mean_map(family, eta_p)
-    excluded = jnp.any(jnp.isinf(eta_q) & (eta_q != eta_p))
-    limit = _single.dual_value(family, eta_p, mu) - _single.dual_value(family, eta_q, mu)
-    is_limit = jnp.any(jnp.isinf(eta_p))
-    gap = jnp.where(is_limit, 0, eta_q - eta_p)
-    value = _single.partition(family, eta_q) - _single.partition(family, eta_p) - inner(gap, mu)
-    value = jnp.where(excluded, jnp.inf, jnp.where(is_limit, limit, value))
-    value = value - jax.lax.stop_gradient(jnp.minimum(value, 0))
-    return nan_unless(_single.in_domain(family, eta_p) & _single.in_domain(family, eta_q), value)
+    p, q = _single.saturate(family, eta_p), _single.saturate(family, eta_q)
+    valid = _single.in_domain(family, eta_p) & _single.in_domain(family, eta_q)
+    value = bregman(lambda eta: _single.partition(family, eta), q, p)
+    return nan_unless(valid, jnp.where(excludes(eta_q, eta_p), jnp.inf, value))
+
+
+def excludes(eta_q: Array, eta_p: Array) -> Array:
+    """Whether an infinite entry of `η_q` rules out an outcome that `p` allows."""
+    return total(jnp.isinf(eta_q) & (eta_q != eta_p)) > 0
 
 
 def _dual_divergence(family: Family, mu_p: Array, mu_q: Array) -> Array:

@@ -14,12 +14,14 @@ from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
 from jexpfam.core._family import Family
 from jexpfam.numerics._arrays import epsilon, float_dtype
-from jexpfam.numerics._linalg import Whitening, matmul
+from jexpfam.numerics._linalg import Whitening, matmul, whiten
+from jexpfam.numerics._selective import compute_where
 from jexpfam.numerics._status import is_concrete
 
 # Whole numbers come first: they are poles of `gammaln`, which is finite elsewhere below zero.
 _SCALES = (1.0, 2.0, 4.0, 1 / 4, 16.0, 1 / 32, 256.0, 1 / 1024, 65536.0)
 _MAX_SIZE_FOR_ALL_SIGNS = 5
+_MAX_SAFE_STEPS = 2000
 
 
 def interior_point(family: Family, dtype: Any) -> Array:
@@ -66,6 +68,31 @@ def safe_step_size(family: Family, eta: Array, direction: Array, whitening: Whit
     # Half a unit in the Fisher metric is safe too, and holds where the third derivative is noise.
     length = jnp.sqrt(jnp.sum(direction * _single.fisher_product(family, eta, direction)))
     return jnp.nan_to_num(jnp.fmax(0.9 / jnp.maximum(growth, 0), 0.5 / length), nan=1.0)
+
+
+def can_reach(family: Family, start: Array, end: Array, needed: Array) -> Array:
+    """Whether no pole of `A` lies between a valid `start` and an `end` at which `A` is finite.
+
+    It walks there in safe steps, which shrink to nothing before a pole. True unless `needed`.
+    """
+    if family.domain is not None:
+        return jnp.asarray(True)
+    family, start, end = jax.lax.stop_gradient((family, start, end))
+    gap = jnp.where(jnp.isinf(start), 0, end - start)
+    resolution = 16 * epsilon(start) * (jnp.abs(start) + jnp.abs(end))
+
+    def walk(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        position, count, _ = state
+        eta = start + position * gap
+        size = safe_step_size(family, eta, gap, whiten(_single.fisher(family, eta)))
+        moving = jnp.any(size * jnp.abs(gap) > resolution) & (count < _MAX_SAFE_STEPS)
+        return position + size, count + 1, moving & (position + size < 1)
+
+    def arrives() -> Array:
+        state = jnp.zeros((), start.dtype), jnp.int32(0), needed
+        return jax.lax.while_loop(lambda state: state[2], walk, state)[0] >= 1
+
+    return compute_where(needed, arrives, jnp.asarray(True))
 
 
 def _has_interior_point(family: Family) -> Array:

@@ -12,7 +12,7 @@ from jexpfam.core import _single
 from jexpfam.core._batching import broadcast_over, cast_args
 from jexpfam.core._density import log_prob
 from jexpfam.core._domain import interior_point, require_interior_point
-from jexpfam.core._family import Family, require_family, with_args
+from jexpfam.core._family import Family, require_family
 from jexpfam.core._moment_matching import match_moments
 from jexpfam.core._summary import (
     Summary,
@@ -23,7 +23,7 @@ from jexpfam.core._summary import (
     summarize_rows,
 )
 from jexpfam.numerics._arrays import Data, nan_unless
-from jexpfam.numerics._linalg import pseudo_inverse
+from jexpfam.numerics._linalg import inner, pseudo_inverse
 from jexpfam.numerics._status import HasStatus, Status, describe_status, is_concrete, report
 
 _ADVICE = {
@@ -141,29 +141,31 @@ def _estimate(family: Family, count: Array, mu: Array, measure: Array) -> tuple[
 def _fit_rows(family: Family, x: Array, weights: Array | None) -> Estimate:
     summary = summarize_rows(family, x, weights)
     row_family, x, weights = clean_rows(family, x, weights)
-    model = _pool(row_family, weights) if family.batch_shape else row_family
+    model = pool(row_family, weights) if family.batch_shape else row_family
     estimate = fit_summary(model, summary)
     # Summing the rows avoids the cancellation in η·μ − A(η) + mean M.
-    log_likelihood = jnp.sum(weights * log_prob(row_family, estimate.natural_params, x))
+    terms = log_prob(row_family, estimate.natural_params, x)
+    log_likelihood = jnp.sum(weights * jnp.where((weights == 0) & jnp.isinf(terms), 0, terms))
     return dataclasses.replace(estimate, family=family, log_likelihood=log_likelihood)
 
 
-def _pool(family: Family, weights: Array) -> Family:
+def pool(family: Family, weights: Array) -> Family:
     """The family of all rows together, whose log partition is their weighted mean."""
-    shape = family.param_shape
+    # The functions below outlive this trace in a cache, so they must not hold its arrays.
+    shape, structure = family.param_shape, jax.tree.structure(family)
 
     def over_rows(function: Any, eta: Array, args: tuple[Array, ...]) -> Array:
-        return broadcast_over(function, with_args(family, args), {"eta": (eta, shape)})
+        return broadcast_over(function, structure.unflatten(args), {"eta": (eta, shape)})
 
     def log_partition(eta: Array, shares: Array, *args: Array) -> Array:
-        return jnp.sum(shares * over_rows(_single.partition, eta, args))
+        return inner(shares, over_rows(_single.partition, eta, args))
 
     def domain(eta: Array, _: Array, *args: Array) -> Array:
         return jnp.all(over_rows(_single.in_domain, eta, args))
 
     def shared_point(shares: Array, *args: Array) -> Array:
         return broadcast_over(
-            lambda row: interior_point(row, shares.dtype), with_args(family, args), {}
+            lambda row: interior_point(row, shares.dtype), structure.unflatten(args), {}
         )[0]
 
     args = (weights / jnp.sum(weights), *family.args)

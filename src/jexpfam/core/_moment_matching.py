@@ -13,6 +13,7 @@ from jexpfam.numerics import _newton
 from jexpfam.numerics._arrays import epsilon, nan_unless
 from jexpfam.numerics._implicit import implicit_root
 from jexpfam.numerics._linalg import matmul, total, whiten
+from jexpfam.numerics._selective import compute_where
 from jexpfam.numerics._status import Status, first_status
 
 _MAX_STEPS = 500
@@ -40,14 +41,14 @@ def match_moments(family: Family, mu: Array) -> Match:
         num_steps, matched = jnp.int32(0), _single.in_domain(family, eta) | _is_limit(eta)
         failure = first_status(default=Status.INFEASIBLE)
     else:
-        solution = _solve(frozen, target, _start(frozen, target, reference), spread)
-        eta = implicit_root(lambda eta: _single.mean_map(family, eta) - mu, solution.x)
-        num_steps, matched = solution.num_steps, solution.step.memory.matched
-        failure = first_status(
-            (jnp.isnan(solution.value), Status.NON_FINITE),
-            (num_steps >= _MAX_STEPS, Status.MAX_STEPS),
-            default=Status.INFEASIBLE,
+        unsolved = Match(reference, first_status(default=Status.NON_FINITE), jnp.int32(0))
+        root, failure, num_steps = compute_where(
+            jnp.all(jnp.isfinite(target)),
+            lambda: _solve(frozen, target, _start(frozen, target, reference), spread),
+            unsolved,
         )
+        eta = implicit_root(lambda eta: _single.mean_map(family, eta) - mu, root)
+        matched = failure == Status.CONVERGED.value
 
     rank = jnp.sum(whiten(reference_fisher).kept)
     on_boundary = _on_boundary(frozen, jax.lax.stop_gradient(eta), target, rank)
@@ -74,7 +75,7 @@ class _Progress(NamedTuple):
     matched: Array  # whether the residual is as small as rounding explains
 
 
-def _solve(family: Family, mu: Array, start: Array, spread: Array) -> _newton.Solution:
+def _solve(family: Family, mu: Array, start: Array, spread: Array) -> Match:
     """Minimise `A(η) − η·μ`. `spread` is a typical standard deviation of each statistic."""
     eps, target = epsilon(mu), mu.reshape(-1)
 
@@ -107,7 +108,14 @@ def _solve(family: Family, mu: Array, start: Array, spread: Array) -> _newton.So
         return _newton.Step(direction, -decrement, max_size, exact | (setbacks > 1), progress)
 
     progress = _Progress(jnp.full((), jnp.inf, mu.dtype), jnp.int32(0), jnp.asarray(False))
-    return _newton.minimize(evaluate, propose, start, progress, _MAX_STEPS)
+    solution = _newton.minimize(evaluate, propose, start, progress, _MAX_STEPS)
+    status = first_status(
+        (solution.step.memory.matched, Status.CONVERGED),
+        (jnp.isnan(solution.value), Status.NON_FINITE),
+        (solution.num_steps >= _MAX_STEPS, Status.MAX_STEPS),
+        default=Status.INFEASIBLE,
+    )
+    return Match(solution.x, status, solution.num_steps)
 
 
 def _on_boundary(family: Family, eta: Array, mu: Array, interior_rank: Array) -> Array:

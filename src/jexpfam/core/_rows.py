@@ -56,10 +56,10 @@ def fill_unused(values: Array, used: Array) -> Array:
     return jnp.where(spread, values, jnp.sum(jnp.where(is_first, values, 0), axis=0))
 
 
-def fill_unused_args(family: Family, used: Array) -> Family:
-    """Apply `fill_unused` to those `args` that differ per row."""
+def fill_unused_args(family: Family, used: Array, batch_ndim: int = 1) -> Family:
+    """Apply `fill_unused` to those `args` that differ per row, the first of `batch_ndim` axes."""
     args = [
-        fill_unused(arg, used) if arg.ndim > ndim and len(arg) == len(used) else arg
+        fill_unused(arg, used) if arg.ndim - ndim >= batch_ndim and len(arg) == len(used) else arg
         for arg, ndim in zip(family.args, family.arg_ndims, strict=True)
     ]
     return with_args(family, args)

@@ -112,9 +112,17 @@ def require_same_family(first: Family, second: Family) -> None:
     )
     if same and is_concrete(first, second):
         pairs = zip(first.args, second.args, strict=True)
-        same = all(np.allclose(a, b, rtol=1e-6, atol=0) for a, b in pairs)
+        same = all(_are_close(a, b) for a, b in pairs)
     if not same:
-        raise ValueError(f"A summary made for {second} cannot be used with {first}.")
+        raise ValueError(
+            f"A summary made for {second} cannot be used with {first}. Summarize the data with that family, and with the same `args`."
+        )
+
+
+def _are_close(a: Any, b: Any) -> bool:
+    """Whether two values agree to float32 rounding. `vmap` may have given one leading axes."""
+    fits = all(m == n for m, n in zip(np.shape(a)[::-1], np.shape(b)[::-1], strict=False))
+    return fits and bool(np.allclose(a, b, rtol=2e-7, atol=0))
 
 
 def clean_rows(family: Family, x: Array, weights: Array | None) -> tuple[Family, Array, Array]:
@@ -123,8 +131,10 @@ def clean_rows(family: Family, x: Array, weights: Array | None) -> tuple[Family,
     family, x = cast_args(family, dtype), cast(x, dtype)
     if weights is None:
         return family, x, jnp.ones(len(x), dtype)
-    used = weights != 0
-    return fill_unused_args(family, used), fill_unused(x, used), weights.astype(dtype)
+    # A valid row stays even at weight zero, so that the derivative in its weight is its own.
+    kept = (weights != 0) | map_examples(_single.is_observable, family, {}, {"x": x})
+    weights = jnp.where(kept, weights.astype(dtype), 0)
+    return fill_unused_args(family, kept), fill_unused(x, kept), weights
 
 
 @jax.jit

@@ -15,6 +15,8 @@ Data: TypeAlias = Any
 
 def as_numbers(name: str, value: Data) -> Any:
     """Return a JAX array, a NumPy array or a Python number, with no transfer to a device."""
+    if isinstance(value, int) and abs(value) >= 2**31:
+        return float(value)
     if isinstance(value, Array | int | float):
         return value
     if value is None:
@@ -35,6 +37,8 @@ def as_numbers(name: str, value: Data) -> Any:
             f"`{name}` must hold numbers, but its dtype is {array.dtype}. "
             "Encode text, categories and dates as numbers first."
         )
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     if isinstance(value, np.ma.MaskedArray):
         return np.where(value.mask, np.nan, array)
     if array.dtype.kind in "iu" and array.dtype.itemsize == 8:

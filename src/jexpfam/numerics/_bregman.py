@@ -1,0 +1,198 @@
+"""The Bregman divergence of a convex function, accurate where its three terms cancel."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._linalg import total
+from jexpfam.numerics._selective import compute_where, hoist
+
+Convex = Callable[[Array], Array]
+
+# The four-point Lobatto rule and its Kronrod extension, on [0, 1]. Both include the ends, which is
+# where the curvature sits between saturated logits.
+_OFFSETS = np.array([1, math.sqrt(2 / 3), math.sqrt(1 / 5)])
+_NODES = (1 + np.concatenate([-_OFFSETS, [0], _OFFSETS[::-1]])) / 2
+_FINE_WEIGHTS = np.array([77, 432, 625, 672, 625, 432, 77]) / 2940
+_COARSE_WEIGHTS = np.array([1, 0, 5, 0, 5, 0, 1]) / 12
+_MAX_PANELS = 300
+# The relative error above which the three-term formula is replaced, by bytes to a float.
+_TOLERANCE = {4: 3e-5, 8: 1e-11}
+
+
+def bregman(f: Convex, a: Array, b: Array) -> Array:
+    """`f(a) − f(b) − (a − b)·∇f(b)` for one pair of points; never negative.
+
+    Entries of `b` may be `−inf` if `f` stays finite there, and those of `a` if `b`'s are. Pairs for
+    which rounding would spoil the formula get `∫ (1 − t) δᵀ∇²f(b + tδ) δ dt` instead, `δ = a − b`.
+    """
+    pure, constants = hoist(f, b)
+    return _bregman(pure, constants, a, b)
+
+
+def finite_difference(a: Array, b: Array) -> Array:
+    """`a − b`, and zero in entries where either is infinite."""
+    return jnp.where(jnp.isinf(a) | jnp.isinf(b), 0, a - b)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _bregman(pure: Callable[..., Array], constants: list[Any], a: Array, b: Array) -> Array:
+    f = functools.partial(pure, constants)
+    value, size = _three_terms(f, a, b)
+    # The sign marks a spoilt value, so that the common case is one pass with one output.
+    marked = jnp.where(_is_spoilt(value, size), -1, jnp.maximum(value, 0))
+
+    def careful() -> Array:
+        value, size = _three_terms(f, a, b)
+        integral, trusted = _integrate(f, a, b, marked < 0, value, size)
+        return jnp.maximum(jnp.where(trusted, integral.divergence, value), 0)
+
+    marked = jax.lax.optimization_barrier(marked)
+    return compute_where(marked < 0, careful, marked)
+
+
+@functools.partial(_bregman.defjvp, symbolic_zeros=True)
+def _bregman_jvp(pure: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Differentiating the three terms would add and subtract `∇f(b)`, and lose what is small."""
+    (constants, a, b), (constants_dot, a_dot, b_dot) = primals, tangents
+    f = functools.partial(pure, constants)
+    value = _bregman(pure, constants, a, b)
+    tangent = jnp.zeros_like(value)
+    if not isinstance(a_dot, SymbolicZero):
+        tangent += total(_gradient_change(f, a, b) * a_dot)
+    if not isinstance(b_dot, SymbolicZero):
+        tangent -= total(_hessian_product(f, b, finite_difference(a, b)) * b_dot)
+    moved = {i: dot for i, dot in enumerate(constants_dot) if not isinstance(dot, SymbolicZero)}
+
+    def of_constants(changed: dict[int, Array]) -> Array:
+        merged = [changed.get(i, constant) for i, constant in enumerate(constants)]
+        return _three_terms(functools.partial(pure, merged), a, b)[0]
+
+    if moved:
+        tangent += jax.jvp(of_constants, ({i: constants[i] for i in moved},), (moved,))[1]
+    return value, tangent
+
+
+def _three_terms(f: Convex, a: Array, b: Array) -> tuple[Array, Array]:
+    """The divergence by its definition, and the size of the numbers that were rounded for it."""
+    at_a, (at_b, gradient) = f(a), jax.value_and_grad(f)(b)
+    gap = finite_difference(a, b)
+    # Terms inside `f` are about as large as b·∇f(b), even where they cancel.
+    reach = jnp.abs(gap) + jnp.where(jnp.isinf(b), 0, jnp.abs(b))
+    size = 1 + jnp.abs(at_a) + jnp.abs(at_b) + total(reach * jnp.abs(gradient))
+    return at_a - at_b - total(gap * gradient), size
+
+
+def _is_spoilt(value: Array, size: Array) -> Array:
+    return value * _TOLERANCE[value.dtype.itemsize] < epsilon(value) * size
+
+
+def _hessian_product(f: Convex, point: Array, vector: Array) -> Array:
+    return jax.jvp(jax.grad(f), (point,), (vector,))[1]
+
+
+def _gradient_change(f: Convex, a: Array, b: Array) -> Array:
+    """`∇f(a) − ∇f(b)`, as an integral for the pairs whose divergence is one."""
+    change = jax.grad(f)(a) - jax.grad(f)(b)
+    value, size = _three_terms(f, a, b)
+    spoilt = _is_spoilt(value, size)
+
+    def careful() -> Array:
+        integral, trusted = _integrate(f, a, b, spoilt, value, size)
+        return jnp.where(trusted, integral.gradient_change, change)
+
+    return compute_where(spoilt, careful, change) + (change - jax.lax.stop_gradient(change))
+
+
+class _Integral(NamedTuple):
+    divergence: Array
+    gradient_change: Array
+    position: Array
+    width: Array
+    tolerance: Array
+    peak: Array  # the largest curvature seen
+    roughness: Array  # the relative error of the last panel, if it was rejected
+    panels: Array
+    running: Array
+
+
+def _integrate(
+    f: Convex, a: Array, b: Array, active: Array, rough: Array, size: Array
+) -> tuple[_Integral, Array]:
+    """Integrate the curvature between two points in panels of adaptive width.
+
+    Also says whether to trust that over the `rough` value, whose terms had the given `size`.
+    """
+    eps = epsilon(b)
+    nodes, fine, coarse = (
+        jnp.asarray(v, b.dtype) for v in (_NODES, _FINE_WEIGHTS, _COARSE_WEIGHTS)
+    )
+    far_below = -1024 - jnp.max(jnp.where(jnp.isinf(b), 0, jnp.abs(b)))
+    b = jnp.where(jnp.isinf(b) & ~jnp.isinf(a), far_below, b)
+    # Floats are densest near zero, so the path starts from the smaller end.
+    from_b = total(finite_difference(jnp.abs(a), jnp.abs(b))) >= 0
+    start, gap = jnp.where(from_b, b, a), finite_difference(a, b)
+    direction = jnp.where(from_b, gap, -gap)
+
+    def at_node(t: Array) -> tuple[Array, Array]:
+        product = _hessian_product(f, start + t * direction, gap)
+        return product, total(product * gap)
+
+    def add_panel(state: _Integral) -> _Integral:
+        is_last = state.width >= 1 - state.position
+        width = jnp.minimum(state.width, 1 - state.position)
+        t = state.position + width * nodes
+        products, curvatures = jax.vmap(at_node)(t)
+        kernel = jnp.where(from_b, 1 - t, t)
+        piece = width * jnp.sum(fine * kernel * curvatures)
+        peak = jnp.maximum(state.peak, jnp.max(curvatures))
+
+        level = jnp.sum(fine * jnp.abs(curvatures))
+        error = jnp.abs(jnp.sum((fine - coarse) * curvatures))
+        roughness = error / level
+        # An error that a narrower panel does not cure is noise in the curvature itself.
+        is_noise = (roughness < 0.1) & (roughness > state.roughness / 2)
+        tolerance = jnp.where(
+            is_noise, jnp.maximum(state.tolerance, 4 * roughness), state.tolerance
+        )
+        allowed = tolerance * (level + state.divergence + 1e-8 * peak)
+        accepted = error <= allowed
+        growth = jnp.where(error == 0, 4, jnp.clip(0.8 * (allowed / error) ** (1 / 6), 0.25, 4))
+        finished = accepted & is_last
+        return _Integral(
+            state.divergence + jnp.where(accepted, piece, 0),
+            state.gradient_change + jnp.where(accepted, width * jnp.sum(fine * products.T, -1), 0),
+            jnp.where(finished, 1, state.position + jnp.where(accepted, width, 0)),
+            width * jnp.where(accepted, growth, jnp.minimum(growth, 0.5)),
+            tolerance,
+            peak,
+            jnp.where(accepted, jnp.inf, roughness),
+            state.panels + 1,
+            ~finished & jnp.isfinite(error) & (width > eps) & (state.panels < _MAX_PANELS),
+        )
+
+    zero = jnp.zeros_like(rough)
+    # The fine rule's error is about the coarse rule's to the power 10/6.
+    state = _Integral(
+        zero,
+        jnp.zeros_like(gap),
+        zero,
+        zero + 1,
+        zero + eps**0.5,
+        zero,
+        zero + jnp.inf,
+        zero,
+        active,
+    )
+    state = jax.lax.while_loop(lambda state: state.running, add_panel, state)
+    # A narrow peak between the nodes would show as a gap that rounding cannot explain.
+    agrees = jnp.abs(state.divergence - rough) <= eps ** (2 / 3) * size + eps**0.5
+    return state, (state.position >= 1) & agrees
