@@ -7,13 +7,15 @@ from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
 from jexpfam.core._divergences import kl_divergence
 from jexpfam.core._family import Family
+from jexpfam.core._numerical import density_of
 from jexpfam.numerics._arrays import Data, nan_unless
 
 
 def entropy(family: Family, eta: Data) -> Array:
     """`H = −A*(μ) − E[M(x)]`, from shape `batch + param_shape` to `batch`.
 
-    The last term does not follow from `A`, so the family must name its support.
+    The last term does not follow from `A`, so the family must name its support or have a closed
+    form.
     """
     return map_examples(_entropy, family, {"eta": eta})
 
@@ -26,9 +28,8 @@ def cross_entropy(family: Family, eta_p: Data, eta_q: Data) -> Array:
 
 def _entropy(family: Family, eta: Array) -> Array:
     if family.closed_forms.entropy is None:
-        raise ValueError(
-            "Entropy needs E[M(x)], which does not follow from the log partition. "
-            "Add a support to the family, such as `support=jexpfam.supports.positive()`."
-        )
-    value = jnp.asarray(family.closed_forms.entropy(eta, *family.args), eta.dtype)
+        field = "`closed_forms=jexpfam.ClosedForms(entropy=...)`"
+        value = density_of(family, eta, "Entropy needs E[M(x)]", field).entropy()
+    else:
+        value = jnp.asarray(family.closed_forms.entropy(eta, *family.args), eta.dtype)
     return nan_unless(_single.in_domain(family, eta), value)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jexpfam.core._integration import Kernel, require_layout
 from jexpfam.core._ranges import Range
-from jexpfam.core._supports import Support
+from jexpfam.core._supports import Finite, Support
 from jexpfam.numerics._arrays import as_numbers, float_dtype
 
 Function = Callable[..., Any]
@@ -144,6 +145,46 @@ class Family:
             standard=_as_tuple(self.standard),
         )
 
+    @classmethod
+    def from_support(
+        cls,
+        sufficient_statistic: Function,
+        log_base_measure: Function | None,
+        support: Support | Callable[..., Support],
+        **fields: Any,
+    ) -> Self:
+        """A family whose `A(η) = log ∫ exp(η·s(x) + M(x)) dx` is summed or integrated.
+
+        The rule adapts to each `η`, and in float64 its error is under 1e-8. Where the integral
+        diverges, or the error is not known to be that small, `η` is outside the domain and results
+        are NaN. A narrow spike of `s` or `M` that leaves no trace between nodes can be missed.
+
+        Args:
+            sufficient_statistic: `s(x)`, as for `Family`.
+            log_base_measure: `M(x)`, or `None` for 0.
+            support: An interval or the integers, for a scalar observation; a finite set; or a
+                small grid of integer vectors. It may be a function of `args`.
+            **fields: Any other keyword of `Family`. A finite set gives its own `event_shape`.
+
+        Example:
+            >>> import jexpfam as jef
+            >>> exponential = jef.Family.from_support(lambda x: x, None, jef.supports.positive())
+            >>> round(float(jef.to_mean(exponential, -0.25)), 6)
+            4.0
+        """
+        if support is None:
+            raise TypeError("`support` must come from `jexpfam.supports`, not None.")
+        if isinstance(support, Finite):
+            fields.setdefault("event_shape", np.shape(support.points)[1:])
+        measure = _flat_measure if log_base_measure is None else log_base_measure
+        event_shape = _as_tuple(fields.get("event_shape", ()))
+        partition = Kernel(sufficient_statistic, measure, support, event_shape)
+        if isinstance(support, Support):
+            require_layout(support, event_shape)
+        # An integral has no poles for a solver to step over: it is finite on one convex set.
+        fields["domain"] = fields.get("domain") or _wherever_finite
+        return cls(sufficient_statistic, measure, partition, support=support, **fields)
+
     @property
     def param_shape(self) -> Shape:
         """The shape of one natural or mean parameter: `()` or `(K,)`."""
@@ -188,6 +229,14 @@ def require_family(family: Any) -> None:
             f" Did you mean to call it, as `{family.__name__}(...)`?" if _is_named(family) else ""
         )
         raise TypeError(f"`family` must be a Family, not a {type(family).__name__}.{hint}")
+
+
+def _flat_measure(x: Any, *args: Any) -> float:
+    return 0.0
+
+
+def _wherever_finite(eta: Any, *args: Any) -> bool:
+    return True
 
 
 def _is_named(value: Any) -> bool:

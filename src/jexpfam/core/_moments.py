@@ -6,6 +6,7 @@ from jax import Array
 from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
 from jexpfam.core._family import Family
+from jexpfam.core._numerical import density_of
 from jexpfam.numerics._arrays import Data, cast, nan_unless
 from jexpfam.numerics._static import bind
 
@@ -31,6 +32,9 @@ def variance(family: Family, eta: Data) -> Array:
 def _moment(family: Family, eta: Array, name: str) -> Array:
     formula = getattr(family.closed_forms, name)
     if formula is None:
-        raise ValueError(f"The {name} needs a `support`.")
-    value = cast(formula(eta, *family.args), eta.dtype)
-    return nan_unless(_single.in_domain(family, eta), jnp.asarray(value))
+        field = f"`closed_forms=jexpfam.ClosedForms({name}=...)`"
+        density = density_of(family, eta, f"The {name} of x needs a sum or an integral", field)
+        value = density.moments(1)[0] if name == "mean" else density.moments(2)[1]
+    else:
+        value = cast(formula(eta, *family.args), eta.dtype)
+    return nan_unless(_single.in_domain(family, eta), value)

@@ -12,6 +12,7 @@ from jexpfam.core import _single
 from jexpfam.core._batching import broadcast_over, cast_args, leading_shape
 from jexpfam.core._domain import interior_point
 from jexpfam.core._family import Family, Shape, require_family
+from jexpfam.core._numerical import density_of
 from jexpfam.core._ranges import require_size
 from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, nan_unless
 from jexpfam.numerics._status import is_concrete
@@ -58,7 +59,8 @@ def sample(key: Array, family: Family, eta: Data, sample_shape: int | Sequence[i
 def draw(key: Array, family: Family, eta: Array) -> Array:
     """One observation as floats, for one example, with no check of the domain."""
     if family.sampler is None:
-        raise ValueError("Sampling needs a `sampler` or a `support`.")
+        need = "Sampling needs to know where x lies"
+        return density_of(family, eta, need, "a `sampler`").draw(key)
     x = cast(family.sampler(key, eta, *family.args), eta.dtype)
     if x.shape != family.event_shape:
         raise ValueError(
