@@ -1,0 +1,79 @@
+"""Rows of data, and shuffled minibatches of them that leave sharded rows where they are."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.numerics._arrays import as_numbers
+
+
+def as_rows(data: Any) -> Any:
+    """Return a pytree of arrays with one number of rows. A list of numbers is one array."""
+    leaves, structure = jax.tree.flatten_with_path(data, is_leaf=_is_list_of_numbers)
+    arrays = {f"data{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
+    arrays = {name: _as_array(name, leaf) for name, leaf in arrays.items()}
+    lengths = {np.shape(array)[:1] for array in arrays.values()}
+    if len(lengths) != 1 or lengths <= {(), (0,)}:
+        shapes = ", ".join(f"`{name}` {np.shape(array)}" for name, array in arrays.items())
+        raise ValueError(
+            "`data` must hold arrays with the same number of rows, at least one, along their first "
+            f"axis, but the shapes are: {shapes or 'none'}."
+        )
+    return jax.tree.unflatten(structure, list(arrays.values()))
+
+
+def shuffled_order(key: Array, num_rows: int, batch_size: int) -> Array:
+    """A random order within each of `gcd(num_rows, batch_size)` equal runs of rows.
+
+    Every batch takes as many rows from each run. That spreads sorted data evenly, and lets each
+    device draw from its own rows while the batches do not depend on the number of devices.
+    """
+    num_runs = math.gcd(num_rows, batch_size)
+    length = num_rows // num_runs
+    positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (num_runs, length))
+    return jax.random.permutation(key, positions, axis=1, independent=True)
+
+
+def take_batch(data: Any, order: Array, step: Array | int, batch_size: int, size: int) -> Any:
+    """The first `size` rows of batch number `step`."""
+    num_runs, length = order.shape
+    if size == order.size:
+        return data
+    start = step * (batch_size // num_runs)
+    positions = jax.lax.dynamic_slice_in_dim(order, start, size // num_runs, axis=1)
+
+    def take(rows: Array) -> Array:
+        num_devices = jax.typeof(rows).sharding.mesh.size
+        if num_devices > 1 and num_runs % num_devices == 0:
+            runs = rows.reshape(num_runs, length, *rows.shape[1:])
+            return jax.vmap(_pick)(runs, positions).reshape(size, *rows.shape[1:])
+        offsets = length * jnp.arange(num_runs, dtype=positions.dtype)
+        return _pick(rows, (offsets[:, None] + positions).reshape(-1))
+
+    return jax.tree.map(take, data)
+
+
+def _pick(rows: Array, index: Array) -> Array:
+    return rows.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[0], int | float | str | np.generic) or _is_list_of_numbers(value[0])
+
+
+def _as_array(name: str, value: Any) -> Any:
+    array = as_numbers(name, value)
+    if isinstance(array, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+        # Labels stay integers, since the loss may index with them.
+        original = np.asarray(value)
+        if original.dtype.kind in "iu" and original.size:
+            narrow = jax.dtypes.canonicalize_dtype(original.dtype)
+            if np.iinfo(narrow).min <= original.min() and original.max() <= np.iinfo(narrow).max:
+                return original
+    return array

@@ -1,0 +1,171 @@
+"""Mirror descent: parameters are means, and steps are taken in natural parameters."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jexpfam.core import _ranges as ranges
+from jexpfam.core import _single
+from jexpfam.core._batching import leading_shape, map_examples
+from jexpfam.core._duality import from_mean
+from jexpfam.core._family import Family, require_family
+from jexpfam.numerics._arrays import epsilon, nan_unless
+from jexpfam.numerics._status import is_concrete
+from jexpfam.optim._guard import shorten
+from jexpfam.optim._transformation import like, require_params
+
+Rate = optax.ScalarOrSchedule | optax.GradientTransformation
+
+
+class MirrorDescentState(NamedTuple):
+    """The iterate in the dual space, where a weight too small for a float is still held.
+
+    Attributes:
+        natural_params: The iterate. `params` only display it, so call `init` again after changing
+            them by any other means.
+        inner_state: The state of the rate's schedule, or of the optimizer that stands for it.
+    """
+
+    natural_params: optax.Params
+    inner_state: optax.OptState
+
+
+def mirror_descent(family: Family, learning_rate: Rate) -> optax.GradientTransformationExtraArgs:
+    """`μ ← ∇A(∇A*(μ) − γ ∇f)`, which minimises `γ ∇f·μ' + KL(μ' ‖ μ)` over `μ'`.
+
+    It visits the same distributions as `natural_gradient` does in natural parameters, with no
+    linear solve, and stays in the domain in the same way. A mean on the boundary stays there. In a
+    chain it comes last.
+
+    Args:
+        family: The family. Each leaf of the parameters is a mean, `batch + param_shape`.
+        learning_rate: `γ`, a schedule, or an optax optimizer to run in the dual space.
+
+    Example:
+        >>> import jax.numpy as jnp, optax
+        >>> from jexpfam import families, optim
+        >>> optimizer, rate = optim.mirror_descent(families.poisson(), 1.0), jnp.array(6.0)
+        >>> updates, _ = optimizer.update(jnp.log(3.0), optimizer.init(rate), rate)
+        >>> round(float(optax.apply_updates(rate, updates)), 9)
+        2.0
+    """
+    require_family(family)
+
+    def to_dual(mu: Array) -> Array:
+        batch = leading_shape("params", mu, family.param_shape)
+        if np.broadcast_shapes(batch, family.batch_shape) != batch:
+            raise ValueError(
+                f"The family's `args` have batch shape {family.batch_shape} and each row has its "
+                f"own mean, but `params` has batch shape {batch}."
+            )
+        eta = from_mean(family, mu)
+        if is_concrete(eta) and np.isnan(eta).any():
+            raise ValueError(
+                f"`params` must be mean parameters, but no member of the {family.name} family has "
+                "some of these means. Make them from natural parameters with `jexpfam.to_mean`."
+            )
+        return eta
+
+    return _descent("mirror_descent", learning_rate, to_dual, lambda *x: _advance(family, *x))
+
+
+def exponentiated_gradient(learning_rate: Rate) -> optax.GradientTransformationExtraArgs:
+    """`w_k ← w_k exp(−γ ∂f/∂w_k) / Z`, which is mirror descent on the simplex.
+
+    The last axis of each leaf of the parameters must be non-negative and sum to 1. A weight that
+    starts at 0 stays there, but one that shrinks, however far, can grow back. In a chain it comes
+    last.
+
+    Args:
+        learning_rate: `γ`, a schedule, or an optax optimizer to run on the logarithms.
+
+    Example:
+        >>> import jax.numpy as jnp, optax
+        >>> from jexpfam import optim
+        >>> optimizer, w = optim.exponentiated_gradient(1.0), jnp.array([0.5, 0.5])
+        >>> updates, _ = optimizer.update(jnp.log(jnp.array([1.0, 3.0])), optimizer.init(w), w)
+        >>> optax.apply_updates(w, updates).round(9).tolist()
+        [0.75, 0.25]
+    """
+
+    def to_dual(weights: Array) -> Array:
+        if np.ndim(weights) == 0:
+            raise ValueError("Each leaf of `params` must be an array of weights, not a scalar.")
+        return jnp.log(ranges.require("params", weights, ranges.DISTRIBUTION))
+
+    return _descent("exponentiated_gradient", learning_rate, to_dual, _advance_on_simplex)
+
+
+def _descent(
+    name: str,
+    learning_rate: Rate,
+    to_dual: Callable[[Array], Array],
+    advance: Callable[[Array, Array], tuple[Array, Array]],
+) -> optax.GradientTransformationExtraArgs:
+    """`advance(η, step)` returns the next dual point and its mean."""
+    is_optimizer = hasattr(learning_rate, "init") and hasattr(learning_rate, "update")
+    inner = optax.with_extra_args_support(
+        learning_rate if is_optimizer else optax.scale_by_learning_rate(learning_rate)
+    )
+
+    def init(params: optax.Params) -> MirrorDescentState:
+        dual = jax.tree.map(to_dual, params)
+        return MirrorDescentState(dual, inner.init(jax.tree.map(_unless_infinite, dual, dual)))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        require_params(name, params)
+        dual = state.natural_params
+        gradient, finite = (jax.tree.map(_unless_infinite, dual, x) for x in (updates, dual))
+        steps, inner_state = inner.update(gradient, state.inner_state, finite, **extra)
+        pairs = jax.tree.map(advance, dual, like(steps, dual))
+        dual, means = (jax.tree.map(lambda _, p, i=i: p[i], dual, pairs) for i in range(2))
+        updates = jax.tree.map(_difference, params, like(means, params))
+        return updates, MirrorDescentState(dual, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _unless_infinite(eta: Array, value: Array) -> Array:
+    """Zero `value` on the boundary, where nothing moves and the gradient may be undefined."""
+    return jnp.where(jnp.isinf(eta), 0, jnp.asarray(value, eta.dtype))
+
+
+@jax.jit
+def _difference(old: Array, new: Array) -> Array:
+    """`new − old`, but not so rounded that a mean that has only shrunk is displayed as 0."""
+    change = new - old
+    return jnp.where(change == -old, change * jnp.where(new == 0, 1, 1 - epsilon(new)), change)
+
+
+@jax.jit
+def _advance(family: Family, eta: Array, step: Array) -> tuple[Array, Array]:
+    # A limit such as η = −inf may lie outside the domain, where the guard knows no step.
+    step = _unless_infinite(eta, shorten(family, eta, step))
+    return map_examples(_recentre, family, {"params": eta + step})
+
+
+def _recentre(family: Family, eta: Array) -> tuple[Array, Array]:
+    """Return `η` and its mean, less any large constant whose removal leaves that mean alone.
+
+    Logits drift together as fast as the gradient is large, and would lose their precision.
+    """
+    mean = _single.mean_map(family, _single.saturate(family, eta))
+    if eta.size == 1:
+        return eta, mean
+    offset = jax.lax.stop_gradient(jnp.max(eta))
+    error = jnp.abs(_single.mean_map(family, eta - offset) - mean)
+    same = jnp.all(error <= 64 * epsilon(eta) * jnp.abs(mean)) & jnp.all(jnp.isfinite(mean))
+    movable = same & (jnp.abs(offset) > 1) & _single.in_domain(family, eta - offset)
+    return jnp.where(movable, eta - offset, eta), mean
+
+
+@jax.jit
+def _advance_on_simplex(logits: Array, step: Array) -> tuple[Array, Array]:
+    defined = jnp.all(jnp.isfinite(step), axis=-1, keepdims=True)
+    logits = jax.nn.log_softmax(nan_unless(defined, logits + step))
+    return logits, jnp.exp(logits)

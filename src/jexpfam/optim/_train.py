@@ -1,0 +1,271 @@
+"""The minibatch training loop, compiled whole."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jexpfam.core._ranges import require_size
+from jexpfam.numerics._arrays import float_dtype
+from jexpfam.numerics._status import (
+    HasStatus,
+    Status,
+    describe_status,
+    first_status,
+    is_concrete,
+    report,
+)
+from jexpfam.optim import _progress
+from jexpfam.optim._batches import as_rows, shuffled_order, take_batch
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TrainResult(HasStatus):
+    """Where training ended.
+
+    Attributes:
+        params: The last parameters whose loss was finite, or the initial ones if there were none.
+        opt_state: The optimizer's state that belongs to `params`.
+        state: The loss function's own state, or `None`.
+        losses: The loss of each batch before its step, `(num_epochs · batches per epoch,)`. After
+            a stop the entries are NaN.
+        epoch_losses: Their mean over the rows of each epoch, `(num_epochs,)`.
+        status: `CONVERGED` if every epoch ran, which is no claim of an optimum, or `NON_FINITE`.
+        num_steps: How many updates `params` have had.
+    """
+
+    params: Any
+    opt_state: Any
+    state: Any
+    losses: Array
+    epoch_losses: Array
+    status: Array
+    num_steps: Array
+
+    def __repr__(self) -> str:
+        losses = self.epoch_losses
+        last = losses[..., -1] if isinstance(losses, Array | np.ndarray) else losses
+        return (
+            f"TrainResult(status={describe_status(self.status)}, num_steps={self.num_steps}, "
+            f"last epoch's loss={last})"
+        )
+
+
+def train(
+    key: Array,
+    loss_fn: Callable[..., Any],
+    params: optax.Params,
+    data: Any,
+    optimizer: optax.GradientTransformation,
+    *,
+    batch_size: int,
+    num_epochs: int,
+    progress: bool = False,
+    opt_state: optax.OptState | None = None,
+    state: Any = None,
+) -> TrainResult:
+    """Minimise a loss over shuffled minibatches, in one compiled loop.
+
+    Each epoch uses every row once; the last batch is smaller if need be. A loss or an update that
+    is not finite stops the loop with status `NON_FINITE`, and outside `jit` with a warning. The
+    final parameters are checked on one more batch. It works under `jit`, `grad` and `vmap`, and on
+    rows sharded over a mesh. The same `loss_fn` and `optimizer` objects compile only once.
+
+    Args:
+        key: Sets the order of the rows and the keys that `loss_fn` gets.
+        loss_fn: From `(params, batch, key)` to a scalar, usually a mean over the rows of `batch`.
+        params: Any pytree of floats.
+        data: An array, or a pytree of arrays, with rows along the first axis. `batch` has the same
+            structure.
+        optimizer: Any optax optimizer. Its `update` is offered the extra arguments `batch`,
+            `value`, `grad` and `value_fn`.
+        batch_size: Rows in a batch; at most all of them are taken.
+        num_epochs: Passes over the data.
+        progress: Whether to show a tqdm bar. Without it the loop never calls the host.
+        opt_state: The `opt_state` of an earlier result, to go on from there.
+        state: A pytree to carry from step to step, such as Markov chains or running averages. The
+            loss function is then from `(params, batch, key, state)` to `(loss, state)`.
+
+    Example:
+        >>> import jax, optax
+        >>> from jexpfam import optim
+        >>> def loss_fn(centre, batch, key):
+        ...     return ((batch - centre) ** 2).mean() / 2
+        >>> key, data = jax.random.key(0), [1.0, 2.0, 6.0]
+        >>> result = optim.train(key, loss_fn, 0.0, data, optax.sgd(1.0), batch_size=3, num_epochs=2)
+        >>> float(result.params), result.losses.shape
+        (3.0, (2,))
+    """
+    if not callable(loss_fn):
+        raise TypeError(
+            "`loss_fn` must be a function of `(params, batch, key)`. The arguments of `train` are "
+            "`(key, loss_fn, params, data, optimizer)`."
+        )
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"`optimizer` must be an optax optimizer, such as `optax.adam(1e-3)`, not {optimizer!r}."
+        )
+    data = as_rows(data)
+    num_rows = len(jax.tree.leaves(data)[0])
+    batch_size = min(require_size("batch_size", batch_size), num_rows)
+    plan = _Plan(loss_fn, optimizer, num_rows, batch_size, require_size("num_epochs", num_epochs))
+    params = jax.tree.map(_as_floats, params)
+    start = _Point(params, optimizer.init(params) if opt_state is None else opt_state, state)
+    result = _train(plan, key, start, data, _progress.new_ticket() if progress else None)
+    if is_concrete(result.status):
+        if progress:
+            jax.effects_barrier()
+        advice = (
+            f"A loss or an update was not finite, and the result holds the last good parameters, "
+            f"after {result.num_steps} steps. Check the data and the starting point, lower the "
+            "learning rate, or end the optimizer's chain with `keep_in_domain`."
+        )
+        report(result.status, "train", {Status.NON_FINITE: advice})
+    return result
+
+
+class _Plan(NamedTuple):
+    loss_fn: Callable[..., Any]
+    optimizer: optax.GradientTransformation
+    num_rows: int
+    batch_size: int
+    num_epochs: int
+
+
+class _Point(NamedTuple):
+    params: Any
+    opt_state: Any
+    state: Any
+    num_steps: Any = np.int32(0)
+
+
+class _Carry(NamedTuple):
+    point: _Point
+    good: _Point  # the last point whose loss was seen to be finite
+    running: Array
+
+
+def _as_floats(leaf: Any) -> Array:
+    dtype = jnp.result_type(leaf)
+    return jnp.asarray(leaf, dtype if jnp.issubdtype(dtype, jnp.inexact) else float_dtype())
+
+
+@jax.jit(static_argnums=0)
+def _train(plan: _Plan, key: Array, start: _Point, data: Any, ticket: Array | None) -> TrainResult:
+    loop = functools.partial(_loop, plan)
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((data, start)))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is not None:
+        # With Explicit axes, every gather here and every sum in the loss would need annotations.
+        kept = jax.tree.map(lambda leaf: NamedSharding(mesh, jax.typeof(leaf).sharding.spec), start)
+        whole = NamedSharding(mesh, PartitionSpec())
+        loop = jax.sharding.auto_axes(loop, out_sharding=(kept, whole, whole, whole))
+    end, losses, epoch_losses, status = loop(key, start, data, ticket)
+    return TrainResult(*end[:3], losses.reshape(-1), epoch_losses, status, end.num_steps)
+
+
+def _loop(
+    plan: _Plan, key: Array, start: _Point, data: Any, ticket: Array | None
+) -> tuple[_Point, Array, Array, Array]:
+    num_whole, remainder = divmod(plan.num_rows, plan.batch_size)
+    sizes = [plan.batch_size] * num_whole + [remainder] * (remainder > 0)
+    total = plan.num_epochs * len(sizes)
+    dtype = float_dtype(*jax.tree.leaves(start.params))
+    order_key, loss_key = jax.random.split(key)
+
+    def order_of(epoch: Array | int) -> Array:
+        return shuffled_order(jax.random.fold_in(order_key, epoch), plan.num_rows, plan.batch_size)
+
+    def run_epoch(carry: _Carry, epoch: Array) -> tuple[_Carry, Array]:
+        order = order_of(epoch)
+
+        def run_step(size: int, carry: _Carry, step: Array | int) -> tuple[_Carry, Array]:
+            count = epoch * len(sizes) + step
+            batch = take_batch(data, order, step, plan.batch_size, size)
+            carry, loss = _step(plan, carry, batch, jax.random.fold_in(loss_key, count))
+            if ticket is not None:
+                done = _progress.max_over_lanes(carry.point.num_steps)
+                _progress.advance(ticket, done, total, loss)
+            return carry, loss.astype(dtype)
+
+        steps = jnp.arange(num_whole, dtype=jnp.int32)
+        carry, losses = jax.lax.scan(functools.partial(run_step, plan.batch_size), carry, steps)
+        if remainder:
+            carry, loss = run_step(remainder, carry, num_whole)
+            losses = jnp.append(losses, loss)
+        return carry, losses
+
+    def skip_epoch(carry: _Carry, _: Array) -> tuple[_Carry, Array]:
+        return carry, jnp.full(len(sizes), jnp.nan, dtype)
+
+    def epoch_unless_stopped(carry: _Carry, epoch: Array) -> tuple[_Carry, Array]:
+        # On a flag that differed between lanes, `vmap` would copy the data for each of them.
+        running = _progress.max_over_lanes(carry.running)
+        return jax.lax.cond(running, run_epoch, skip_epoch, carry, epoch)
+
+    start = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), start)
+    epochs = jnp.arange(plan.num_epochs, dtype=jnp.int32)
+    carry, losses = jax.lax.scan(epoch_unless_stopped, _Carry(start, start, np.True_), epochs)
+
+    batch = take_batch(data, order_of(0), 0, plan.batch_size, plan.batch_size)
+    last_key = jax.random.fold_in(loss_key, total)
+    loss, _ = _evaluate(plan, carry.point.params, batch, last_key, carry.point.state)
+    finished = carry.running & jnp.isfinite(loss)
+    end = _select(finished, carry.point, carry.good)
+    epoch_losses = jnp.sum(losses * (np.array(sizes) / plan.num_rows).astype(dtype), axis=1)
+    if ticket is not None:
+        _progress.finish(ticket, carry.point.num_steps, total, epoch_losses[-1])
+    return end, losses, epoch_losses, first_status((~finished, Status.NON_FINITE))
+
+
+def _step(plan: _Plan, carry: _Carry, batch: Any, key: Array) -> tuple[_Carry, Array]:
+    point = carry.point
+
+    def evaluate(params: Any) -> tuple[Array, Any]:
+        return _evaluate(plan, params, batch, key, point.state)
+
+    (loss, state), gradient = jax.value_and_grad(evaluate, has_aux=True)(point.params)
+    updates, opt_state = optax.with_extra_args_support(plan.optimizer).update(
+        gradient,
+        point.opt_state,
+        point.params,
+        batch=batch,
+        value=loss,
+        grad=gradient,
+        value_fn=lambda params: evaluate(params)[0],
+    )
+    moved = _Point(
+        optax.apply_updates(point.params, updates), opt_state, state, point.num_steps + 1
+    )
+    is_good = carry.running & jnp.isfinite(loss)
+    running = functools.reduce(
+        jnp.logical_and, (jnp.all(jnp.isfinite(u)) for u in jax.tree.leaves(updates)), is_good
+    )
+    after = _Carry(_select(running, moved, point), _select(is_good, point, carry.good), running)
+    return after, jnp.where(carry.running, loss, jnp.nan)
+
+
+def _evaluate(plan: _Plan, params: Any, batch: Any, key: Array, state: Any) -> tuple[Array, Any]:
+    if state is None:
+        loss = plan.loss_fn(params, batch, key)
+    else:
+        loss, state = plan.loss_fn(params, batch, key, state)
+    if isinstance(loss, tuple) or jnp.shape(loss) != ():
+        raise ValueError(
+            f"`loss_fn` must return a scalar, but it returns shape {jax.tree.map(jnp.shape, loss)}. "
+            "Take the mean over the batch."
+        )
+    return loss, state
+
+
+def _select(condition: Array, new: _Point, old: _Point) -> _Point:
+    """Choose a point, in the dtypes of the old one."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), new, old)

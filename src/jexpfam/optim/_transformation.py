@@ -1,0 +1,53 @@
+"""What the transformations share: the check for `params`, and maps over a batch of them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jexpfam.core._batching import broadcast_over, cast_args, leading_shape
+from jexpfam.core._family import Family
+from jexpfam.numerics._arrays import float_dtype
+
+
+def require_params(name: str, params: optax.Params | None) -> None:
+    """Refuse an `update` that was not given the parameters."""
+    if params is None:
+        raise ValueError(
+            f"`{name}` needs the current `params`. Call `update(grads, state, params)`."
+        )
+
+
+def like(tree: Any, params: optax.Params) -> Any:
+    """Cast each leaf to the float dtype of its parameter, which a rate may have promoted."""
+
+    def cast_leaf(leaf: Array, param: Array) -> Array:
+        is_float = jnp.issubdtype(jnp.result_type(param), jnp.floating)
+        return leaf.astype(jnp.result_type(param)) if is_float else leaf
+
+    return jax.tree.map(cast_leaf, tree, params)
+
+
+def over_members(
+    function: Callable[..., Array],
+    reduce: Callable[..., Array],
+    family: Family,
+    arrays: Mapping[str, Any],
+) -> Array:
+    """Map `function(family, *arrays)` over a batch of parameters, which is the first array.
+
+    Rows of the family's `args` that share one parameter are combined by `reduce`.
+    """
+    name, first = next(iter(arrays.items()))
+    dtype, shape = float_dtype(first), family.param_shape
+    own = leading_shape(name, first, shape)
+    operands = {name: (jnp.asarray(value, dtype), shape) for name, value in arrays.items()}
+    values = broadcast_over(function, cast_args(family, dtype), operands)
+    batch = np.broadcast_shapes(own, family.batch_shape)
+    padded = (1,) * (len(batch) - len(own)) + own
+    shared = tuple(axis for axis, size in enumerate(padded) if size != batch[axis])
+    return reduce(values, axis=shared).reshape(own + values.shape[len(batch) :])
