@@ -1,0 +1,207 @@
+"""Boltzmann machines over binary units: their densities, Gibbs kernels and exact log partitions."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core import _ranges as ranges
+from jexpfam.core._density import log_partition
+from jexpfam.core._standard import from_standard
+from jexpfam.families._boltzmann import COUPLINGS, boltzmann
+from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
+from jexpfam.numerics._hypercube import MAX_UNITS, log_sum_over_corners
+from jexpfam.numerics._linalg import matmul
+from jexpfam.numerics._special import softplus
+
+_BLOCK_SIZE = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class BoltzmannMachine:
+    """`log p(x) = bias·x + Σ_{i<j} couplings_ij x_i x_j − A` for `x` in {0, 1}ⁿ. A pytree.
+
+    The fields are the standard parameters of `families.boltzmann`.
+
+    Attributes:
+        bias: Shape `(n,)`.
+        couplings: Shape `(n, n)`, symmetric or upper triangular. The diagonal is not used.
+    """
+
+    bias: Array
+    couplings: Array
+
+    @classmethod
+    def independent(cls, logits: Data) -> Self:
+        """The machine whose units are independent, with these logits."""
+        bias = _as_logits(logits)
+        return cls(bias, jnp.zeros(bias.shape * 2, bias.dtype))
+
+    @property
+    def num_visible(self) -> int:
+        """The length of one observation."""
+        return np.shape(self.bias)[-1]
+
+    def log_density(self, x: Data) -> Array:
+        """`log p(x) + A`, from shape `batch + (n,)` to `batch`."""
+        x = _as_units(self, x)
+        return jnp.sum(x * (self.bias + matmul(x, jnp.triu(self.couplings, 1))), axis=-1)
+
+    def gibbs(self, key: Array, x: Data) -> Array:
+        """Draw each unit in turn given all others, for states of shape `batch + (n,)`."""
+        x, couplings = _as_units(self, x), self._symmetric()
+        thresholds = jax.random.logistic(key, x.shape, x.dtype) - self.bias.astype(x.dtype)
+
+        def draw(unit: Array, x: Array) -> Array:
+            on = matmul(x, couplings[unit]) > thresholds[..., unit]
+            return x.at[..., unit].set(on.astype(x.dtype))
+
+        return jax.lax.fori_loop(0, self.num_visible, draw, x)
+
+    def exact_log_partition(self) -> Array:
+        """`A`, by enumeration, for up to 24 units."""
+        _require_enumerable(self.num_visible, "it")
+        family = boltzmann(self.num_visible)
+        return log_partition(family, from_standard(family, **vars(self)))
+
+    def _symmetric(self) -> Array:
+        upper = jnp.triu(self.couplings, 1)
+        return upper + upper.mT
+
+    def _checked(self) -> Self:
+        bias, couplings = _as_fields(self, "n", "nn")
+        return type(self)(bias, ranges.require("couplings", couplings, COUPLINGS))
+
+    def _tidied(self) -> Self:
+        return type(self)(self.bias, self._symmetric())
+
+    def _decoupled(self, logits: Array) -> tuple[Self, Array]:
+        return self.independent(logits), jnp.sum(softplus(logits))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class RestrictedBoltzmannMachine:
+    """`log p(x, h) = visible_bias·x + hidden_bias·h + xᵀ weights h − A`, all binary. A pytree.
+
+    Attributes:
+        visible_bias: Shape `(n,)`.
+        hidden_bias: Shape `(m,)`.
+        weights: Shape `(n, m)`.
+    """
+
+    visible_bias: Array
+    hidden_bias: Array
+    weights: Array
+
+    @classmethod
+    def init(cls, key: Array, logits: Data, num_hidden: int, scale: float = 0.01) -> Self:
+        """A start for fitting: `logits` as the visible bias, and normal weights of this scale."""
+        bias, size = _as_logits(logits), ranges.require_size("num_hidden", num_hidden)
+        weights = scale * jax.random.normal(key, (len(bias), size), bias.dtype)
+        return cls(bias, jnp.zeros(size, bias.dtype), weights)
+
+    @property
+    def num_visible(self) -> int:
+        """The length of one observation."""
+        return np.shape(self.visible_bias)[-1]
+
+    def log_density(self, x: Data) -> Array:
+        """`log p(x) + A`, with the hidden units summed out, from `batch + (n,)` to `batch`."""
+        x = _as_units(self, x)
+        return matmul(x, self.visible_bias) + jnp.sum(softplus(self._hidden_logits(x)), axis=-1)
+
+    def hidden_probs(self, x: Data) -> Array:
+        """`P(h = 1 | x)`, the learned features, from `batch + (n,)` to `batch + (m,)`."""
+        return jax.nn.sigmoid(self._hidden_logits(_as_units(self, x)))
+
+    def gibbs(self, key: Array, x: Data) -> Array:
+        """Draw the hidden units and then the visible ones, for states of shape `batch + (n,)`."""
+        x, size = _as_units(self, x), self.num_visible
+        noise = jax.random.uniform(key, (*x.shape[:-1], size + len(self.hidden_bias)), x.dtype)
+        hidden = (noise[..., size:] < self.hidden_probs(x)).astype(x.dtype)
+        return (noise[..., :size] < self._mirrored().hidden_probs(hidden)).astype(x.dtype)
+
+    def exact_log_partition(self) -> Array:
+        """`A`, by enumeration of the smaller layer, for up to 24 units in it."""
+        machine = min(checked := self._checked(), checked._mirrored(), key=lambda m: m.num_visible)
+        _require_enumerable(machine.num_visible, "its smaller layer")
+        return _sum_over_visible(machine)
+
+    def _hidden_logits(self, x: Array) -> Array:
+        return self.hidden_bias + matmul(x, self.weights)
+
+    def _mirrored(self) -> Self:
+        return type(self)(self.hidden_bias, self.visible_bias, self.weights.mT)
+
+    def _checked(self) -> Self:
+        return type(self)(*_as_fields(self, "n", "m", "nm"))
+
+    def _tidied(self) -> Self:
+        return self
+
+    def _decoupled(self, logits: Array) -> tuple[Self, Array]:
+        base = type(self)(logits, jnp.zeros_like(self.hidden_bias), jnp.zeros_like(self.weights))
+        return base, jnp.sum(softplus(logits)) + jnp.sum(softplus(base.hidden_bias))
+
+
+Machine = BoltzmannMachine | RestrictedBoltzmannMachine
+
+
+def as_machine(machine: Any) -> Machine:
+    """The machine with its fields checked, as float arrays of one dtype."""
+    if not isinstance(machine, Machine):
+        raise TypeError(
+            "`machine` must be a BoltzmannMachine or a RestrictedBoltzmannMachine, not a "
+            f"{type(machine).__name__}. A fitted machine is the `params` of its result."
+        )
+    return machine._checked()
+
+
+@jax.jit
+def _sum_over_visible(machine: RestrictedBoltzmannMachine) -> Array:
+    dtype = machine.weights.dtype
+    return log_sum_over_corners(machine.log_density, machine.num_visible, dtype, _BLOCK_SIZE)
+
+
+def _require_enumerable(size: int, what: str) -> None:
+    if size > MAX_UNITS:
+        raise ValueError(
+            f"The exact log partition sums over 2^n states, for up to {MAX_UNITS} units, but "
+            f"{what} has {size}. Use `energy.estimate_log_partition`."
+        )
+
+
+def _as_logits(logits: Data) -> Array:
+    logits = ranges.require("logits", logits, ranges.FINITE)
+    if logits.ndim != 1:
+        raise ValueError(f"`logits` must have one entry for each unit, not shape {logits.shape}.")
+    return logits
+
+
+def _as_units(machine: Machine, x: Data) -> Array:
+    x = jnp.asarray(as_numbers("x", x), float_dtype(*jax.tree.leaves(machine)))
+    if x.shape[-1:] != (machine.num_visible,):
+        raise ValueError(
+            f"`x` has shape {x.shape}, but its last axis must hold {machine.num_visible} units."
+        )
+    return x
+
+
+def _as_fields(machine: Machine, *axes: str) -> list[Array]:
+    """The finite fields, whose shapes must agree wherever `axes` has the same letter."""
+    fields = {name: ranges.require(name, v, ranges.FINITE) for name, v in vars(machine).items()}
+    sizes: dict[str, int] = {}
+    for (name, field), letters in zip(fields.items(), axes, strict=True):
+        if field.ndim != len(letters) or any(
+            sizes.setdefault(letter, size) != size
+            for letter, size in zip(letters, field.shape, strict=True)
+        ):
+            wanted = ", ".join(str(sizes.get(letter, letter)) for letter in letters)
+            raise ValueError(f"`{name}` must have shape [{wanted}], not {list(field.shape)}.")
+    dtype = float_dtype(*fields.values())
+    return [field.astype(dtype) for field in fields.values()]

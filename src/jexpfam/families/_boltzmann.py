@@ -1,0 +1,146 @@
+"""The fully visible Boltzmann machine, exact by enumeration."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core import _ranges as ranges
+from jexpfam.core import _supports as supports
+from jexpfam.core._family import ClosedForms, Family, Parameterization
+from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._hypercube import MAX_UNITS, bits, log_sum_over_corners, map_corners
+from jexpfam.numerics._linalg import matmul
+
+# The first units are enumerated together, for a block of states of the rest at a time.
+_MAX_FIRST_UNITS = 8
+_BLOCK_SIZE = 16
+# Stands in for −inf, whose product with an inactive unit would be NaN.
+_FORBIDDEN = -1e30
+
+
+def _is_couplings(matrix: Array) -> Array:
+    upper, lower = jnp.triu(matrix, 1), jnp.tril(matrix, -1).mT
+    mirrored = jnp.all(jnp.isclose(lower, upper, epsilon(matrix) ** 0.5), axis=(-2, -1))
+    return (mirrored | jnp.all(lower == 0, axis=(-2, -1))) & jnp.all(upper < jnp.inf, axis=(-2, -1))
+
+
+COUPLINGS = ranges.Range("symmetric or upper triangular, without NaN or +inf", _is_couplings)
+
+
+def boltzmann(num_units: int) -> Family:
+    """`s = (x, x_i x_j for i < j)`, `M = 0`, `A = log Σ_x e^{η·s(x)}` on {0, 1}ⁿ; any `η`.
+
+    Standard: `bias`, and `couplings` of shape `(n, n)` whose entries above the diagonal count, so
+    that `log p = bias·x + Σ_{i<j} couplings_ij x_i x_j − A`. The sum has `2ⁿ` terms, and is taken
+    in bounded memory for up to 24 units. Larger machines are in `jexpfam.energy`.
+    """
+    if (size := ranges.require_size("num_units", num_units)) > MAX_UNITS:
+        raise ValueError(
+            f"`boltzmann` sums over all 2^n states, for up to {MAX_UNITS} units, but `num_units` "
+            f"is {size}. Use `jexpfam.energy`, which fits larger machines by Gibbs sampling."
+        )
+    return _boltzmann(size)
+
+
+@functools.cache
+def _boltzmann(size: int) -> Family:
+    pairs = np.triu_indices(size, 1)
+
+    def to_standard(eta: Array) -> dict[str, Array]:
+        bias, upper = _split(eta)
+        return {"bias": bias, "couplings": upper + upper.T}
+
+    def mean(eta: Array) -> Array:
+        return jax.grad(_log_partition)(eta)[:size]
+
+    return Family(
+        sufficient_statistic=lambda x: jnp.concatenate([x, x[pairs[0]] * x[pairs[1]]]),
+        log_base_measure=lambda x: 0.0,
+        log_partition=_log_partition,
+        event_shape=(size,),
+        support=supports.integers(0, 1),
+        domain=lambda eta: True,
+        interior_point=0.0,
+        sampler=_sample,
+        standard=Parameterization(
+            to_standard,
+            lambda bias, couplings: jnp.concatenate([bias, couplings[pairs]]),
+            {"couplings": COUPLINGS},
+        ),
+        closed_forms=ClosedForms(
+            entropy=_entropy, mean=mean, variance=lambda eta: mean(eta) * (1 - mean(eta))
+        ),
+        name="boltzmann",
+    )
+
+
+def _split(eta: Array) -> tuple[Array, Array]:
+    """The bias, and the couplings as an upper triangle."""
+    size = (math.isqrt(8 * len(eta) + 1) - 1) // 2
+    index = np.zeros((size, size), np.int32)
+    index[np.triu_indices(size, 1)] = np.arange(size, len(eta))
+    return eta[:size], jnp.where(index > 0, eta[index], 0)
+
+
+class _Table:
+    """`η·s(x)` as a table, with a row for each state of the last units, a column for the first."""
+
+    def __init__(self, eta: Array):
+        bias, upper = _split(jnp.where(eta == -jnp.inf, _FORBIDDEN, eta))
+        cut = min(len(bias) // 2, _MAX_FIRST_UNITS)
+        self.num_last = len(bias) - cut
+        self.first = bits(jnp.arange(2**cut, dtype=jnp.int32), cut, eta.dtype)
+        self._within_first = _within(self.first, bias[:cut], upper[:cut, :cut])
+        self._between = upper[:cut, cut:].T
+        self._last = bias[cut:], upper[cut:, cut:]
+
+    def rows(self, last: Array) -> Array:
+        across = matmul(matmul(last, self._between), self.first.T)
+        return across + _within(last, *self._last)[..., None] + self._within_first
+
+
+def _within(x: Array, bias: Array, upper: Array) -> Array:
+    return jnp.sum(x * (bias + matmul(x, upper)), axis=-1)
+
+
+def _log_partition(eta: Array) -> Array:
+    table = _Table(eta)
+    return log_sum_over_corners(table.rows, table.num_last, eta.dtype, _BLOCK_SIZE)
+
+
+def _entropy(eta: Array) -> Array:
+    """`A − η·μ` cancels for a nearly certain state, so logits are first taken from the largest."""
+    table = _Table(eta)
+    over_blocks = functools.partial(
+        map_corners, num_units=table.num_last, dtype=eta.dtype, block_size=_BLOCK_SIZE
+    )
+
+    def sums(last: Array) -> Array:
+        gap = table.rows(last) - largest
+        rest = jnp.where(gap < 0, jnp.exp(gap), jnp.expm1(gap))
+        return jnp.stack(
+            [jnp.sum(gap >= 0, dtype=gap.dtype), rest.sum(), (gap * jnp.exp(gap)).sum()]
+        )
+
+    largest = jnp.max(over_blocks(lambda last: jnp.max(table.rows(last))))
+    ties, rest, weighted_gap = jnp.sum(over_blocks(sums), axis=0)
+    return jnp.log1p(ties - 1 + rest) - weighted_gap / (ties + rest)
+
+
+def _sample(key: Array, eta: Array) -> Array:
+    """Draw the last units from their marginal, which all draws share, and the first given them."""
+    table, (last_key, first_key) = _Table(eta), jax.random.split(key)
+    marginal = map_corners(
+        lambda last: jax.nn.logsumexp(table.rows(last), axis=1),
+        table.num_last,
+        eta.dtype,
+        _BLOCK_SIZE,
+    ).reshape(-1)
+    row = jax.random.choice(last_key, len(marginal), p=jax.nn.softmax(marginal))
+    last = bits(row, table.num_last, eta.dtype)
+    column = jax.random.choice(first_key, len(table.first), p=jax.nn.softmax(table.rows(last)))
+    return jnp.concatenate([table.first[column], last])
