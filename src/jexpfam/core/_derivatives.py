@@ -12,11 +12,12 @@ from jax.flatten_util import ravel_pytree
 
 from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
-from jexpfam.core._domain import interior_point, require_interior_point
+from jexpfam.core._domain import require_interior_point
 from jexpfam.core._family import Family
+from jexpfam.core._moment_matching import interior_rank
 from jexpfam.core._ranges import require_size
 from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless
-from jexpfam.numerics._linalg import matmul, whiten
+from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics._static import bind
 from jexpfam.numerics._status import is_concrete
 
@@ -118,7 +119,7 @@ def is_minimal(family: Family) -> bool | Array:
         (True, False)
     """
     require_interior_point(family)
-    minimal = jnp.all(map_examples(_is_minimal, family))
+    minimal = jnp.all(map_examples(interior_rank, family) == math.prod(family.param_shape))
     return bool(minimal) if is_concrete(minimal) else minimal
 
 
@@ -131,10 +132,6 @@ def _cumulant(family: Family, eta: Array, order: int) -> Array:
 
 def _fisher_vector_product(family: Family, eta: Array, v: Array) -> Array:
     return nan_unless(_single.in_domain(family, eta), _single.fisher_product(family, eta, v))
-
-
-def _is_minimal(family: Family) -> Array:
-    return jnp.all(whiten(_single.fisher(family, interior_point(family, float_dtype()))).kept)
 
 
 def _is_list_of_numbers(value: Any) -> bool:

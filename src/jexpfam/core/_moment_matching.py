@@ -10,7 +10,7 @@ from jexpfam.core import _single
 from jexpfam.core._domain import curvature_change, interior_point, safe_step_size
 from jexpfam.core._family import Family
 from jexpfam.numerics import _newton
-from jexpfam.numerics._arrays import epsilon, nan_unless
+from jexpfam.numerics._arrays import epsilon, float_dtype, nan_unless
 from jexpfam.numerics._implicit import implicit_root
 from jexpfam.numerics._linalg import matmul, total, whiten
 from jexpfam.numerics._selective import compute_where
@@ -54,6 +54,12 @@ def match_moments(family: Family, mu: Array) -> Match:
     on_boundary = _on_boundary(frozen, jax.lax.stop_gradient(eta), target, rank)
     status = jnp.where(matched, first_status((on_boundary, Status.BOUNDARY)), failure)
     return Match(nan_unless(matched, eta), status, num_steps)
+
+
+def interior_rank(family: Family) -> Array:
+    """The rank of `F` inside the domain: how many directions of `η` change the distribution."""
+    dtype = float_dtype(*family.args)
+    return jnp.sum(whiten(_single.fisher(family, interior_point(family, dtype))).kept)
 
 
 def _is_limit(eta: Array) -> Array:
@@ -118,7 +124,7 @@ def _solve(family: Family, mu: Array, start: Array, spread: Array) -> Match:
     return Match(solution.x, status, solution.num_steps)
 
 
-def _on_boundary(family: Family, eta: Array, mu: Array, interior_rank: Array) -> Array:
+def _on_boundary(family: Family, eta: Array, mu: Array, full_rank: Array) -> Array:
     """Whether `μ` cannot be told from a limit of the family.
 
     Towards a limit `F` loses rank, and until it does, each Newton step changes it by a constant
@@ -131,4 +137,4 @@ def _on_boundary(family: Family, eta: Array, mu: Array, interior_rank: Array) ->
     step = whitening.solve(gap + 2 * epsilon(mu) * jnp.abs(mu.reshape(-1)) * outwards)
     change = curvature_change(family, eta, step.reshape(eta.shape), whitening)
     stable = jnp.max(jnp.abs(change)) < _BOUNDARY_CURVATURE_CHANGE
-    return jnp.any(jnp.isinf(eta)) | (jnp.sum(whitening.kept) < interior_rank) | ~stable
+    return jnp.any(jnp.isinf(eta)) | (jnp.sum(whitening.kept) < full_rank) | ~stable

@@ -1,0 +1,208 @@
+"""The two steps of EM, and the loop over them. Parameters are flat here: `η` is `(C, K)`."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.core import _single
+from jexpfam.core._batching import broadcast_over, map_examples
+from jexpfam.core._duality import diverges
+from jexpfam.core._estimation import pool
+from jexpfam.core._family import Family, with_args
+from jexpfam.core._moment_matching import match_moments
+from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._linalg import matmul, total
+from jexpfam.numerics._status import Status, first_status
+
+# Statistics are formed anew for each block of rows, so they stay in the cache and are never stored.
+_BLOCK_ENTRIES = 2**16
+_MIN_BLOCK_ROWS = 256
+
+
+class Rows(NamedTuple):
+    """The data. Every array, and each of the family's per-row `args`, has one entry to a row."""
+
+    family: Family
+    x: Array
+    weights: Array
+    measure: Array  # M(x)
+
+
+class Params(NamedTuple):
+    log_weights: Array
+    eta: Array
+
+
+class Expectation(NamedTuple):
+    """What a pass over the data gives."""
+
+    objective: Array  # the log-likelihood plus the log prior
+    log_likelihood: Array
+    counts: Array
+    means: Array
+    shares: Array | None  # `(C, N)` row weights, kept only where `args` differ per row
+
+
+class Run(NamedTuple):
+    params: Params
+    expectation: Expectation
+    collapsed: Array
+    history: Array
+    num_steps: Array
+    status: Array
+    running: Array
+
+
+def statistics(family: Family, x: Array) -> Array:
+    """`s(x)` as a matrix."""
+    return map_examples(_single.statistic, family, {}, {"x": x}).reshape(len(x), -1)
+
+
+def map_rows(function: Any, rows: Rows) -> Rows:
+    """Apply `function` to every array that has one entry to a row."""
+    family, size = rows.family, len(rows.x)
+    args = [
+        function(jnp.broadcast_to(arg, (size, *arg.shape[1:]))) if arg.ndim > ndim else arg
+        for arg, ndim in zip(family.args, family.arg_ndims, strict=True)
+    ]
+    return Rows(with_args(family, args), *map(function, rows[1:]))
+
+
+def expect(rows: Rows, params: Params, prior_count: Array) -> Expectation:
+    """The E step. The prior gives each component `prior_count` rows' worth of all the data."""
+    prior_share = prior_count / jnp.sum(rows.weights)
+
+    def visit(block: Rows) -> tuple[Any, ...]:
+        def partition(eta: Array) -> Array:
+            operand = eta.reshape(block.family.param_shape), block.family.param_shape
+            return broadcast_over(_single.partition, block.family, {"eta": operand}).reshape(-1)
+
+        s = statistics(block.family, block.x)
+        log_probs = matmul(params.eta, s.T) - jax.vmap(partition)(params.eta) + block.measure
+        joint = log_probs + params.log_weights[:, None]
+        largest = jax.lax.stop_gradient(jnp.max(joint, axis=0))
+        odds = jnp.exp(joint - largest)
+        evidence = jnp.sum(odds, axis=0)
+        members = odds * (block.weights / evidence)
+        shares = members + prior_share * block.weights
+        log_likelihood = jnp.sum(block.weights * (largest + jnp.log(evidence)))
+        log_prior = prior_share * jnp.sum(block.weights * log_probs)
+        sums = log_prior, log_likelihood, jnp.sum(members, axis=1), matmul(shares, s)
+        return sums, shares if rows.family.batch_shape else None
+
+    sums, shares = _map_blocks(visit, rows)
+    log_prior, log_likelihood, counts, totals = (jnp.sum(value, axis=0) for value in sums)
+    if shares is not None:
+        whole = jnp.moveaxis(shares[:-1], 0, 1).reshape(len(counts), -1)
+        shares = jnp.concatenate([whole, shares[-1, :, whole.shape[1] - len(rows.x) :]], axis=1)
+    means = totals / (counts + prior_count)[:, None]
+    return Expectation(log_likelihood + log_prior, log_likelihood, counts, means, shares)
+
+
+def statistic_range(rows: Rows) -> tuple[Array, Array]:
+    """The least and greatest value of each statistic, over the rows with any weight."""
+
+    def visit(block: Rows) -> tuple[Array, Array]:
+        s, used = statistics(block.family, block.x), block.weights[:, None] > 0
+        return jnp.min(jnp.where(used, s, jnp.inf), 0), jnp.max(jnp.where(used, s, -jnp.inf), 0)
+
+    low, high = _map_blocks(visit, rows)
+    return jnp.min(low, axis=0), jnp.max(high, axis=0)
+
+
+def _map_blocks(visit: Any, rows: Rows) -> Any:
+    """Stack the results for blocks of rows. The last block overlaps the one before it."""
+    num_rows = len(rows.x)
+    size = max(_BLOCK_ENTRIES // max(math.prod(rows.family.param_shape), 16), _MIN_BLOCK_ROWS)
+    if num_rows <= size:
+        return jax.tree.map(lambda value: value[None], visit(rows))
+
+    def visit_at(start: Array) -> Any:
+        overlap = jnp.maximum(start + size - num_rows, 0)
+        block = map_rows(lambda v: jax.lax.dynamic_slice_in_dim(v, start - overlap, size), rows)
+        weights = jnp.where(jnp.arange(size) < overlap, 0, block.weights)
+        return visit(block._replace(weights=weights))
+
+    return jax.lax.map(visit_at, jnp.arange(0, num_rows, size))
+
+
+def finite_logits(eta: Array) -> Array:
+    """A probability of 0 or 1 is a fair answer, but the E step's product needs finite numbers."""
+    return jnp.where(jnp.isinf(eta), -2 * math.log(epsilon(eta)) * jnp.sign(eta), eta)
+
+
+def maximize(
+    family: Family, expectation: Expectation, before: Array, bounds: tuple[Array, Array]
+) -> tuple[Params, Array]:
+    """The M step, and which components it left as `before` because they would have collapsed.
+
+    Leaving a component alone cannot lower the likelihood, so the guard keeps EM monotone.
+    """
+    eps, shape = epsilon(before), family.param_shape
+    extent = jnp.maximum(jnp.abs(bounds[0]), jnp.abs(bounds[1]))
+
+    def component(mu: Array, shares: Array | None) -> tuple[Array, Array]:
+        model = family if shares is None else pool(family, shares)
+        # Rounding in the sums must not carry a mean past a limit, such as a frequency of 1.
+        mu = jnp.clip(mu, *bounds).reshape(shape)
+        match = match_moments(model, mu)
+        eta = finite_logits(match.eta)
+        further = jnp.where(jnp.isinf(match.eta), 2 * eta, eta)
+        gain = _single.dual_value(model, further, mu) - _single.dual_value(model, eta, mu)
+        collapsed = gain > 0.1  # unlike a logit, such an η raises the likelihood without bound
+        # Narrowing onto a point makes η·s large, until rounding spoils the density. At the origin
+        # that shows only against the extent of the data.
+        collapsed |= total(jnp.abs(eta * mu)) > eps**-0.75
+        collapsed |= total(jnp.abs(eta).reshape(-1) * extent) > eps**-1.5
+        if model.closed_forms.from_mean is None:
+            collapsed |= diverges(model, match, mu)
+        return eta.reshape(-1), collapsed | ~_single.in_domain(model, eta)
+
+    eta, collapsed = jax.vmap(component)(expectation.means, expectation.shares)
+    weights = jnp.maximum(
+        expectation.counts / jnp.sum(expectation.counts), jnp.finfo(eta.dtype).tiny
+    )
+    return Params(jnp.log(weights), jnp.where(collapsed[:, None], before, eta)), collapsed
+
+
+def iterate(
+    rows: Rows,
+    params: Params,
+    expectation: Expectation,
+    bounds: tuple[Array, Array],
+    prior_count: Array,
+    tolerance: Array,
+    max_steps: int,
+) -> Run:
+    """Alternate the steps. An `expectation` whose objective is `−inf` is a seed, and not a step."""
+    count, eps = jnp.sum(rows.weights), epsilon(params.eta)
+
+    def step(run: Run) -> Run:
+        params, collapsed = maximize(rows.family, run.expectation, run.params.eta, bounds)
+        after = expect(rows, params, prior_count)
+        gain = (after.objective - run.expectation.objective) / count
+        num_steps = run.num_steps + 1
+        history = run.history.at[num_steps].set(after.objective)
+        # Only rounding can lower the objective, and a step that does is not taken.
+        params, after, history, num_steps = jax.tree.map(
+            lambda new, old: jnp.where(gain >= 0, new, old),
+            (params, after, history, num_steps),
+            (run.params, run.expectation, run.history, run.num_steps),
+        )
+        status = first_status(
+            (jnp.isnan(gain), Status.NON_FINITE),
+            (jnp.any(collapsed), Status.BOUNDARY),
+            ((gain > tolerance) | (gain < -(eps**0.25)), Status.MAX_STEPS),
+        )
+        running = (gain > tolerance) & (num_steps < max_steps)
+        return Run(params, after, collapsed, history, num_steps, status, running)
+
+    is_seed = expectation.objective == -jnp.inf
+    history = jnp.full(max_steps + 1, jnp.nan, count.dtype).at[0].set(expectation.objective)
+    none_collapsed = jnp.zeros(len(params.eta), bool)
+    num_steps = -is_seed.astype(jnp.int32)
+    run = Run(params, expectation, none_collapsed, history, num_steps, first_status(), jnp.bool(1))
+    return jax.lax.while_loop(lambda run: run.running, step, run)

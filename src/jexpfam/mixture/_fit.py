@@ -1,0 +1,250 @@
+"""Fitting a mixture: checks, restarts and the result."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core import _ranges as ranges
+from jexpfam.core import _single
+from jexpfam.core._batching import map_examples
+from jexpfam.core._domain import interior_point, require_interior_point
+from jexpfam.core._family import Family
+from jexpfam.core._moment_matching import interior_rank
+from jexpfam.core._rows import valid_weights
+from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample
+from jexpfam.mixture import _em, _seeding
+from jexpfam.mixture._model import Mixture, as_key, checked
+from jexpfam.numerics._arrays import Data, epsilon, nan_unless
+from jexpfam.numerics._implicit import implicit_root
+from jexpfam.numerics._linalg import matmul
+from jexpfam.numerics._status import HasStatus, Status, describe_status, is_concrete, report
+
+_ADVICE = {
+    Status.BOUNDARY: (
+        "In every restart a component emptied or narrowed onto a few points, where the likelihood "
+        "has no maximum; see `collapsed`. Use fewer components or set `prior_count=1`. If the data "
+        "lie far from zero for their spread, centre them or enable x64."
+    ),
+    Status.MAX_STEPS: (
+        "EM is slow when components overlap. Raise `max_steps` or `tolerance`, or go on from this "
+        "result with `init=`."
+    ),
+    Status.NON_FINITE: "The likelihood was not finite. Check `init`, or rescale the data.",
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fit(Mixture, HasStatus):
+    """A fitted `Mixture`: the best of the restarts.
+
+    Attributes:
+        log_likelihood: `Σ w log p(x)`.
+        count: `Σ w`.
+        collapsed: For each component, whether the guard holds it still because it emptied or was
+            narrowing onto a few points. The status is then `BOUNDARY`.
+        history: The log-likelihood, plus the log prior if there is one, at the start and after
+            each step. It never falls. Its shape is `(max_steps + 1,)`, with NaN after `num_steps`.
+        status: A `Status`, as an integer array.
+        num_steps: EM steps taken.
+    """
+
+    log_likelihood: Array
+    count: Array
+    collapsed: Array
+    history: Array
+    status: Array
+    num_steps: Array
+
+    @property
+    def num_params(self) -> Array:
+        """The number of free parameters. Those that leave a distribution alone do not count."""
+        rank = jnp.max(map_examples(interior_rank, self.family))
+        return self.weights.shape[-1] * (rank + 1) - 1
+
+    @property
+    def aic(self) -> Array:
+        """`2 num_params − 2 log_likelihood`; lower is better."""
+        return 2 * self.num_params.astype(self.count.dtype) - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Array:
+        """`num_params · log count − 2 log_likelihood`; lower is better."""
+        penalty = self.num_params.astype(self.count.dtype) * jnp.log(self.count)
+        return penalty - 2 * self.log_likelihood
+
+    def __repr__(self) -> str:
+        return (
+            f"Fit({self.family}, weights={self.weights}, natural_params={self.natural_params}, "
+            f"log_likelihood={self.log_likelihood}, status={describe_status(self.status)})"
+        )
+
+
+def fit(
+    key: Array,
+    family: Family,
+    x: Data,
+    num_components: int,
+    weights: Data | None = None,
+    *,
+    num_restarts: int = 6,
+    max_steps: int = 1000,
+    tolerance: float | None = None,
+    prior_count: float = 0.0,
+    init: Mixture | None = None,
+) -> Fit:
+    """Fit `Σ_k π_k p(x | η_k)` by EM, whose M step matches each component's weighted moments.
+
+    Restarts run together, and the likeliest one in which nothing collapsed is returned. The result
+    is differentiable in `x`, `weights` and `args`, as accurately as `tolerance` allows.
+
+    Args:
+        key: A JAX PRNG key, for the k-means++ seeding.
+        family: The family of the components. Its `args` may differ per row.
+        x: Observations of shape `(N,) + event_shape`, which set the dtype.
+        num_components: `C`. Like `num_restarts` and `max_steps`, it is static under `jit`.
+        weights: Shape `(N,)`; they count as repeated rows.
+        num_restarts: How many seeds to try.
+        max_steps: The most EM steps in each restart.
+        tolerance: Stop once a step gains no more than this in log-likelihood per row. The default
+            is 1e-8 in float64 and 1e-6 in float32.
+        prior_count: Give each component this many rows' worth of all the data, as a conjugate
+            prior. Any positive value keeps components from collapsing.
+        init: A mixture to start from, in place of the restarts.
+
+    Raises:
+        ValueError: Outside `jit`, for invalid data. Inside, see `status`.
+
+    Example:
+        >>> import jax
+        >>> import jexpfam as jef
+        >>> counts = [0, 1, 2, 1, 40, 50]
+        >>> result = jef.mixture.fit(jax.random.key(0), jef.families.poisson(), counts, 2)
+        >>> sorted(jef.to_mean(result.family, result.natural_params).tolist())
+        [1.000, 45.000]
+    """
+    key = as_key(key)
+    x, weights = as_sample(family, x, weights)
+    sizes = (
+        ranges.require_size("num_components", num_components),
+        ranges.require_size("num_restarts", num_restarts),
+        ranges.require_size("max_steps", max_steps),
+    )
+    if num_components > len(x):
+        raise ValueError(f"`num_components` is {num_components}, but `x` has only {len(x)} rows.")
+    if init is not None:
+        init = checked(init, "init")
+        if init.natural_params.shape != (num_components, *family.param_shape):
+            raise ValueError(
+                f"`init` must have `natural_params` of shape {(num_components, *family.param_shape)}"
+                f", one for each component, not {init.natural_params.shape}."
+            )
+    tolerance = None if tolerance is None else _require_scalar("tolerance", tolerance)
+    prior_count = _require_scalar("prior_count", prior_count)
+
+    result = _fit(key, family, x, weights, init, tolerance, prior_count, *sizes)
+    if is_concrete(result.status):
+        if result.status == Status.INVALID_DATA.value and is_concrete(x, weights):
+            explain_invalid_sample(family, x, weights)
+        if result.status == Status.NON_FINITE.value:
+            require_interior_point(family)
+        report(result.status, "mixture.fit", _ADVICE)
+    return result
+
+
+def _require_scalar(name: str, value: Any) -> Any:
+    if np.ndim(value):
+        raise ValueError(f"`{name}` must be one number, but it has shape {np.shape(value)}.")
+    return ranges.require(name, value, ranges.NON_NEGATIVE)
+
+
+@jax.jit(static_argnums=(7, 8, 9))
+def _fit(
+    key: Array,
+    family: Family,
+    x: Array,
+    weights: Array | None,
+    init: Mixture | None,
+    tolerance: Array | None,
+    prior_count: Array,
+    num_components: int,
+    num_restarts: int,
+    max_steps: int,
+) -> Fit:
+    row_family, x, weights = clean_rows(family, x, weights)
+    measure = map_examples(_single.base_measure, row_family, {}, {"x": x})
+    observable = map_examples(_single.is_observable, row_family, {}, {"x": x})
+    valid = jnp.all(observable) & valid_weights(weights)
+    rows, prior_count = _em.Rows(row_family, x, weights, measure), prior_count.astype(weights.dtype)
+    limit = max(1e-8, 8 * epsilon(weights)) if tolerance is None else tolerance
+
+    frozen, init, frozen_prior, limit = jax.lax.stop_gradient((rows, init, prior_count, limit))
+    iterate = functools.partial(
+        _em.iterate,
+        frozen,
+        bounds=_em.statistic_range(frozen),
+        prior_count=frozen_prior,
+        tolerance=jnp.where(valid, limit, jnp.inf).astype(weights.dtype),
+        max_steps=max_steps,
+    )
+    if init is None:
+        runs = jax.vmap(iterate)(*_seeds(key, frozen, num_components, num_restarts))
+        run = jax.tree.map(lambda value: value[_best(runs)], runs)
+    else:
+        eta = init.natural_params.reshape(num_components, -1).astype(weights.dtype)
+        start = _em.Params(jnp.log(init.weights).astype(weights.dtype), _em.finite_logits(eta))
+        run = iterate(start, _em.expect(frozen, start, frozen_prior))
+
+    params = _attach_derivative(rows, run.params, prior_count)
+    status = jnp.where(valid, run.status, Status.INVALID_DATA.value)
+    eta = params.eta.reshape(num_components, *family.param_shape)
+    log_likelihood = _em.expect(rows, params, prior_count).log_likelihood
+    answer = jnp.exp(params.log_weights), eta, log_likelihood
+    answer = nan_unless(valid & (status != Status.NON_FINITE.value), answer)
+    num_steps = jnp.maximum(run.num_steps, 0)
+    return Fit(family, *answer, jnp.sum(weights), run.collapsed, run.history, status, num_steps)
+
+
+def _seeds(
+    key: Array, rows: _em.Rows, num_components: int, num_restarts: int
+) -> tuple[_em.Params, _em.Expectation]:
+    """For each restart, a partition of the data, and parameters in case its M step fails."""
+    subsample_key, key = jax.random.split(key)
+    chosen, shares = _seeding.subsample(subsample_key, rows.weights)
+    few, dtype = _em.map_rows(lambda value: value[chosen], rows), shares.dtype
+    statistics = _em.statistics(few.family, few.x)
+    first = _em.map_rows(lambda value: value[0], rows).family
+    inside = interior_point(first, dtype).reshape(-1)
+    fallback = _em.Params(jnp.zeros(num_components, dtype), jnp.tile(inside, (num_components, 1)))
+
+    def seed(key: Array, restart: Array) -> tuple[_em.Params, _em.Expectation]:
+        points = _seeding.features(few.x, statistics, shares, restart)
+        members = _seeding.partition(key, points, shares, num_components)
+        counts, unknown = jnp.sum(members, axis=1), jnp.full((), -jnp.inf, dtype)
+        means, row_shares = matmul(members, statistics) / counts[:, None], None
+        if rows.family.batch_shape:
+            row_shares = jnp.zeros((num_components, len(rows.x)), dtype).at[:, chosen].add(members)
+        return fallback, _em.Expectation(unknown, unknown, counts, means, row_shares)
+
+    return jax.vmap(seed)(jax.random.split(key, num_restarts), jnp.arange(num_restarts))
+
+
+def _best(runs: _em.Run) -> Array:
+    """The likeliest run, leaving out those that collapsed or failed unless all did."""
+    sound = (runs.status == Status.CONVERGED.value) | (runs.status == Status.MAX_STEPS.value)
+    return jnp.argmax(jnp.where(sound | ~jnp.any(sound), runs.expectation.objective, -jnp.inf))
+
+
+def _attach_derivative(rows: _em.Rows, params: _em.Params, prior_count: Array) -> _em.Params:
+    def unpack(packed: Array) -> _em.Params:
+        return _em.Params(jax.nn.log_softmax(packed[:, 0]), packed[:, 1:])
+
+    def loss(packed: Array) -> Array:
+        return -_em.expect(rows, unpack(packed), prior_count).objective
+
+    return unpack(implicit_root(jax.grad(loss), jnp.column_stack(params)))
