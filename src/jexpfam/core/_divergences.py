@@ -11,7 +11,7 @@ from jexpfam.core._batching import map_examples
 from jexpfam.core._duality import diverges, is_excluded
 from jexpfam.core._family import Family
 from jexpfam.core._moment_matching import match_moments
-from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless
+from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
 from jexpfam.numerics._bregman import bregman
 from jexpfam.numerics._linalg import total
 
@@ -58,10 +58,13 @@ def dual_divergence(family: Family, mu_p: Data, mu_q: Data) -> Array:
 
 def single_kl(family: Family, eta_p: Array, eta_q: Array) -> Array:
     """`kl_divergence` for one example."""
+
+    def screen() -> tuple[Array, Array]:
+        valid = _single.in_domain(family, eta_p) & _single.in_domain(family, eta_q)
+        return valid, excludes(eta_q, eta_p)
+
     p, q = _single.saturate(family, eta_p), _single.saturate(family, eta_q)
-    valid = _single.in_domain(family, eta_p) & _single.in_domain(family, eta_q)
-    value = bregman(lambda eta: _single.partition(family, eta), q, p)
-    return nan_unless(valid, jnp.where(excludes(eta_q, eta_p), jnp.inf, value))
+    return bregman(lambda eta: _single.partition(family, eta), q, p, screen)
 
 
 def excludes(eta_q: Array, eta_p: Array) -> Array:

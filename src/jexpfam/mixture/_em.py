@@ -15,6 +15,7 @@ from jexpfam.core._family import Family, with_args
 from jexpfam.core._moment_matching import match_moments
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import matmul, total
+from jexpfam.numerics._selective import piece_size
 from jexpfam.numerics._status import Status, first_status
 
 # Statistics are formed anew for each block of rows, so they stay in the cache and are never stored.
@@ -116,7 +117,8 @@ def statistic_range(rows: Rows) -> tuple[Array, Array]:
 def _map_blocks(visit: Any, rows: Rows) -> Any:
     """Stack the results for blocks of rows. The last block overlaps the one before it."""
     num_rows = len(rows.x)
-    size = max(_BLOCK_ENTRIES // max(math.prod(rows.family.param_shape), 16), _MIN_BLOCK_ROWS)
+    width = max(math.prod(rows.family.param_shape), 16)
+    size = piece_size(max(_BLOCK_ENTRIES // width, _MIN_BLOCK_ROWS))
     if num_rows <= size:
         return jax.tree.map(lambda value: value[None], visit(rows))
 

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._arrays import epsilon, nan_unless
 from jexpfam.numerics._linalg import total
-from jexpfam.numerics._selective import compute_where, hoist
+from jexpfam.numerics._selective import Pure, compute_in_blocks, compute_where, hoist
 
 Convex = Callable[[Array], Array]
+Screen = Callable[[], tuple[Any, Any]]
 
 # The four-point Lobatto rule and its Kronrod extension, on [0, 1]. Both include the ends, which is
 # where the curvature sits between saturated logits.
@@ -24,18 +25,23 @@ _NODES = (1 + np.concatenate([-_OFFSETS, [0], _OFFSETS[::-1]])) / 2
 _FINE_WEIGHTS = np.array([77, 432, 625, 672, 625, 432, 77]) / 2940
 _COARSE_WEIGHTS = np.array([1, 0, 5, 0, 5, 0, 1]) / 12
 _MAX_PANELS = 300
+# Up to this size, forward mode fuses into one loop over the batch and stores no gradients.
+_MAX_SIZE_TO_FUSE = 4
 # The relative error above which the three-term formula is replaced, by bytes to a float.
 _TOLERANCE = {4: 3e-5, 8: 1e-11}
 
 
-def bregman(f: Convex, a: Array, b: Array) -> Array:
+def bregman(f: Convex, a: Array, b: Array, screen: Screen = lambda: (True, False)) -> Array:
     """`f(a) − f(b) − (a − b)·∇f(b)` for one pair of points; never negative.
 
     Entries of `b` may be `−inf` if `f` stays finite there, and those of `a` if `b`'s are. Pairs for
     which rounding would spoil the formula get `∫ (1 − t) δᵀ∇²f(b + tδ) δ dt` instead, `δ = a − b`.
+
+    `screen()` says whether the pair is valid, and whether its divergence is infinite. An invalid
+    pair gets NaN, derivatives too. A caller who saw to that afterwards would pay for a second pass.
     """
-    pure, constants = hoist(f, b)
-    return _bregman(pure, constants, a, b)
+    (pure, constants), (screen, screen_constants) = hoist(f, b), hoist(screen)
+    return _bregman(pure, screen, constants, screen_constants, a, b)
 
 
 def finite_difference(a: Array, b: Array) -> Array:
@@ -43,28 +49,31 @@ def finite_difference(a: Array, b: Array) -> Array:
     return jnp.where(jnp.isinf(a) | jnp.isinf(b), 0, a - b)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _bregman(pure: Callable[..., Array], constants: list[Any], a: Array, b: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _bregman(
+    pure: Pure, screen: Pure, constants: list[Any], screen_constants: list[Any], a: Array, b: Array
+) -> Array:
     f = functools.partial(pure, constants)
-    value, size = _three_terms(f, a, b)
-    # The sign marks a spoilt value, so that the common case is one pass with one output.
-    marked = jnp.where(_is_spoilt(value, size), -1, jnp.maximum(value, 0))
 
-    def careful() -> Array:
+    def mark() -> Array:
+        # The sign marks a spoilt value, so that the common case is one pass with one output.
         value, size = _three_terms(f, a, b)
-        integral, trusted = _integrate(f, a, b, marked < 0, value, size)
-        return jnp.maximum(jnp.where(trusted, integral.divergence, value), 0)
+        valid, infinite = screen(screen_constants)
+        value = jnp.where(infinite, jnp.inf, jnp.where(_is_spoilt(value, size), -1, value))
+        return jnp.where(valid, value, jnp.nan)
 
+    marked = mark() if b.size <= _MAX_SIZE_TO_FUSE else compute_in_blocks(mark, b, b.size)
     marked = jax.lax.optimization_barrier(marked)
-    return compute_where(marked < 0, careful, marked)
+    return compute_where(marked < 0, lambda: _carefully(f, a, b)[0], marked)
 
 
 @functools.partial(_bregman.defjvp, symbolic_zeros=True)
-def _bregman_jvp(pure: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _bregman_jvp(pure: Pure, screen: Pure, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Differentiating the three terms would add and subtract `∇f(b)`, and lose what is small."""
-    (constants, a, b), (constants_dot, a_dot, b_dot) = primals, tangents
+    (constants, screen_constants, a, b), (constants_dot, _, a_dot, b_dot) = primals, tangents
     f = functools.partial(pure, constants)
-    value = _bregman(pure, constants, a, b)
+    value = _bregman(pure, screen, *primals)
+    valid, infinite = screen(jax.lax.stop_gradient(screen_constants))
     tangent = jnp.zeros_like(value)
     if not isinstance(a_dot, SymbolicZero):
         tangent += total(_gradient_change(f, a, b) * a_dot)
@@ -78,17 +87,23 @@ def _bregman_jvp(pure: Callable[..., Array], primals: Any, tangents: Any) -> tup
 
     if moved:
         tangent += jax.jvp(of_constants, ({i: constants[i] for i in moved},), (moved,))[1]
-    return value, tangent
+    return value, nan_unless(valid, jnp.where(infinite, 0, tangent))
 
 
 def _three_terms(f: Convex, a: Array, b: Array) -> tuple[Array, Array]:
-    """The divergence by its definition, and the size of the numbers that were rounded for it."""
-    at_a, (at_b, gradient) = f(a), jax.value_and_grad(f)(b)
-    gap = finite_difference(a, b)
-    # Terms inside `f` are about as large as b·∇f(b), even where they cancel.
-    reach = jnp.abs(gap) + jnp.where(jnp.isinf(b), 0, jnp.abs(b))
-    size = 1 + jnp.abs(at_a) + jnp.abs(at_b) + total(reach * jnp.abs(gradient))
-    return at_a - at_b - total(gap * gradient), size
+    """The divergence by its definition, and the size of the numbers that were rounded for it.
+
+    Terms inside `f` are about as large as `|b|·∇f(b)`, even where they cancel.
+    """
+    gap, extent = finite_difference(a, b), jnp.where(jnp.isinf(b), 0, jnp.abs(b))
+    if b.size <= _MAX_SIZE_TO_FUSE:
+        at_b, slope = jax.jvp(f, (b,), (gap,))
+        inside = jnp.abs(slope) + jnp.abs(jax.jvp(f, (b,), (extent,))[1])
+    else:
+        at_b, gradient = jax.value_and_grad(f)(b)
+        slope, inside = total(gap * gradient), total((jnp.abs(gap) + extent) * jnp.abs(gradient))
+    at_a = f(a)
+    return at_a - at_b - slope, 1 + jnp.abs(at_a) + jnp.abs(at_b) + inside
 
 
 def _is_spoilt(value: Array, size: Array) -> Array:
@@ -102,14 +117,20 @@ def _hessian_product(f: Convex, point: Array, vector: Array) -> Array:
 def _gradient_change(f: Convex, a: Array, b: Array) -> Array:
     """`∇f(a) − ∇f(b)`, as an integral for the pairs whose divergence is one."""
     change = jax.grad(f)(a) - jax.grad(f)(b)
+    spoilt = _is_spoilt(*_three_terms(f, a, b))
+    accurate = compute_where(spoilt, lambda: _carefully(f, a, b, change)[1], change)
+    return accurate + (change - jax.lax.stop_gradient(change))
+
+
+def _carefully(f: Convex, a: Array, b: Array, change: Any = 0) -> tuple[Array, Array]:
+    """The divergence and the `change` of gradient, by integration where that can be trusted."""
     value, size = _three_terms(f, a, b)
-    spoilt = _is_spoilt(value, size)
-
-    def careful() -> Array:
-        integral, trusted = _integrate(f, a, b, spoilt, value, size)
-        return jnp.where(trusted, integral.gradient_change, change)
-
-    return compute_where(spoilt, careful, change) + (change - jax.lax.stop_gradient(change))
+    integral, eps = _integrate(f, a, b, _is_spoilt(value, size)), epsilon(value)
+    # A narrow peak between the nodes would show as a gap that rounding cannot explain.
+    agrees = jnp.abs(integral.divergence - value) <= eps ** (2 / 3) * size + eps**0.5
+    trusted = agrees & (integral.position >= 1)
+    value = jnp.maximum(jnp.where(trusted, integral.divergence, value), 0)
+    return value, jnp.where(trusted, integral.gradient_change, change)
 
 
 class _Integral(NamedTuple):
@@ -124,13 +145,8 @@ class _Integral(NamedTuple):
     running: Array
 
 
-def _integrate(
-    f: Convex, a: Array, b: Array, active: Array, rough: Array, size: Array
-) -> tuple[_Integral, Array]:
-    """Integrate the curvature between two points in panels of adaptive width.
-
-    Also says whether to trust that over the `rough` value, whose terms had the given `size`.
-    """
+def _integrate(f: Convex, a: Array, b: Array, active: Array) -> _Integral:
+    """Integrate the curvature between two points, in panels of adaptive width."""
     eps = epsilon(b)
     nodes, fine, coarse = (
         jnp.asarray(v, b.dtype) for v in (_NODES, _FINE_WEIGHTS, _COARSE_WEIGHTS)
@@ -179,7 +195,7 @@ def _integrate(
             ~finished & jnp.isfinite(error) & (width > eps) & (state.panels < _MAX_PANELS),
         )
 
-    zero = jnp.zeros_like(rough)
+    zero = jnp.zeros_like(active, b.dtype)
     # The fine rule's error is about the coarse rule's to the power 10/6.
     state = _Integral(
         zero,
@@ -192,7 +208,4 @@ def _integrate(
         zero,
         active,
     )
-    state = jax.lax.while_loop(lambda state: state.running, add_panel, state)
-    # A narrow peak between the nodes would show as a gap that rounding cannot explain.
-    agrees = jnp.abs(state.divergence - rough) <= eps ** (2 / 3) * size + eps**0.5
-    return state, (state.position >= 1) & agrees
+    return jax.lax.while_loop(lambda state: state.running, add_panel, state)
