@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics._arrays import Data, as_numbers, epsilon, float_dtype
+from jexpfam.numerics._arrays import Data, as_numbers, cast, epsilon, float_dtype
+from jexpfam.numerics._static import bind
 from jexpfam.numerics._status import is_concrete
 
 
@@ -32,14 +33,27 @@ def _is_positive_definite(matrix: Array) -> Array:
     return jnp.all(symmetric & jnp.isfinite(jnp.linalg.cholesky(matrix)), axis=(-2, -1))
 
 
-FINITE = Range("finite", jnp.isfinite)
+FINITE = Range("real and finite", lambda v: jnp.isfinite(v) & jnp.isreal(v))
+FINITE_COMPLEX = Range("finite", jnp.isfinite)
 NOT_NAN = Range("a number, not NaN", lambda v: ~jnp.isnan(v))
 POSITIVE = Range("positive and finite", lambda v: (v > 0) & jnp.isfinite(v))
 NON_NEGATIVE = Range("finite and at least 0", lambda v: (v >= 0) & jnp.isfinite(v))
 COUNT = Range("a whole number, at least 0", lambda v: NON_NEGATIVE.test(v) & (v == jnp.floor(v)))
 PROBABILITY = Range("from 0 to 1", lambda v: (v >= 0) & (v <= 1))
+POSITIVE_PROBABILITY = Range("above 0 and at most 1", lambda v: (v > 0) & (v <= 1))
+PROBABILITY_BELOW_ONE = Range("at least 0 and below 1", lambda v: (v >= 0) & (v < 1))
 DISTRIBUTION = Range("non-negative, with a sum of 1", _is_distribution)
+UNIT_VECTOR = Range("of length 1", lambda v: jnp.abs(jnp.linalg.norm(v, axis=-1) - 1) <= 1e-5)
 POSITIVE_DEFINITE = Range("symmetric and positive definite", _is_positive_definite)
+
+
+def above(bound: float) -> Range:
+    """The finite numbers above `bound`."""
+    return Range(f"finite and above {bound}", bind(_is_above, bound=bound))
+
+
+def _is_above(value: Array, bound: float) -> Array:
+    return (value > bound) & jnp.isfinite(value)
 
 
 def require(name: str, value: Data, allowed: Range) -> Array:
@@ -62,7 +76,7 @@ def require(name: str, value: Data, allowed: Range) -> Array:
 def _check(value: Any, allowed: Range) -> tuple[Array, Array]:
     # Adding 0.0 keeps a Python number weakly typed, so that it does not set the precision.
     weak = jax.typeof(value).weak_type
-    value = value + 0.0 if weak else value.astype(float_dtype(value))
+    value = value + 0.0 if weak else cast(value, float_dtype(value))
     ok = allowed.test(value)
     spread = ok.reshape(ok.shape + (1,) * (value.ndim - ok.ndim))
     return value * jnp.where(spread, 1.0, jnp.nan), ok

@@ -1,60 +1,123 @@
-"""Families on the real line and on real vectors."""
+"""Families on the real line, and the normal's exponential and its labelled mixture."""
 
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
-from jexpfam.numerics._arrays import Data, as_numbers, epsilon, nan_unless
-from jexpfam.numerics._packing import pack, unpack
-
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
-
-
-def _normal_from_mean(mu: Array) -> Array:
-    variance, rounding = mu[1] - mu[0] ** 2, epsilon(mu) * mu[1]
-    # A variance of zero becomes the least that rounding can tell from it, which keeps η finite.
-    least = jnp.maximum(rounding, float(jnp.finfo(mu.dtype).tiny) ** 0.5)
-    eta = jnp.stack([mu[0], -0.5]) / jnp.where(variance > rounding, variance, least)
-    return nan_unless(variance >= -8 * rounding, eta)
-
-
-_NORMAL = Family(
-    sufficient_statistic=lambda x: jnp.stack([x, x**2]),
-    log_base_measure=lambda x: -_LOG_ROOT_TWO_PI,
-    log_partition=lambda eta: -(eta[0] ** 2) / (4 * eta[1]) - 0.5 * jnp.log(-2 * eta[1]),
-    support=supports.real(),
-    domain=lambda eta: eta[1] < 0,
-    interior_point=(0.0, -0.5),
-    standard=Parameterization(
-        lambda eta: {"loc": -eta[0] / (2 * eta[1]), "scale": (-2 * eta[1]) ** -0.5},
-        lambda loc, scale: jnp.stack([loc, -0.5]) / scale**2,
-        {"loc": ranges.FINITE, "scale": ranges.POSITIVE},
-    ),
-    closed_forms=ClosedForms(from_mean=_normal_from_mean),
-    name="normal",
+from jexpfam.core._shaped_supports import Joint
+from jexpfam.core._transform import transform
+from jexpfam.families._common import (
+    STANDARD_NORMAL_ENTROPY,
+    anywhere,
+    resolvable,
+    revised,
+    white_noise,
 )
+from jexpfam.numerics._arrays import Data, epsilon, nan_unless
+from jexpfam.numerics._linalg import inner
+from jexpfam.numerics._special import LOG_ROOT_TWO_PI, logit, sigmoid, softplus
 
 
+def _loc(eta: Array) -> Array:
+    return eta[0] / (-2 * eta[1])
+
+
+def _variance(eta: Array) -> Array:
+    return -0.5 / eta[1]
+
+
+def natural_normal(loc: Array, variance: Array) -> Array:
+    """`(m/σ², −1/(2σ²))` along a new last axis. Both share one rounding, so `m` comes back."""
+    precision = 1 / variance
+    return jnp.stack([loc * precision, -precision / 2], axis=-1)
+
+
+def _entropy(eta: Array) -> Array:
+    return STANDARD_NORMAL_ENTROPY - jnp.log(-2 * eta[1]) / 2
+
+
+@functools.cache
 def normal() -> Family:
-    """`s = (x, x²)`, `M = −½ log 2π`, `A = −η₁²/(4η₂) − ½ log(−2η₂)` for `η₂ < 0`."""
-    return _NORMAL
+    """The normal family with a free mean and variance.
+
+    - Observation: any real `x`
+    - s: `(x, x²)`
+    - M: `−½ log 2π`
+    - A: `−η₁²/(4η₂) − ½ log(−2η₂)`
+    - Domain: `η₂ < 0`
+    - Standard: `loc = −η₁/(2η₂)`, `scale = 1/√(−2η₂)`
+    """
+    return Family(
+        sufficient_statistic=lambda x: jnp.stack([x, x**2]),
+        log_base_measure=lambda x: -LOG_ROOT_TWO_PI,
+        log_partition=lambda eta: (eta[0] * _loc(eta) - jnp.log(-2 * eta[1])) / 2,
+        support=supports.real(),
+        domain=lambda eta: eta[1] < 0,
+        interior_point=(0.0, -0.5),
+        sampler=lambda key, eta: _loc(eta) + jnp.sqrt(_variance(eta)) * white_noise(key, eta[0]),
+        standard=Parameterization(
+            lambda eta: {"loc": _loc(eta), "scale": jnp.sqrt(_variance(eta))},
+            lambda loc, scale: natural_normal(loc, scale**2),
+            {"loc": ranges.FINITE, "scale": ranges.POSITIVE},
+        ),
+        closed_forms=ClosedForms(
+            from_mean=lambda mu: natural_normal(mu[0], resolvable(mu[1] - mu[0] ** 2, mu[1])),
+            log_prob=lambda eta, x: (
+                eta[1] * (x - _loc(eta)) ** 2 + jnp.log(-2 * eta[1]) / 2 - LOG_ROOT_TWO_PI
+            ),
+            entropy=_entropy,
+            mean=_loc,
+            variance=_variance,
+        ),
+        name="normal",
+    )
+
+
+@functools.cache
+def log_normal() -> Family:
+    """The exponential of a normal variable.
+
+    - Observation: `x > 0`
+    - s: `(log x, log² x)`
+    - M: `−log x − ½ log 2π`
+    - A: `−η₁²/(4η₂) − ½ log(−2η₂)`
+    - Domain: `η₂ < 0`
+    - Standard: `loc` and `scale` of `log x`
+    """
+    return revised(
+        transform(
+            normal(),
+            jnp.exp,
+            jnp.log,
+            log_det_jacobian=lambda x: -jnp.log(x),
+            support=supports.positive(),
+            name="log_normal",
+        ),
+        entropy=lambda eta: _entropy(eta) + _loc(eta),
+        mean=lambda eta: jnp.exp(_loc(eta) + _variance(eta) / 2),
+        variance=lambda eta: jnp.expm1(_variance(eta)) * jnp.exp(2 * _loc(eta) + _variance(eta)),
+    )
+
+
+def _centred_log_prob(x: Array, scale: Array) -> Array:
+    return -0.5 * (x / scale) ** 2 - jnp.log(scale) - LOG_ROOT_TWO_PI
 
 
 _NORMAL_KNOWN_SCALE = Family(
     sufficient_statistic=lambda x, scale: x,
-    log_base_measure=lambda x, scale: -0.5 * (x / scale) ** 2 - jnp.log(scale) - _LOG_ROOT_TWO_PI,
+    log_base_measure=_centred_log_prob,
     log_partition=lambda eta, scale: 0.5 * (scale * eta) ** 2,
     args=(1.0,),
     support=supports.real(),
-    domain=lambda eta, scale: True,
+    domain=anywhere,
     interior_point=0.0,
+    sampler=lambda key, eta, scale: eta * scale**2 + scale * white_noise(key, eta),
     standard=Parameterization(
         lambda eta, scale: {"loc": eta * scale**2},
         lambda scale, loc: loc / scale**2,
@@ -62,94 +125,154 @@ _NORMAL_KNOWN_SCALE = Family(
     ),
     closed_forms=ClosedForms(
         from_mean=lambda mu, scale: mu / scale**2,
-        log_prob=lambda eta, x, scale: (
-            -0.5 * (x / scale - scale * eta) ** 2 - jnp.log(scale) - _LOG_ROOT_TWO_PI
-        ),
+        log_prob=lambda eta, x, scale: _centred_log_prob(x - eta * scale**2, scale),
+        entropy=lambda eta, scale: STANDARD_NORMAL_ENTROPY + jnp.log(scale),
+        mean=lambda eta, scale: eta * scale**2,
+        variance=lambda eta, scale: scale**2,
     ),
     name="normal_known_scale",
 )
 
 
 def normal_known_scale(scale: Data) -> Family:
-    """`s = x`, `M = −x²/(2σ²) − log(σ √2π)`, `A = σ²η²/2`; any `η`. Standard: `loc = σ²η`."""
+    """The normal family with its standard deviation fixed at `σ = scale`.
+
+    - Observation: any real `x`
+    - s: `x`
+    - M: `−x²/(2σ²) − log(σ √2π)`
+    - A: `σ²η²/2`
+    - Domain: any `η`
+    - Standard: `loc = σ²η`
+    """
     return with_args(_NORMAL_KNOWN_SCALE, [ranges.require("scale", scale, ranges.POSITIVE)])
 
 
-def multivariate_normal(dim: int) -> Family:
-    """`s = (x, pack(x xᵀ))`, `η = (Λ m, pack(−Λ/2))`, `A = ½ mᵀΛ m − ½ log det Λ`."""
-    return _multivariate_normal(ranges.require_size("dim", dim))
+_LAPLACE = Family(
+    sufficient_statistic=lambda x, loc: jnp.abs(x - loc),
+    log_base_measure=lambda x, loc: -math.log(2),
+    log_partition=lambda eta, loc: -jnp.log(-eta),
+    args=(0.0,),
+    support=supports.real(),
+    domain=lambda eta, loc: eta < 0,
+    interior_point=-1.0,
+    sampler=lambda key, eta, loc: loc - jax.random.laplace(key, (), eta.dtype) / eta,
+    standard=Parameterization(
+        lambda eta, loc: {"scale": -1 / eta},
+        lambda loc, scale: -1 / scale,
+        {"scale": ranges.POSITIVE},
+    ),
+    closed_forms=ClosedForms(
+        from_mean=lambda mu, loc: -1 / mu,
+        entropy=lambda eta, loc: 1 - jnp.log(-eta / 2),
+        mean=lambda eta, loc: loc,
+        variance=lambda eta, loc: 2 / eta**2,
+    ),
+    name="laplace",
+)
 
 
-@functools.cache
-def _multivariate_normal(dim: int) -> Family:
-    def log_partition(eta: Array) -> Array:
-        root = jnp.linalg.cholesky(-2 * unpack(eta[dim:]))
-        whitened = solve_triangular(root, eta[:dim], lower=True)
-        return 0.5 * jnp.sum(whitened**2) - jnp.sum(jnp.log(jnp.diagonal(root)))
+def laplace(loc: Data) -> Family:
+    """The double exponential around a fixed centre `m = loc`.
 
-    def invert(matrix: Array) -> Array:
-        return cho_solve((jnp.linalg.cholesky(matrix), True), jnp.eye(dim, dtype=matrix.dtype))
-
-    def to_standard(eta: Array) -> dict[str, Array]:
-        covariance = invert(-2 * unpack(eta[dim:]))
-        return {"loc": covariance @ eta[:dim], "covariance": covariance}
-
-    def from_standard(loc: Array, covariance: Array) -> Array:
-        precision = invert(covariance)
-        return jnp.concatenate([precision @ loc, pack(-precision / 2)])
-
-    def from_mean(mu: Array) -> Array:
-        return from_standard(mu[:dim], unpack(mu[dim:]) - jnp.outer(mu[:dim], mu[:dim]))
-
-    return Family(
-        sufficient_statistic=lambda x: jnp.concatenate([x, pack(jnp.outer(x, x))]),
-        log_base_measure=lambda x: -dim * _LOG_ROOT_TWO_PI,
-        log_partition=log_partition,
-        event_shape=(dim,),
-        support=supports.real(),
-        domain=lambda eta: True,
-        interior_point=np.concatenate([np.zeros(dim), -np.eye(dim)[np.triu_indices(dim)] / 2]),
-        standard=Parameterization(
-            to_standard,
-            from_standard,
-            {"loc": ranges.FINITE, "covariance": ranges.POSITIVE_DEFINITE},
-        ),
-        closed_forms=ClosedForms(guess_from_mean=from_mean),
-        name="multivariate_normal",
-    )
+    - Observation: any real `x`
+    - s: `abs(x − m)`
+    - M: `−log 2`
+    - A: `−log(−η)`
+    - Domain: `η < 0`
+    - Standard: `scale = −1/η`
+    """
+    return with_args(_LAPLACE, [ranges.require("loc", loc, ranges.FINITE)])
 
 
-def multivariate_normal_known_covariance(covariance: Data) -> Family:
-    """`s = x`, `M = log N(x; 0, Σ)`, `A = ½ ηᵀΣη`; any `η`. Standard: `loc = Σ η`."""
-    shape = np.shape(as_numbers("covariance", covariance))
-    if len(shape) < 2 or shape[-1] != shape[-2]:
-        raise ValueError(f"`covariance` must be a square matrix, but it has shape {shape}.")
-    covariance = ranges.require("covariance", covariance, ranges.POSITIVE_DEFINITE)
-    return with_args(_known_covariance(shape[-1]), [covariance])
+def _label_logit(eta: Array, scale: Array) -> Array:
+    return eta[0] + scale**2 / 2 * (eta[2] - eta[1]) * (eta[2] + eta[1])
 
 
-@functools.cache
-def _known_covariance(dim: int) -> Family:
-    def log_base_measure(x: Array, covariance: Array) -> Array:
-        root = jnp.linalg.cholesky(covariance)
-        whitened = solve_triangular(root, x, lower=True)
-        return -jnp.sum(0.5 * whitened**2 + jnp.log(jnp.diagonal(root)) + _LOG_ROOT_TWO_PI)
+def _label_probs(eta: Array, scale: Array) -> Array:
+    return sigmoid(jnp.array([-1, 1], eta.dtype) * _label_logit(eta, scale))
 
-    return Family(
-        sufficient_statistic=lambda x, covariance: x,
-        log_base_measure=log_base_measure,
-        log_partition=lambda eta, covariance: 0.5 * eta @ covariance @ eta,
-        args=(np.eye(dim),),
-        arg_ndims=(2,),
-        event_shape=(dim,),
-        support=supports.real(),
-        domain=lambda eta, covariance: True,
-        interior_point=0.0,
-        standard=Parameterization(
-            lambda eta, covariance: {"loc": covariance @ eta},
-            lambda covariance, loc: jnp.linalg.solve(covariance, loc),
+
+def _labelled_natural(scale: Array, logits: Array, loc: Array) -> Array:
+    # A certain label gets a finite logit, since `A` is infinite at `+inf`.
+    logits = jnp.where(jnp.isinf(logits), -4 * math.log(epsilon(loc)) * jnp.sign(logits), logits)
+    offset = logits - (loc[1] - loc[0]) * (loc[1] + loc[0]) / (2 * scale**2)
+    return jnp.concatenate([offset[None], loc / scale**2])
+
+
+def _labelled_from_mean(mu: Array, scale: Array) -> Array:
+    shares = jnp.stack([1 - mu[0], mu[0]])
+    eta = _labelled_natural(scale, logit(mu[0]), mu[1:] / jnp.where(shares == 0, 1, shares))
+    return nan_unless(jnp.all((shares > 0) | (mu[1:] == 0)), eta)
+
+
+def _labelled_log_prob(eta: Array, x: Array, scale: Array) -> Array:
+    label = -softplus((1 - 2 * x[0]) * _label_logit(eta, scale))
+    return label + _centred_log_prob(x[1] - scale**2 * jnp.where(x[0] == 1, eta[2], eta[1]), scale)
+
+
+def _labelled_draw(key: Array, eta: Array, scale: Array) -> Array:
+    label_key, value_key = jax.random.split(key)
+    label = jax.random.bernoulli(label_key, _label_probs(eta, scale)[1])
+    loc = scale**2 * jnp.where(label, eta[2], eta[1])
+    return jnp.stack([label, loc + scale * white_noise(value_key, loc)])
+
+
+def _labelled_entropy(eta: Array, scale: Array) -> Array:
+    surprises = softplus(jnp.array([1, -1], eta.dtype) * _label_logit(eta, scale))
+    return inner(_label_probs(eta, scale), surprises) + STANDARD_NORMAL_ENTROPY + jnp.log(scale)
+
+
+def _labelled_mean(eta: Array, scale: Array) -> Array:
+    probs = _label_probs(eta, scale)
+    return jnp.stack([probs[1], scale**2 * inner(probs, eta[1:])])
+
+
+def _labelled_variance(eta: Array, scale: Array) -> Array:
+    label = jnp.prod(_label_probs(eta, scale))
+    return jnp.stack([label, scale**2 + label * (scale**2 * (eta[2] - eta[1])) ** 2])
+
+
+_BERNOULLI_NORMAL = Family(
+    sufficient_statistic=lambda x, scale: jnp.stack([x[0], (1 - x[0]) * x[1], x[0] * x[1]]),
+    log_base_measure=lambda x, scale: _centred_log_prob(x[1], scale),
+    log_partition=lambda eta, scale: (scale * eta[1]) ** 2 / 2 + softplus(_label_logit(eta, scale)),
+    args=(1.0,),
+    event_shape=(2,),
+    support=Joint(((supports.integers(0, 1), (1,)), (supports.real(), (1,)))),
+    domain=anywhere,
+    interior_point=0.0,
+    sampler=_labelled_draw,
+    standard=(
+        Parameterization(
+            lambda eta, scale: {"logits": _label_logit(eta, scale), "loc": scale**2 * eta[1:]},
+            _labelled_natural,
             {"loc": ranges.FINITE},
         ),
-        closed_forms=ClosedForms(from_mean=lambda mu, covariance: jnp.linalg.solve(covariance, mu)),
-        name="multivariate_normal_known_covariance",
-    )
+        Parameterization(
+            lambda eta, scale: {"probs": _label_probs(eta, scale)[1], "loc": scale**2 * eta[1:]},
+            lambda scale, probs, loc: _labelled_natural(scale, logit(probs), loc),
+            {"probs": ranges.PROBABILITY},
+        ),
+    ),
+    closed_forms=ClosedForms(
+        from_mean=_labelled_from_mean,
+        log_prob=_labelled_log_prob,
+        entropy=_labelled_entropy,
+        mean=_labelled_mean,
+        variance=_labelled_variance,
+    ),
+    name="bernoulli_normal",
+)
+
+
+def bernoulli_normal(scale: Data) -> Family:
+    """A label `z`, and a normal value `y` of fixed `σ = scale` whose mean depends on the label.
+
+    - Observation: `(z, y)`, with `z` 0 or 1
+    - s: `(z, (1 − z) y, z y)`
+    - M: `−y²/(2σ²) − log(σ √2π)`
+    - A: `log(exp(σ²η₂²/2) + exp(η₁ + σ²η₃²/2))`
+    - Domain: any `η`
+    - Standard: `logits` or `probs` of `z = 1`, and `loc = σ²(η₂, η₃)`, the two means
+    """
+    return with_args(_BERNOULLI_NORMAL, [ranges.require("scale", scale, ranges.POSITIVE)])

@@ -28,3 +28,8 @@ def unpack(vector: Array) -> Array:
     index = np.zeros((dim, dim), np.int32)
     index[rows, columns] = index[columns, rows] = np.arange(len(vector))
     return vector[index] * np.where(np.eye(dim), 1, math.sqrt(0.5)).astype(vector.dtype)
+
+
+def packed_identity(dim: int) -> np.ndarray:
+    """`pack` of the identity matrix, made without touching a device."""
+    return np.eye(dim)[np.triu_indices(dim)]

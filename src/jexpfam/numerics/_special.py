@@ -1,7 +1,27 @@
-"""Special functions whose values and derivatives hold at the extremes."""
+"""Elementary special functions whose values and derivatives hold at the extremes."""
+
+import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
+
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# Where |(m − a)/(m + a)| is below this, `a log(a/m) + m − a` cancels and a series takes over.
+_SERIES_RADIUS = 0.25
+
+
+def is_double(x: Array) -> bool:
+    """Whether series for `x` need their long form."""
+    return jnp.result_type(x) == jnp.float64
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """`Σ c_k x^k`, written out so that it fuses with the code around it."""
+    value = coefficients[-1] * x
+    for coefficient in coefficients[-2:0:-1]:
+        value = (value + coefficient) * x
+    return value + coefficients[0]
 
 
 def softplus(x: Array) -> Array:
@@ -10,12 +30,72 @@ def softplus(x: Array) -> Array:
     return jnp.where(positive, x, 0) + jnp.log1p(jnp.exp(jnp.where(positive, -x, x)))
 
 
+def sigmoid(x: Array) -> Array:
+    """`1 / (1 + e⁻ˣ)`, whose derivatives keep their digits where it rounds to 1."""
+    positive = x > 0
+    odds = jnp.exp(jnp.where(positive, -x, x))
+    lesser = odds / (1 + odds)
+    return jnp.where(positive, 1 - lesser, lesser)
+
+
+def logit(p: Array) -> Array:
+    """`log(p / (1 − p))`, to full relative precision near one half too."""
+    central = (p > 0.25) & (p < 0.75)
+    middle = jnp.where(central, p, 0.5)
+    return jnp.where(central, jnp.log1p((2 * middle - 1) / (1 - middle)), jnp.log(p / (1 - p)))
+
+
 def log_sum_exp(x: Array) -> Array:
     """`log Σ eˣ` of a vector, with a Hessian that stays semidefinite at any gap.
 
     The largest entry is taken out with its gradient, so no derivative is a difference of two
     numbers near 1.
     """
+    largest, excess = split_log_sum_exp(x)
+    return largest + excess
+
+
+def split_log_sum_exp(x: Array) -> tuple[Array, Array]:
+    """The largest entry, and `log Σ eˣ` less that entry."""
     is_largest = jnp.arange(len(x)) == jnp.argmax(x)
     largest = jnp.sum(jnp.where(is_largest, x, 0))
-    return largest + jnp.log1p(jnp.sum(jnp.exp(jnp.where(is_largest, -jnp.inf, x - largest))))
+    return largest, jnp.log1p(jnp.sum(jnp.exp(jnp.where(is_largest, -jnp.inf, x - largest))))
+
+
+def log_softmax(x: Array) -> Array:
+    """`x − log Σ eˣ`, to full relative precision for a near-certain entry too."""
+    largest, excess = split_log_sum_exp(x)
+    return (x - largest) - excess
+
+
+def log1m_exp(x: Array) -> Array:
+    """`log(1 − eˣ)` for `x < 0`."""
+    near = x > -math.log(2)
+    close, far = jnp.where(near, x, -1), jnp.where(near, -1, x)
+    return jnp.where(near, jnp.log(-jnp.expm1(close)), jnp.log1p(-jnp.exp(far)))
+
+
+def log1p_minus_x(x: Array) -> Array:
+    """`log(1 + x) − x`, to full relative precision near 0."""
+    return -half_deviance(jnp.ones_like(x), x, -jnp.log1p(x))
+
+
+def half_deviance(count: Array, gap: Array, log_ratio: Array) -> Array:
+    """`a log(a/m) + m − a` for a count `a ≥ 0` and a mean `m`, with no cancellation when close.
+
+    The caller passes `m − a` and `log(a/m)`, which it can often form better than `m` itself. The
+    latter is ignored where the count is zero.
+    """
+    both = 2 * count + gap
+    close = jnp.abs(gap) < _SERIES_RADIUS * both
+    small_gap = jnp.where(close, gap, 0)
+    v = small_gap / jnp.where(close, both, 1)
+    # log(m/a) = 2 atanh v, whose first term is taken out exactly.
+    odd_terms = polynomial([1 / (2 * k + 3) for k in range(13 if is_double(v) else 6)], v * v)
+    series = v * (small_gap - 2 * count * v * v * odd_terms)
+    return jnp.where(close, series, count * jnp.where(count == 0, 0, log_ratio) + gap)
+
+
+def log_or_zero(x: Array) -> Array:
+    """`log x`, but 0 at 0: for a factor that the caller multiplies by zero there."""
+    return jnp.log(jnp.where(x == 0, 1, x))

@@ -1,0 +1,210 @@
+"""The family of a one-to-one function of another family's observation."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core import _single
+from jexpfam.core._entropy import entropy
+from jexpfam.core._family import (
+    ClosedForms,
+    Family,
+    Function,
+    Parameterization,
+    Shape,
+    require_family,
+    with_args,
+)
+from jexpfam.core._product import blank_family
+from jexpfam.core._sampling import sample
+from jexpfam.core._shaped_supports import Counts, Image, Joint
+from jexpfam.core._supports import Finite, Integers, Interval, Support
+from jexpfam.numerics._arrays import as_numbers, float_dtype
+from jexpfam.numerics._status import is_concrete
+
+
+def transform(
+    family: Family,
+    forward: Function,
+    inverse: Function,
+    *,
+    args: Sequence[Any] = (),
+    log_det_jacobian: Function | None = None,
+    support: Support | Callable[..., Support] | None = None,
+    name: str | None = None,
+) -> Family:
+    """The family of `y = forward(x)`, for `x` from `family` and a one-to-one `forward`.
+
+    Its statistic is `s(inverse(y))`, and its base measure `M(inverse(y)) + log |det ∂x/∂y|`,
+    without the last term on a discrete support. `η`, `A`, the domain, the standard parameters and
+    every divergence stay as they are. Define the functions once: new ones compile anew.
+
+    Args:
+        family: The family of `x`. If it is discrete, it must name its support.
+        forward: From one `x` to `y`. On an interval it must be continuous.
+        inverse: From one `y` to `x`.
+        args: Fixed scalars that the three functions here take after their first argument. They
+            follow the family's own `args`, and like those may differ per row.
+        log_det_jacobian: From `y` to `log |det ∂x/∂y|`. By default it comes from autodiff, which
+            needs `x` and `y` to be real, equal in size and free of constraints among entries.
+        support: That of `y`, or a function from `args` to it. By default it is the image of the
+            family's support.
+        name: Shown in messages and summaries.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jexpfam as jef
+        >>> log_normal = jef.transform(jef.families.normal(), jnp.exp, jnp.log)
+        >>> eta = jef.from_standard(log_normal, loc=0.0, scale=1.0)
+        >>> jef.log_prob(log_normal, eta, [1.0, -1.0]).tolist()
+        [-0.918939, -inf]
+    """
+    require_family(family)
+    for label, function in (("forward", forward), ("inverse", inverse)):
+        if not callable(function):
+            raise TypeError(f"`{label}` must be a function, not {function!r}.")
+    if not isinstance(args, tuple | list):
+        raise TypeError("`args` must be a tuple with one entry per argument, such as `(scale,)`.")
+    args = [as_numbers(f"args[{i}]", arg) for i, arg in enumerate(args)]
+    structure = jax.tree.structure(family)
+    blank = _transform(structure, forward, inverse, len(args), log_det_jacobian, support, name)
+    return with_args(blank, [*family.args, *args])
+
+
+# Equal inputs must give the same functions, or every call of `transform` would compile anew.
+@functools.lru_cache(maxsize=1024)
+def _transform(
+    structure: Any,
+    forward: Function,
+    inverse: Function,
+    num_args: int,
+    log_det_jacobian: Function | None,
+    given_support: Support | Callable[..., Support] | None,
+    name: str | None,
+) -> Family:
+    blank, cut = blank_family(structure), structure.num_leaves
+    event_shape = _output_shape(forward, inverse, blank.event_shape, num_args)
+
+    def base(args: Sequence[Array]) -> Family:
+        return with_args(blank, args[:cut])
+
+    def source(y: Array, args: Sequence[Array]) -> Array:
+        x = jnp.asarray(inverse(y, *args[cut:]), jnp.finfo(y.dtype).dtype)
+        return _snap(_single.support_of(base(args)), x)
+
+    def log_volume(y: Array, args: Sequence[Array]) -> Array | float:
+        if log_det_jacobian is not None:
+            return log_det_jacobian(y, *args[cut:])
+        if _single.is_discrete(base(args)):
+            return 0.0
+        return _log_det_jacobian(lambda y: inverse(y, *args[cut:]), y, base(args))
+
+    def log_prob(eta: Array, y: Array, *args: Array) -> Array:
+        # An end of the support may come from an infinite x, where the base density is zero.
+        value = _single.log_prob(base(args), eta, source(y, args))
+        return jnp.where(value == -jnp.inf, value, value + log_volume(y, args))
+
+    def support(*args: Array) -> Support:
+        if given_support is not None:
+            return given_support(*args[cut:])  # type: ignore[operator]
+        maps = (lambda x: forward(x, *args[cut:])), (lambda y: source(y, args))
+        return _image(_single.support_of(base(args)), blank.event_shape, *maps)
+
+    def inherited(function: Any, leading: int = 1) -> Any:
+        """A function of the base family, which must not see the added `args`."""
+        if not callable(function):
+            return function
+        return lambda *values, **params: function(*values[: leading + cut], **params)
+
+    def sampler(key: Array, eta: Array, *args: Array) -> Array:
+        return forward(sample(key, base(args), eta).astype(eta.dtype), *args[cut:])
+
+    has_support = given_support is not None or blank.support is not None
+    is_static = isinstance(given_support, Support) or not has_support
+    is_discrete = has_support and _single.is_discrete(blank)
+    forms = blank.standard if isinstance(blank.standard, Sequence) else [blank.standard]
+    return Family(
+        sufficient_statistic=lambda y, *args: _single.statistic(base(args), source(y, args)),
+        log_base_measure=lambda y, *args: (
+            _single.base_measure(base(args), source(y, args)) + log_volume(y, args)
+        ),
+        log_partition=inherited(blank.log_partition),
+        args=(*blank.args, *[1.0] * num_args),
+        arg_ndims=(*blank.arg_ndims, *[0] * num_args),
+        event_shape=event_shape,
+        support=given_support if is_static else support,
+        domain=inherited(blank.domain),
+        interior_point=inherited(blank.interior_point, 0),
+        sampler=sampler,
+        standard=[
+            Parameterization(inherited(f.to_standard), inherited(f.from_standard, 0), f.ranges)
+            for f in forms
+        ],
+        closed_forms=ClosedForms(
+            from_mean=inherited(blank.closed_forms.from_mean),
+            guess_from_mean=inherited(blank.closed_forms.guess_from_mean),
+            log_prob=log_prob,
+            entropy=(lambda eta, *args: entropy(base(args), eta)) if is_discrete else None,
+        ),
+        name=name or f"transform({blank.name})",
+    )
+
+
+def _output_shape(forward: Function, inverse: Function, shape: Shape, num_args: int) -> Shape:
+    x, *args = (jax.ShapeDtypeStruct(s, float_dtype()) for s in (shape, *[()] * num_args))
+    y = jax.eval_shape(lambda *values: jnp.asarray(forward(*values)), x, *args)
+    back = jax.eval_shape(lambda *values: jnp.asarray(inverse(*values)), y, *args)
+    if back.shape != shape:
+        raise ValueError(
+            f"`inverse` must undo `forward`, but they take shape {shape} to {y.shape} "
+            f"and then to {back.shape}."
+        )
+    return y.shape
+
+
+def _snap(support: Support | None, x: Array) -> Array:
+    """Undo the rounding of a trip through `forward` and `inverse`, on a discrete support."""
+    if isinstance(support, Finite):
+        points = jnp.asarray(support.points, x.dtype)
+        return points[jnp.argmin(jnp.abs(points - x).reshape(len(points), -1).sum(axis=1))]
+    return jnp.round(x) if isinstance(support, Integers | Counts) else x
+
+
+def _log_det_jacobian(inverse: Function, y: Array, base: Family) -> Array:
+    support = _single.support_of(base)
+    if y.size != math.prod(base.event_shape) or not (support is None or _is_box(support)):
+        raise ValueError(
+            f"Autodiff cannot give the change of volume from shape {base.event_shape} on "
+            f"{support or 'the real numbers'} to shape {y.shape}. Pass `log_det_jacobian`."
+        )
+    jacobian = jax.jacfwd(inverse)(y).reshape(y.size, y.size)
+    return jnp.log(jnp.abs(jacobian[0, 0])) if y.size == 1 else jnp.linalg.slogdet(jacobian)[1]
+
+
+def _is_box(support: Support) -> bool:
+    """Whether the support has volume in all its coordinates."""
+    if isinstance(support, Image):
+        return _is_box(support.base)
+    if isinstance(support, Joint):
+        return all(_is_box(part) for part, _ in support.parts)
+    return isinstance(support, Interval)
+
+
+def _image(base: Any, shape: Shape, forward: Function, inverse: Function) -> Support:
+    """The image of a support; an interval or a finite set, where that can be told now."""
+    with jax.ensure_compile_time_eval():
+        if isinstance(base, Finite):
+            return Finite(jax.vmap(forward)(jnp.asarray(base.points, float)))
+        if type(base) is Interval and not shape:
+            ends = [forward(jnp.asarray(end, float)) for end in (base.low, base.high)]
+            if is_concrete(ends) and np.ndim(ends[0]) == 0 and np.isrealobj(ends[0]):
+                low, high = sorted(map(float, ends))
+                if low < high:
+                    return Interval(low, high)
+    return Image(base, shape, forward, inverse)

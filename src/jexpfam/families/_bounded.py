@@ -1,0 +1,273 @@
+"""Families on the unit interval and on the simplex."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core import _ranges as ranges
+from jexpfam.core import _supports as supports
+from jexpfam.core._family import ClosedForms, Family, Parameterization
+from jexpfam.core._product import product
+from jexpfam.core._shaped_supports import simplex
+from jexpfam.core._transform import transform
+from jexpfam.families._common import anywhere, pole_at_zero, revised
+from jexpfam.families._finite import LOGITS_OR_PROBABILITY
+from jexpfam.families._gamma import rough_inverse_digamma
+from jexpfam.numerics import _variates as variates
+from jexpfam.numerics._linalg import total
+from jexpfam.numerics._special import half_deviance, log_or_zero, log_sum_exp, polynomial
+from jexpfam.numerics._special_gamma import (
+    bernoulli_number,
+    gamma_excess,
+    log_beta,
+    log_shares,
+    sum_of_others,
+)
+
+
+def _log_prob(eta: Array, x: Array, log_x: Array) -> Array:
+    """The saddle-point form, which holds for large concentrations. `log 0` is passed as 0."""
+    deviances = half_deviance(eta, total(eta) * x - eta, log_shares(eta) - log_x)
+    terms = pole_at_zero(x, eta - 1) - gamma_excess(eta) - deviances - log_x
+    return gamma_excess(total(eta)) + total(terms)
+
+
+def _entropy(eta: Array) -> Array:
+    slopes = gamma_excess(eta, 1) - gamma_excess(total(eta), 1)
+    return total(gamma_excess(eta) + log_shares(eta) - (eta - 1) * slopes) - gamma_excess(
+        total(eta)
+    )
+
+
+def _variance(eta: Array) -> Array:
+    whole = total(eta)
+    return eta / whole * (sum_of_others(eta) / whole) / (whole + 1)
+
+
+def _guess(mu: Array) -> Array:
+    """With `ψ(a) ≈ log(a − ½)`, how far `Σ e^μ` falls short of 1 gives the sum of `η`."""
+    shortfall = -jnp.expm1(log_sum_exp(mu))
+    return rough_inverse_digamma(mu + jnp.log((len(mu) - 1) / (2 * shortfall)))
+
+
+def _beta_log_prob(eta: Array, x: Array) -> Array:
+    logs = jnp.stack([log_or_zero(x), jnp.log1p(-jnp.where(x == 1, 0, x))])
+    return _log_prob(eta, jnp.stack([x, 1 - x]), logs)
+
+
+@functools.cache
+def beta() -> Family:
+    """A proportion.
+
+    - Observation: `0 < x < 1`
+    - s: `(log x, log(1 − x))`
+    - M: `−log x − log(1 − x)`
+    - A: `log Γ(η₁) + log Γ(η₂) − log Γ(η₁ + η₂)`
+    - Domain: `η > 0`
+    - Standard: `concentration1 = η₁`, `concentration0 = η₂`
+    """
+    return Family(
+        sufficient_statistic=lambda x: jnp.stack([jnp.log(x), jnp.log1p(-x)]),
+        log_base_measure=lambda x: -jnp.log(x) - jnp.log1p(-x),
+        log_partition=log_beta,
+        support=supports.interval(0.0, 1.0),
+        domain=lambda eta: (eta[0] > 0) & (eta[1] > 0),
+        interior_point=1.0,
+        sampler=lambda key, eta: jnp.minimum(
+            variates.dirichlet(key, eta)[0], 1 - jnp.finfo(eta.dtype).epsneg
+        ),
+        standard=Parameterization(
+            lambda eta: {"concentration1": eta[0], "concentration0": eta[1]},
+            lambda concentration1, concentration0: jnp.stack([concentration1, concentration0]),
+            {"concentration1": ranges.POSITIVE, "concentration0": ranges.POSITIVE},
+        ),
+        closed_forms=ClosedForms(
+            guess_from_mean=_guess,
+            log_prob=_beta_log_prob,
+            entropy=_entropy,
+            mean=lambda eta: eta[0] / total(eta),
+            variance=lambda eta: _variance(eta)[0],
+        ),
+        name="beta",
+    )
+
+
+def dirichlet(dim: int) -> Family:
+    """`D = dim` proportions of a whole.
+
+    - Observation: `D` positive numbers with a sum of 1
+    - s: `log x`
+    - M: `−Σ log x`
+    - A: `Σ log Γ(η) − log Γ(Σ η)`
+    - Domain: `η > 0`
+    - Standard: `concentration = η`
+    """
+    return _dirichlet(ranges.require_size("dim", dim, 2))
+
+
+@functools.cache
+def _dirichlet(dim: int) -> Family:
+    return Family(
+        sufficient_statistic=jnp.log,
+        log_base_measure=lambda x: -total(jnp.log(x)),
+        log_partition=log_beta,
+        event_shape=(dim,),
+        support=simplex(),
+        domain=anywhere,
+        interior_point=1.0,
+        sampler=variates.dirichlet,
+        standard=Parameterization(
+            lambda eta: {"concentration": eta},
+            lambda concentration: concentration,
+            {"concentration": ranges.POSITIVE},
+        ),
+        closed_forms=ClosedForms(
+            guess_from_mean=_guess,
+            log_prob=lambda eta, x: _log_prob(eta, x, log_or_zero(x)),
+            entropy=_entropy,
+            mean=lambda eta: eta / total(eta),
+            variance=_variance,
+        ),
+        name="dirichlet",
+    )
+
+
+def generalized_dirichlet(dim: int) -> Family:
+    """`D = dim` proportions, each taking a beta share `z` of what those before it left.
+
+    - Observation: `D` positive numbers with a sum of 1
+    - s: `(log zᵢ, log(1 − zᵢ))` for `i < D`, where `zᵢ = xᵢ / (xᵢ + ... + x_D)`
+    - M: `−Σ log x`
+    - A: the sum of the betas'
+    - Domain: `η > 0`
+    - Standard: the betas' `concentration1` and `concentration0`, each of length `D − 1`
+    """
+    return _generalized_dirichlet(ranges.require_size("dim", dim, 2))
+
+
+def _break_stick(taken: Array, left: Array) -> Array:
+    return jnp.append(taken, 1) * jnp.cumprod(jnp.concatenate([jnp.ones(1, left.dtype), left]))
+
+
+def _stick_lengths(x: Array) -> Array:
+    return jax.lax.cumsum(x, reverse=True)[:-1]
+
+
+def _stick_statistic(x: Array) -> Array:
+    # A share near 1 has lost the digits of what it leaves, but the later entries still have them.
+    rest = jax.lax.cumsum(x, reverse=True)[1:]
+    return jax.vmap(log_shares)(jnp.stack([x[:-1], rest], axis=1)).reshape(-1)
+
+
+def _stick_log_prob(eta: Array, x: Array) -> Array:
+    lengths = _stick_lengths(x)
+    rest = jnp.append(lengths[1:], x[-1])
+    shares = jnp.stack([x[:-1], rest], axis=1) / lengths[:, None]
+    terms = jax.vmap(_log_prob)(eta.reshape(-1, 2), shares, log_or_zero(shares))
+    return jnp.sum(terms - jnp.log(lengths))
+
+
+def _stick_mean(eta: Array) -> Array:
+    whole = eta[::2] + eta[1::2]
+    return _break_stick(eta[::2] / whole, eta[1::2] / whole)
+
+
+def _stick_variance(eta: Array) -> Array:
+    a, b = eta[::2], eta[1::2]
+    # The logs of E[z²]/E[z]² add up over independent factors.
+    taken, left = jnp.log1p(b / a / (a + b + 1)), jnp.log1p(a / b / (a + b + 1))
+    spread = jnp.pad(taken, (0, 1)) + jnp.pad(jnp.cumsum(left), (1, 0))
+    return _stick_mean(eta) ** 2 * jnp.expm1(spread)
+
+
+def _stick_entropy(eta: Array) -> Array:
+    pairs = eta.reshape(-1, 2)
+    log_left = jax.vmap(jax.grad(log_beta))(pairs)[:, 1]
+    later = np.arange(len(pairs), dtype=eta.dtype)[::-1]
+    return jnp.sum(jax.vmap(_entropy)(pairs) + later * log_left)
+
+
+@functools.cache
+def _generalized_dirichlet(dim: int) -> Family:
+    return revised(
+        transform(
+            product(*[beta()] * (dim - 1)),
+            lambda z: variates.above_zero(_break_stick(z, 1 - z)),
+            lambda x: x[:-1] / _stick_lengths(x),
+            log_det_jacobian=lambda x: -jnp.sum(jnp.log(_stick_lengths(x))),
+            support=simplex(),
+            name="generalized_dirichlet",
+        ),
+        sufficient_statistic=_stick_statistic,
+        log_base_measure=lambda x: -jnp.sum(jnp.log(x)),
+        standard=Parameterization(
+            lambda eta: {"concentration1": eta[::2], "concentration0": eta[1::2]},
+            lambda concentration1, concentration0: jnp.ravel(
+                jnp.stack([concentration1, concentration0], axis=1)
+            ),
+            {"concentration1": ranges.POSITIVE, "concentration0": ranges.POSITIVE},
+        ),
+        log_prob=_stick_log_prob,
+        entropy=_stick_entropy,
+        mean=_stick_mean,
+        variance=_stick_variance,
+    )
+
+
+def _pivot(eta: Array) -> Array:
+    """A point near the mass: 0, ½ or 1. About it, nothing in the density cancels."""
+    return jnp.where(jnp.abs(eta) < 1, 0.5, (eta > 0).astype(eta.dtype))
+
+
+def _pivoted_log_partition(eta: Array) -> Array:
+    """`log ∫ exp(η (x − pivot)) dx` over the unit interval."""
+    small = jnp.abs(eta) < 1
+    square, size = jnp.where(small, eta, 0) ** 2, jnp.abs(jnp.where(small, 1, eta))
+    terms = [float(bernoulli_number(n)) / (n * math.factorial(n)) for n in range(2, 29, 2)]
+    series = square * polynomial(terms, square)
+    return jnp.where(small, series, jnp.log1p(-jnp.exp(-size)) - jnp.log(size))
+
+
+def _tilted_draw(key: Array, eta: Array) -> Array:
+    u = jax.random.uniform(key, (), eta.dtype)
+    flat = jnp.abs(eta) < jnp.finfo(eta.dtype).eps ** (1 / 3)
+    decay = -jnp.abs(jnp.where(flat, 1, eta))
+    distance = jnp.log1p(jnp.where(eta > 0, 1 - u, u) * jnp.expm1(decay)) / decay
+    series = u + eta * u * (1 - u) / 2 * (1 + eta * (1 - 2 * u) / 3)
+    return jnp.clip(jnp.where(flat, series, jnp.where(eta > 0, 1 - distance, distance)), 0, 1)
+
+
+@functools.cache
+def continuous_bernoulli() -> Family:
+    """A number on the unit interval with density proportional to `e^(η x)`.
+
+    - Observation: `0 ≤ x ≤ 1`
+    - s: `x`
+    - M: `0`
+    - A: `log((e^η − 1)/η)`
+    - Domain: any finite `η`
+    - Standard: `logits = η` or `probs = 1/(1 + e^−η)`, which is not the mean
+    """
+    offset = jax.grad(_pivoted_log_partition)
+    return Family(
+        sufficient_statistic=lambda x: x,
+        log_base_measure=lambda x: 0.0,
+        log_partition=lambda eta: eta * _pivot(eta) + _pivoted_log_partition(eta),
+        support=supports.interval(0.0, 1.0),
+        domain=anywhere,
+        interior_point=0.0,
+        sampler=_tilted_draw,
+        standard=LOGITS_OR_PROBABILITY,
+        closed_forms=ClosedForms(
+            guess_from_mean=lambda mu: jnp.where((mu > 0) & (mu < 1), 1 / (1 - mu) - 1 / mu, 0),
+            log_prob=lambda eta, x: eta * (x - _pivot(eta)) - _pivoted_log_partition(eta),
+            entropy=lambda eta: _pivoted_log_partition(eta) - eta * offset(eta),
+            mean=lambda eta: _pivot(eta) + offset(eta),
+            variance=jax.grad(offset),
+        ),
+        name="continuous_bernoulli",
+    )

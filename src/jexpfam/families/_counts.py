@@ -1,0 +1,226 @@
+"""Families of unbounded counts."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.core import _ranges as ranges
+from jexpfam.core import _supports as supports
+from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
+from jexpfam.families._common import anywhere
+from jexpfam.numerics import _variates as variates
+from jexpfam.numerics._arrays import Data, nan_unless
+from jexpfam.numerics._linalg import inner
+from jexpfam.numerics._special import half_deviance, log1m_exp, log_or_zero, polynomial
+from jexpfam.numerics._special_gamma import factorial_excess, gamma_excess, log_beta, log_gamma
+from jexpfam.numerics._special_integrals import is_rare, log_gamma_gap
+
+
+def _poisson_log_prob(eta: Array, x: Array) -> Array:
+    return -half_deviance(x, jnp.exp(eta) - x, log_or_zero(x) - eta) - factorial_excess(x)
+
+
+def _poisson_entropy(eta: Array) -> Array:
+    rate = jnp.exp(eta)
+    as_constant = factorial_excess(jnp.where(is_rare(rate), 1, rate))
+    reference = jnp.where(is_rare(rate), rate - inner(rate, eta), as_constant)
+    return reference + log_gamma_gap(rate, None, 1.0)
+
+
+@functools.cache
+def poisson() -> Family:
+    """The number of events that occur at a constant rate.
+
+    - Observation: 0, 1, 2, ...
+    - s: `x`
+    - M: `−log x!`
+    - A: `e^η`
+    - Domain: any `η`, with `−inf` for a rate of 0
+    - Standard: `rate = e^η`
+    """
+    return Family(
+        sufficient_statistic=lambda x: x,
+        log_base_measure=lambda x: -log_gamma(x + 1),
+        log_partition=jnp.exp,
+        support=supports.integers(),
+        domain=anywhere,
+        interior_point=0.0,
+        sampler=lambda key, eta: variates.poisson(key, jnp.exp(eta)),
+        standard=Parameterization(
+            lambda eta: {"rate": jnp.exp(eta)},
+            lambda rate: jnp.log(rate),
+            {"rate": ranges.NON_NEGATIVE},
+        ),
+        closed_forms=ClosedForms(
+            from_mean=jnp.log,
+            log_prob=_poisson_log_prob,
+            entropy=_poisson_entropy,
+            mean=jnp.exp,
+            variance=jnp.exp,
+        ),
+        name="poisson",
+    )
+
+
+_SUCCESS_PROBABILITY = Parameterization(
+    lambda eta, *_: {"probs": -jnp.expm1(eta)},
+    lambda *_, probs: jnp.log1p(-probs),
+    {"probs": ranges.POSITIVE_PROBABILITY},
+)
+
+
+def _odds(eta: Array) -> Array:
+    """The odds of failure, `e^η / (1 − e^η)`."""
+    return -jnp.exp(eta) / jnp.expm1(eta)
+
+
+def _from_odds(odds: Array) -> Array:
+    return nan_unless(odds >= 0, -jnp.log1p(1 / odds))
+
+
+def _failures(key: Array, eta: Array) -> Array:
+    return jnp.floor(jax.random.exponential(key, (), eta.dtype) / -jax.lax.stop_gradient(eta))
+
+
+@functools.cache
+def geometric() -> Family:
+    """The number of failures before the first success.
+
+    - Observation: 0, 1, 2, ...
+    - s: `x`
+    - M: `0`
+    - A: `−log(1 − e^η)`
+    - Domain: `η < 0`, with `−inf` for certain success
+    - Standard: `probs = 1 − e^η`, of success
+    """
+    return Family(
+        sufficient_statistic=lambda x: x,
+        log_base_measure=lambda x: 0.0,
+        log_partition=lambda eta: -log1m_exp(eta),
+        support=supports.integers(),
+        domain=lambda eta: eta < 0,
+        interior_point=-1.0,
+        sampler=_failures,
+        standard=_SUCCESS_PROBABILITY,
+        closed_forms=ClosedForms(
+            from_mean=_from_odds,
+            entropy=lambda eta: -log1m_exp(eta) - inner(eta, _odds(eta)),
+            mean=_odds,
+            variance=lambda eta: _odds(eta) * (1 + _odds(eta)),
+        ),
+        name="geometric",
+    )
+
+
+def _negative_binomial_log_prob(eta: Array, x: Array, r: Array) -> Array:
+    gap = -x * jnp.expm1(eta) - r * jnp.exp(eta)
+    successes = half_deviance(r, gap, -jnp.log1p(x / r) - log1m_exp(eta))
+    failures = half_deviance(x, -gap, -jnp.log1p(r / jnp.where(x == 0, 1, x)) - eta)
+    excess = gamma_excess(x + r) - gamma_excess(r) - factorial_excess(x)
+    return jnp.where(x == 0, r * log1m_exp(eta), excess - successes - failures)
+
+
+def _negative_binomial_entropy(eta: Array, r: Array) -> Array:
+    mean = r * _odds(eta)
+    gap = log_gamma_gap(mean, -r, 1.0) - log_gamma_gap(mean, -r, r)
+    as_coin = -inner(mean, eta + jnp.log(r)) - r * log1m_exp(eta)
+    rare = is_rare(mean)
+    as_constant = -_negative_binomial_log_prob(
+        jnp.where(rare, -1, eta), jnp.where(rare, 1, mean), r
+    )
+    return gap + jnp.where(rare, as_coin, as_constant)
+
+
+def _negative_binomial_draw(key: Array, eta: Array, r: Array) -> Array:
+    rate_key, count_key = jax.random.split(key)
+    return variates.poisson(count_key, variates.gamma(rate_key, r) * _odds(eta))
+
+
+_NEGATIVE_BINOMIAL = Family(
+    sufficient_statistic=lambda x, r: x,
+    log_base_measure=lambda x, r: jnp.where(
+        x == 0, 0, -log_beta(jnp.stack([x + 1, r])) - jnp.log(x + r)
+    ),
+    log_partition=lambda eta, r: -r * log1m_exp(eta),
+    args=(1.0,),
+    support=supports.integers(),
+    domain=lambda eta, r: eta < 0,
+    interior_point=-1.0,
+    sampler=_negative_binomial_draw,
+    standard=_SUCCESS_PROBABILITY,
+    closed_forms=ClosedForms(
+        from_mean=lambda mu, r: _from_odds(mu / r),
+        log_prob=_negative_binomial_log_prob,
+        entropy=_negative_binomial_entropy,
+        mean=lambda eta, r: r * _odds(eta),
+        variance=lambda eta, r: r * _odds(eta) * (1 + _odds(eta)),
+    ),
+    name="negative_binomial",
+)
+
+
+def negative_binomial(total_count: Data) -> Family:
+    """The number of failures before success number `r = total_count`, which need not be whole.
+
+    - Observation: 0, 1, 2, ...
+    - s: `x`
+    - M: `log Γ(x + r) − log Γ(r) − log x!`
+    - A: `−r log(1 − e^η)`
+    - Domain: `η < 0`, with `−inf` for certain success
+    - Standard: `probs = 1 − e^η`, of success
+    """
+    count = ranges.require("total_count", total_count, ranges.POSITIVE)
+    return with_args(_NEGATIVE_BINOMIAL, [count])
+
+
+def _logarithmic_log_partition(eta: Array) -> Array:
+    # For a small θ the series of −log(1 − θ)/θ keeps the variance, which is then about θ/2.
+    small = eta < -3
+    theta = jnp.exp(jnp.where(small, eta, -3))
+    series = jnp.log1p(theta * polynomial([1 / k for k in range(2, 16)], theta))
+    return jnp.where(small, series, jnp.log(-log1m_exp(jnp.where(small, -3, eta))) - eta)
+
+
+def _logarithmic_draw(key: Array, eta: Array) -> Array:
+    """Kemp's mixture of geometric distributions."""
+    mixing_key, count_key = jax.random.split(key)
+    share = 1 - jax.random.uniform(mixing_key, (), eta.dtype)
+    return 1 + _failures(count_key, log1m_exp(share * log1m_exp(eta)))
+
+
+@functools.cache
+def logarithmic() -> Family:
+    """Fisher's log-series distribution, with mass proportional to `θˣ/x`.
+
+    The statistic counts from the least observation, so that `θ = 0` is an ordinary limit.
+
+    - Observation: 1, 2, 3, ...
+    - s: `x − 1`
+    - M: `−log x`
+    - A: `log(−log(1 − e^η)) − η`
+    - Domain: `η < 0`, with `−inf` for a certain 1
+    - Standard: `probs = θ = e^η`
+    """
+    excess = jax.grad(_logarithmic_log_partition)
+    return Family(
+        sufficient_statistic=lambda x: x - 1,
+        log_base_measure=lambda x: -jnp.log(x),
+        log_partition=_logarithmic_log_partition,
+        support=supports.integers(1),
+        domain=lambda eta: eta < 0,
+        interior_point=-1.0,
+        sampler=_logarithmic_draw,
+        standard=Parameterization(
+            lambda eta: {"probs": jnp.exp(eta)},
+            lambda probs: jnp.log(probs),
+            {"probs": ranges.PROBABILITY_BELOW_ONE},
+        ),
+        closed_forms=ClosedForms(
+            guess_from_mean=lambda mu: _from_odds(mu * (2 + jnp.log1p(mu))),
+            mean=lambda eta: 1 + excess(eta),
+            variance=jax.grad(excess),
+        ),
+        name="logarithmic",
+    )

@@ -1,0 +1,78 @@
+"""Families on the half-line with both `x` and `1/x` in the statistic."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.core import _ranges as ranges
+from jexpfam.core import _supports as supports
+from jexpfam.core._family import ClosedForms, Family, Parameterization
+from jexpfam.families._common import STANDARD_NORMAL_ENTROPY, resolvable
+from jexpfam.numerics import _variates as variates
+from jexpfam.numerics._arrays import nan_unless
+from jexpfam.numerics._special import LOG_ROOT_TWO_PI
+from jexpfam.numerics._special_integrals import scaled_exp1
+
+
+def _loc(eta: Array) -> Array:
+    return jnp.sqrt(eta[1] / eta[0])
+
+
+def _shape(eta: Array) -> Array:
+    """`concentration / loc`, on which all but the scale depends."""
+    return -2 * eta[1] / _loc(eta)
+
+
+def _natural(loc: Array, concentration: Array) -> Array:
+    return jnp.stack([concentration / loc**2, concentration]) / -2
+
+
+def _log_prob(eta: Array, x: Array) -> Array:
+    safe, loc = jnp.where(x == 0, 1, x), _loc(eta)
+    value = eta[0] * (safe - loc) * ((safe - loc) / safe) + jnp.log(-2 * eta[1]) / 2
+    return jnp.where(x == 0, -jnp.inf, value - 1.5 * jnp.log(safe) - LOG_ROOT_TWO_PI)
+
+
+def _entropy(eta: Array) -> Array:
+    as_normal = STANDARD_NORMAL_ENTROPY + jnp.log(_loc(eta)) - jnp.log(_shape(eta)) / 2
+    return as_normal - 1.5 * scaled_exp1(2 * _shape(eta))
+
+
+@functools.cache
+def inverse_gaussian() -> Family:
+    """The time at which a Brownian motion with drift first reaches a level (Wald).
+
+    - Observation: `x > 0`
+    - s: `(x, 1/x)`
+    - M: `−½ log(2π x³)`
+    - A: `−2 √(η₁η₂) − ½ log(−2η₂)`
+    - Domain: `η₁ < 0`, `η₂ < 0`
+    - Standard: `loc = √(η₂/η₁)`, the mean, and `concentration = −2η₂`
+    """
+    return Family(
+        sufficient_statistic=lambda x: jnp.stack([x, 1 / x]),
+        log_base_measure=lambda x: -1.5 * jnp.log(x) - LOG_ROOT_TWO_PI,
+        log_partition=lambda eta: (
+            -2 * jnp.sqrt(-eta[0]) * jnp.sqrt(-eta[1]) - jnp.log(-2 * eta[1]) / 2
+        ),
+        support=supports.positive(),
+        domain=lambda eta: (eta[0] < 0) & (eta[1] < 0),
+        interior_point=(-0.5, -0.5),
+        sampler=lambda key, eta: _loc(eta) * variates.inverse_gaussian(key, _shape(eta)),
+        standard=Parameterization(
+            lambda eta: {"loc": _loc(eta), "concentration": -2 * eta[1]},
+            _natural,
+            {"loc": ranges.POSITIVE, "concentration": ranges.POSITIVE},
+        ),
+        closed_forms=ClosedForms(
+            from_mean=lambda mu: nan_unless(
+                mu[0] > 0, _natural(mu[0], 1 / resolvable(mu[1] - 1 / mu[0], mu[1]))
+            ),
+            log_prob=_log_prob,
+            entropy=_entropy,
+            mean=_loc,
+            variance=lambda eta: _loc(eta) ** 2 / _shape(eta),
+        ),
+        name="inverse_gaussian",
+    )

@@ -1,0 +1,302 @@
+"""Normal families of vectors and of complex numbers."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from jexpfam.core import _ranges as ranges
+from jexpfam.core import _supports as supports
+from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
+from jexpfam.core._product import product
+from jexpfam.core._shaped_supports import ComplexPlane
+from jexpfam.core._transform import transform
+from jexpfam.families._common import (
+    STANDARD_NORMAL_ENTROPY,
+    anywhere,
+    invert,
+    log_det,
+    resolvable,
+    revised,
+    white_noise,
+)
+from jexpfam.families._real import natural_normal, normal
+from jexpfam.numerics._arrays import Data, as_numbers, epsilon, nan_unless
+from jexpfam.numerics._packing import pack, packed_identity, unpack
+from jexpfam.numerics._special import LOG_ROOT_TWO_PI
+
+
+def multivariate_normal(dim: int) -> Family:
+    """The normal family of vectors, with a free mean `m` and a free precision matrix `Λ`.
+
+    `variance` is the diagonal of the covariance. If the data lie in a tilted subspace, no float
+    precision matrix reproduces them, and the boundary estimate does so to half the digits.
+
+    - Observation: `D = dim` real numbers
+    - s: `(x, pack(x xᵀ))`
+    - M: `−½ D log 2π`
+    - A: `½ mᵀΛ m − ½ log det Λ`, where `η = (Λ m, pack(−Λ/2))`
+    - Domain: `Λ` positive definite
+    - Standard: `loc = m`, `covariance = Λ⁻¹`
+    """
+    return _multivariate_normal(ranges.require_size("dim", dim))
+
+
+def _invertible_covariance(loc: Array, second_moment: Array) -> Array:
+    """The covariance, raised just enough to invert if it is singular; NaN if it is indefinite."""
+    eps, identity = epsilon(loc), jnp.eye(len(loc), dtype=loc.dtype)
+    covariance, sizes = second_moment - jnp.outer(loc, loc), jnp.diagonal(second_moment)
+    variances = resolvable(jnp.diagonal(covariance), sizes)
+    varies = jnp.diagonal(covariance) > eps * sizes
+    kept = jnp.where(varies[:, None] & varies, covariance, identity * variances)
+
+    def least_eigenvalue(matrix: Array, diagonal: Array) -> Array:
+        scale = jax.lax.rsqrt(diagonal)
+        return jnp.linalg.eigvalsh(jax.lax.stop_gradient(scale[:, None] * matrix * scale))[0]
+
+    # Rounding is relative to the second moments, and the correlations only to the variances.
+    rounding = 4 * len(loc) * eps
+    feasible = least_eigenvalue(covariance, jnp.maximum(sizes, variances)) >= -2 * rounding
+    least = least_eigenvalue(kept, variances)
+    jitter = jnp.where(least > rounding, 0, eps**0.5 / 4 - least)
+    return nan_unless(feasible, kept + identity * jitter * variances)
+
+
+@functools.cache
+def _multivariate_normal(dim: int) -> Family:
+    def whitened(eta: Array) -> tuple[Array, Array, Array]:
+        """`L` with `L Lᵀ = Λ`, `Lᵀ m`, and `log det L`."""
+        root = jnp.linalg.cholesky(-2 * unpack(eta[dim:]))
+        centre = solve_triangular(root, eta[:dim], lower=True)
+        return root, centre, jnp.sum(jnp.log(jnp.diagonal(root)))
+
+    def log_partition(eta: Array) -> Array:
+        _, centre, log_det_root = whitened(eta)
+        return jnp.sum(centre**2) / 2 - log_det_root
+
+    def coloured(eta: Array, noise: Array | float = 0.0) -> Array:
+        root, centre, _ = whitened(eta)
+        return solve_triangular(root, centre + noise, trans=1, lower=True)
+
+    def log_prob(eta: Array, x: Array) -> Array:
+        root, centre, log_det_root = whitened(eta)
+        return log_det_root - jnp.sum((x @ root - centre) ** 2) / 2 - dim * LOG_ROOT_TWO_PI
+
+    def covariance(eta: Array) -> Array:
+        return invert(-2 * unpack(eta[dim:]))
+
+    def from_standard(loc: Array, covariance: Array) -> Array:
+        packed = pack(-invert(covariance) / 2)
+        return jnp.concatenate([-2 * unpack(packed) @ loc, packed])
+
+    return Family(
+        sufficient_statistic=lambda x: jnp.concatenate([x, pack(jnp.outer(x, x))]),
+        log_base_measure=lambda x: -dim * LOG_ROOT_TWO_PI,
+        log_partition=log_partition,
+        event_shape=(dim,),
+        support=supports.real(),
+        domain=anywhere,
+        interior_point=np.concatenate([np.zeros(dim), -packed_identity(dim) / 2]),
+        sampler=lambda key, eta: coloured(eta, white_noise(key, eta[:dim])),
+        standard=Parameterization(
+            lambda eta: {"loc": coloured(eta), "covariance": covariance(eta)},
+            from_standard,
+            {"loc": ranges.FINITE, "covariance": ranges.POSITIVE_DEFINITE},
+        ),
+        closed_forms=ClosedForms(
+            from_mean=lambda mu: from_standard(
+                mu[:dim], _invertible_covariance(mu[:dim], unpack(mu[dim:]))
+            ),
+            log_prob=log_prob,
+            entropy=lambda eta: dim * STANDARD_NORMAL_ENTROPY - whitened(eta)[2],
+            mean=coloured,
+            variance=lambda eta: jnp.diagonal(covariance(eta)),
+        ),
+        name="multivariate_normal",
+    )
+
+
+def multivariate_normal_known_covariance(covariance: Data) -> Family:
+    """The normal family of vectors, with the covariance fixed at `Σ = covariance`.
+
+    - Observation: `D` real numbers
+    - s: `x`
+    - M: `−½ xᵀΣ⁻¹x − ½ log det(2π Σ)`
+    - A: `½ ηᵀΣ η`
+    - Domain: any `η`
+    - Standard: `loc = Σ η`
+    """
+    shape = np.shape(as_numbers("covariance", covariance))
+    if len(shape) < 2 or shape[-1] != shape[-2]:
+        raise ValueError(f"`covariance` must be a square matrix, but it has shape {shape}.")
+    covariance = ranges.require("covariance", covariance, ranges.POSITIVE_DEFINITE)
+    return with_args(_known_covariance(shape[-1]), [covariance])
+
+
+def _centred_log_prob(x: Array, covariance: Array) -> Array:
+    whitened = solve_triangular(jnp.linalg.cholesky(covariance), x, lower=True)
+    return -(jnp.sum(whitened**2) + log_det(covariance)) / 2 - len(x) * LOG_ROOT_TWO_PI
+
+
+def _solve(covariance: Array, loc: Array) -> Array:
+    return cho_solve((jnp.linalg.cholesky(covariance), True), loc)
+
+
+@functools.cache
+def _known_covariance(dim: int) -> Family:
+    return Family(
+        sufficient_statistic=lambda x, cov: x,
+        log_base_measure=_centred_log_prob,
+        log_partition=lambda eta, cov: eta @ cov @ eta / 2,
+        args=(np.eye(dim),),
+        arg_ndims=(2,),
+        event_shape=(dim,),
+        support=supports.real(),
+        domain=anywhere,
+        interior_point=0.0,
+        sampler=lambda key, eta, cov: cov @ eta + jnp.linalg.cholesky(cov) @ white_noise(key, eta),
+        standard=Parameterization(
+            lambda eta, cov: {"loc": cov @ eta}, _solve, {"loc": ranges.FINITE}
+        ),
+        closed_forms=ClosedForms(
+            from_mean=lambda mu, cov: _solve(cov, mu),
+            log_prob=lambda eta, x, cov: _centred_log_prob(x - cov @ eta, cov),
+            entropy=lambda eta, cov: dim * STANDARD_NORMAL_ENTROPY + log_det(cov) / 2,
+            mean=lambda eta, cov: cov @ eta,
+            variance=lambda eta, cov: jnp.diagonal(cov),
+        ),
+        name="multivariate_normal_known_covariance",
+    )
+
+
+def diagonal_normal(dim: int) -> Family:
+    """The product of `D = dim` normals. `η.reshape(D, 2)` holds the parameters of each.
+
+    - Observation: `D` real numbers
+    - s: `(x₁, x₁², x₂, x₂², ...)`
+    - M: `−½ D log 2π`
+    - A: the sum of the normals'
+    - Domain: every second entry of `η` negative
+    - Standard: `loc` and `scale`, each of length `D`
+    """
+    return _diagonal_normal(ranges.require_size("dim", dim))
+
+
+@functools.cache
+def _diagonal_normal(dim: int) -> Family:
+    return revised(
+        product(*[normal()] * dim),
+        name="diagonal_normal",
+        support=supports.real(),
+        standard=Parameterization(
+            lambda eta: {"loc": eta[::2] / (-2 * eta[1::2]), "scale": (-2 * eta[1::2]) ** -0.5},
+            lambda loc, scale: natural_normal(loc, scale**2).reshape(-1),
+            {"loc": ranges.FINITE, "scale": ranges.POSITIVE},
+        ),
+    )
+
+
+def isotropic_normal(dim: int) -> Family:
+    """`D = dim` independent normals that share one standard deviation `σ`.
+
+    - Observation: `D` real numbers
+    - s: `(x, ‖x‖²)`
+    - M: `−½ D log 2π`
+    - A: `‖m‖²/(2σ²) + D log σ`, where `η = (m, −½)/σ²`
+    - Domain: the last entry of `η` negative
+    - Standard: `loc = m`, of length `D`, and the scalar `scale = σ`
+    """
+    return _isotropic_normal(ranges.require_size("dim", dim))
+
+
+def _loc(eta: Array) -> Array:
+    return eta[:-1] / (-2 * eta[-1])
+
+
+def _variance(eta: Array) -> Array:
+    return -0.5 / eta[-1]
+
+
+def _isotropic_natural(loc: Array, variance: Array) -> Array:
+    return jnp.append(loc, -0.5) * (1 / variance)
+
+
+@functools.cache
+def _isotropic_normal(dim: int) -> Family:
+    def log_volume(eta: Array) -> Array:
+        return -dim / 2 * jnp.log(-2 * eta[-1])
+
+    def from_mean(mu: Array) -> Array:
+        spread = resolvable(mu[-1] - jnp.sum(mu[:-1] ** 2), mu[-1])
+        return _isotropic_natural(mu[:-1], spread / dim)
+
+    return Family(
+        sufficient_statistic=lambda x: jnp.append(x, jnp.sum(x**2)),
+        log_base_measure=lambda x: -dim * LOG_ROOT_TWO_PI,
+        log_partition=lambda eta: jnp.sum(eta[:-1] * _loc(eta)) / 2 + log_volume(eta),
+        event_shape=(dim,),
+        support=supports.real(),
+        domain=lambda eta: eta[-1] < 0,
+        interior_point=(0.0,) * dim + (-0.5,),
+        sampler=lambda key, eta: _loc(eta) + jnp.sqrt(_variance(eta)) * white_noise(key, eta[:-1]),
+        standard=Parameterization(
+            lambda eta: {"loc": _loc(eta), "scale": jnp.sqrt(_variance(eta))},
+            lambda loc, scale: _isotropic_natural(loc, scale**2),
+            {"loc": ranges.FINITE, "scale": ranges.POSITIVE},
+        ),
+        closed_forms=ClosedForms(
+            from_mean=from_mean,
+            log_prob=lambda eta, x: (
+                eta[-1] * jnp.sum((x - _loc(eta)) ** 2) - log_volume(eta) - dim * LOG_ROOT_TWO_PI
+            ),
+            entropy=lambda eta: dim * STANDARD_NORMAL_ENTROPY + log_volume(eta),
+            mean=_loc,
+            variance=lambda eta: jnp.full(dim, _variance(eta)),
+        ),
+        name="isotropic_normal",
+    )
+
+
+def _as_complex(pair: Array) -> Array:
+    return jax.lax.complex(pair[0], pair[1])
+
+
+def _as_pair(z: Array) -> Array:
+    return jnp.stack([jnp.real(z), jnp.imag(z)])
+
+
+@functools.cache
+def complex_normal() -> Family:
+    """The circularly symmetric normal around a complex mean `m`. `variance` is `E abs(z − m)²`.
+
+    For a free pseudo-variance, give the real and imaginary parts a `multivariate_normal(2)`.
+
+    - Observation: a complex `z`
+    - s: `(Re z, Im z, abs(z)²)`
+    - M: `−log 2π`
+    - A: `abs(m)²/σ² + log(σ²/2)`, where `η = (2 Re m, 2 Im m, −1)/σ²`
+    - Domain: `η₃ < 0`
+    - Standard: the complex `loc = m`, and `scale = σ`, the root of the variance
+    """
+    return revised(
+        transform(
+            isotropic_normal(2),
+            _as_complex,
+            _as_pair,
+            log_det_jacobian=lambda z: 0.0,
+            support=ComplexPlane(),
+            name="complex_normal",
+        ),
+        standard=Parameterization(
+            lambda eta: {"loc": _as_complex(_loc(eta)), "scale": jax.lax.rsqrt(-eta[2])},
+            lambda loc, scale: _isotropic_natural(_as_pair(loc), scale**2 / 2),
+            {"loc": ranges.FINITE_COMPLEX, "scale": ranges.POSITIVE},
+        ),
+        entropy=lambda eta: 1 + jnp.log(-math.pi / eta[2]),
+        mean=lambda eta: _as_complex(_loc(eta)),
+        variance=lambda eta: -1 / eta[2],
+    )
