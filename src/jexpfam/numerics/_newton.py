@@ -14,6 +14,27 @@ _MAX_STEP_SIZE = 16.0
 _MAX_REJECTIONS = 60
 
 
+class Control(NamedTuple):
+    """The control flow of a solver: compiled, or Python's own for data that come from a stream."""
+
+    while_loop: Callable[..., Any]
+    cond: Callable[..., Any]
+
+
+def _python_while(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def _python_cond(test: Any, yes: Callable[..., Any], no: Callable[..., Any], *args: Any) -> Any:
+    return yes(*args) if test else no(*args)
+
+
+COMPILED = Control(jax.lax.while_loop, jax.lax.cond)
+ON_HOST = Control(_python_while, _python_cond)
+
+
 class Point(NamedTuple):
     """The objective at one point. A `value` that is not finite marks the point as off limits."""
 
@@ -41,6 +62,7 @@ class Solution(NamedTuple):
     step: Step
     num_steps: Array
     stalled: Array  # no multiple of the direction was an improvement
+    blocked: Array  # the last line search met a point that is off limits
 
 
 class _Search(NamedTuple):
@@ -57,6 +79,7 @@ def minimize(
     start: Array,
     memory: Any,
     max_steps: int | Array,
+    control: Control = COMPILED,
 ) -> Solution:
     """Minimise by Newton steps with backtracking and step doubling.
 
@@ -75,7 +98,8 @@ def minimize(
         num_steps = before.num_steps + 1
         stalled = ~step.done & ~(step.slope < 0)
         running = ~step.done & ~stalled & (num_steps < max_steps)
-        solution = Solution(x, point.value, step, num_steps, stalled)
+        blocked = before.blocked & (search.rejections > 0)
+        solution = Solution(x, point.value, step, num_steps, stalled, blocked)
         return _Search(solution, point.rounding, size, jnp.int32(0), running)
 
     def retreat(search: _Search, x: Array, point: Point, slope: Array) -> _Search:
@@ -83,9 +107,11 @@ def minimize(
         promised = -search.size * solution.step.slope
         parabola = 0.5 * promised / (point.value - solution.value + promised)
         shrink = jnp.where(jnp.isnan(parabola), 0.25, jnp.clip(parabola, 0.1, 0.5))
-        stalled = (search.rejections >= _MAX_REJECTIONS) | jnp.all(x == solution.x)
+        exhausted = (search.rejections >= _MAX_REJECTIONS) | (solution.num_steps < 0)
+        stalled = exhausted | jnp.all(x == solution.x)
+        blocked = ~jnp.isfinite(point.value) | (solution.blocked & (search.rejections > 0))
         return search._replace(
-            solution=solution._replace(stalled=stalled),
+            solution=solution._replace(stalled=stalled, blocked=blocked),
             size=search.size * shrink,
             rejections=search.rejections + 1,
             running=~stalled,
@@ -104,12 +130,12 @@ def minimize(
         moved = jnp.any(x != solution.x)
         finite = jnp.isfinite(point.value) & jnp.isfinite(slope)
         accepted = finite & (is_start | (moved & (decreased | levelled)))
-        return jax.lax.cond(accepted, advance, retreat, search, x, point, slope)
+        return control.cond(accepted, advance, retreat, search, x, point, slope)
 
     zero, no = jnp.zeros((), start.dtype), jnp.asarray(False)
     no_step = Step(jnp.zeros_like(start), zero, zero, no, memory)
-    unstarted = Solution(start, zero + jnp.nan, no_step, jnp.int32(-1), no)
+    unstarted = Solution(start, zero + jnp.nan, no_step, jnp.int32(-1), no, no)
     search = _Search(unstarted, zero, zero, jnp.int32(0), ~no)
     # The flag is carried because a floating-point test in the condition can hang under `vmap`.
-    solution = jax.lax.while_loop(lambda search: search.running, try_point, search).solution
+    solution = control.while_loop(lambda search: search.running, try_point, search).solution
     return solution._replace(num_steps=jnp.maximum(solution.num_steps, 0))

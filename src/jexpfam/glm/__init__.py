@@ -1,0 +1,50 @@
+"""Generalised linear models for any family and link, on one solver and one tuned core."""
+
+from jexpfam.glm._design import design
+from jexpfam.glm._fit import fit
+from jexpfam.glm._layouts import Design
+from jexpfam.glm._links import Link
+from jexpfam.glm._loss import log_loss, log_loss_and_grad
+from jexpfam.glm._predict import predict
+from jexpfam.glm._response import Response
+from jexpfam.glm._responses import (
+    beta,
+    binomial,
+    dirichlet,
+    gamma,
+    gaussian,
+    gaussian_location_scale,
+    inverse_gaussian,
+    negative_binomial,
+    poisson,
+    quasi_binomial,
+    quasi_poisson,
+    softmax,
+    tweedie,
+)
+from jexpfam.glm._result import Fit
+
+__all__ = [
+    "Design",
+    "Fit",
+    "Link",
+    "Response",
+    "beta",
+    "binomial",
+    "design",
+    "dirichlet",
+    "fit",
+    "gamma",
+    "gaussian",
+    "gaussian_location_scale",
+    "inverse_gaussian",
+    "log_loss",
+    "log_loss_and_grad",
+    "negative_binomial",
+    "poisson",
+    "predict",
+    "quasi_binomial",
+    "quasi_poisson",
+    "softmax",
+    "tweedie",
+]

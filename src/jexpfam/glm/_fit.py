@@ -1,0 +1,274 @@
+"""`glm.fit`: its arguments, the choice of path, and what it reports."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core._domain import require_interior_point
+from jexpfam.core._family import Family
+from jexpfam.core._ranges import require_size
+from jexpfam.glm._batch import Batch, InMemory
+from jexpfam.glm._covariance import COV_TYPES
+from jexpfam.glm._design import column_names
+from jexpfam.glm._inputs import (
+    explain_invalid,
+    in_working_dtype,
+    read_batch,
+    read_params,
+    read_penalty,
+)
+from jexpfam.glm._model import MAX_DENSE_COEFFICIENTS, Layout, Model
+from jexpfam.glm._padding import pad
+from jexpfam.glm._response import Response
+from jexpfam.glm._result import Fit
+from jexpfam.glm._sharding import with_auto_axes
+from jexpfam.glm._shortcut import sample_stride, try_shortcut
+from jexpfam.glm._solver import Optimum, solve
+from jexpfam.glm._start import take_census
+from jexpfam.glm._statistics import describe
+from jexpfam.numerics._arrays import Data, nan_unless, warn_if_truncated
+from jexpfam.numerics._status import Status, is_concrete, report, warn
+
+_ADVICE = {
+    Status.BOUNDARY: (
+        "The likelihood has no interior maximum: a combination of columns separates the outcomes, "
+        "or a fitted mean or variance is on its limit, as in a group of all-zero counts. The "
+        "coefficients are a point on the way there, and have no standard errors. Use `firth=True` "
+        "or a penalty such as `l2=1e-3`, or drop the column that causes it."
+    ),
+    Status.MAX_STEPS: "Raise `max_steps`, add a small `l2`, or enable x64 if the data are float32.",
+    Status.NON_FINITE: (
+        "No coefficients were found for which every row's mean is valid under this link. "
+        "Pass such coefficients as `init`, add an intercept, or use a link like `log`."
+    ),
+    Status.INVALID_DATA: "The data hold invalid values, or their sums overflow in this precision.",
+}
+
+
+def fit(
+    response: Response | Family,
+    X: Any,
+    y: Data,
+    *,
+    intercept: bool = True,
+    weights: Data | None = None,
+    frequencies: Data | None = None,
+    offset: Data | None = None,
+    l1: Data | None = None,
+    l2: Data | None = None,
+    init: Data | None = None,
+    cov_type: str | None = "model",
+    clusters: Data | None = None,
+    firth: bool = False,
+    max_steps: int = 200,
+) -> Fit:
+    """Fit a generalised linear model by maximum likelihood.
+
+    It minimises `log_loss + l1·‖coef‖₁ + l2/2·‖coef‖²`, at dispersion 1 and with a free intercept.
+    The result is differentiable in `X`, `y`, the weights, the offset and the penalties. Under `jit`,
+    `intercept`, `cov_type` and `firth` are static.
+
+    Args:
+        response: A `Response`, or a `Family` for its canonical link.
+        X: Shape `(N, D)` with no column for the intercept; it sets the dtype. An array, a data
+            frame, a scipy.sparse matrix, a `design`, or a tuple with a design for each predictor.
+        y: Shape `(N,) + event_shape`.
+        intercept: Whether to add an intercept.
+        weights: Prior weights, shape `(N,)`. A row of weight zero is ignored, whatever it holds.
+        frequencies: Shape `(N,)`; how often each row was observed.
+        offset: Added to the linear predictor; shape `(N,)`, or `(N, K)` for `K` predictors.
+        l1: The lasso penalty: one number, or one for each of `coef`.
+        l2: The ridge penalty, likewise.
+        init: A guess at `params`, used if it is better than the default start.
+        cov_type: `"model"` (expected information), `"observed"`, `"HC0"` to `"HC3"`, `"cluster"`,
+            or `None` to skip the covariance.
+        clusters: A label for each row, with `cov_type="cluster"`.
+        firth: Whether to penalise by Jeffreys' prior, which keeps estimates finite under separation.
+        max_steps: The most Newton steps to take.
+
+    Raises:
+        ValueError: For bad shapes, and outside `jit` for invalid data. Inside, see `Fit.status`.
+
+    Example:
+        >>> from jexpfam import glm
+        >>> model = glm.fit(glm.poisson(), [[0], [0], [1], [1]], [1, 3, 5, 7])
+        >>> model.predict([[0], [1]]).round(6).tolist()
+        [2.0, 6.0]
+    """
+    batch, layout = read_batch(response, X, y, intercept, weights, frequencies, offset)
+    warn_if_rounded(X)
+    model = read_model(batch, layout, l1, l2, init, cov_type, firth, max_steps)
+    batch, model = _with_clusters(batch, model, clusters)
+    result = None
+    if is_concrete(batch, model):
+        result = _run(pad(batch), model)
+    # Even with concrete inputs the result is traced under `jit`, or if the family holds a tracer.
+    if result is None or not is_concrete(result):
+        result = _run(batch, dataclasses.replace(model, differentiable=True))
+    result = finish(result, batch.response, column_names(X))
+    if is_concrete(result.status, result.aliased):
+        if int(result.status) == Status.INVALID_DATA and is_concrete(batch):
+            explain_invalid(batch)
+        report_fit(result, "glm.fit")
+    return result
+
+
+def warn_if_rounded(X: Any) -> None:
+    """Warn if `X` holds float64 arrays that JAX is set to round."""
+    if not jax.config.jax_enable_x64:
+        for part in X if isinstance(X, tuple) else (X,):
+            values = part.data if hasattr(part, "tocsr") else part
+            if hasattr(values, "__array__") and not isinstance(values, jax.Array):
+                warn_if_truncated("X", np.asarray(values))
+
+
+def read_model(
+    batch: Batch,
+    layout: Layout,
+    l1: Data | None,
+    l2: Data | None,
+    init: Data | None,
+    cov_type: str | None,
+    firth: bool,
+    max_steps: int,
+) -> Model:
+    """Check the options. The arrays keep the user's shapes until `in_internal_shapes`."""
+    if not isinstance(cov_type, str | None) or cov_type not in COV_TYPES:
+        raise ValueError(f"`cov_type` must be one of {COV_TYPES}, not {cov_type!r}.")
+    l1, l2 = read_penalty("l1", l1, layout), read_penalty("l2", l2, layout)
+    l1, l2 = (None if is_concrete(p) and not np.any(p) else p for p in (l1, l2))
+    if init is not None:
+        init = read_params("init", init, layout)
+        if is_concrete(init) and not np.isfinite(init).all():
+            raise ValueError("`init` must be finite.")
+    if is_concrete(max_steps):
+        max_steps = require_size("max_steps", max_steps)
+    model = Model(l1, l2, init, max_steps, layout, cov_type, bool(firth))
+    if firth and (batch.response.estimate_dispersion or batch.response._recipe.estimates_arg):
+        raise ValueError(
+            f"`firth` needs a fixed dispersion, which {batch.response} lacks. Use `l2`."
+        )
+    if model.is_wide and (cov_type is not None or firth or l1 is not None):
+        raise ValueError(
+            f"This model has {math.prod(layout.params_shape)} coefficients. A covariance, `l1` and "
+            f"`firth` need the dense Hessian, which is limited to {MAX_DENSE_COEFFICIENTS}. "
+            "Pass `cov_type=None`, and penalise with `l2`."
+        )
+    return dataclasses.replace(model, reweights=model.mixes_columns and layout.num_predictors == 1)
+
+
+def in_internal_shapes(model: Model, dtype: np.dtype) -> Model:
+    """Bring the penalties and the start to shape `(P, K)` and to the working dtype."""
+    layout = model.layout
+
+    def spread(penalty: Array | None) -> Array | None:
+        if penalty is None:
+            return None
+        penalty = jnp.asarray(penalty, dtype)
+        shape = (max(layout.widths), layout.num_predictors)
+        coef = jnp.broadcast_to(nan_unless(penalty >= 0, penalty), shape)
+        return layout.from_params(jnp.pad(coef, ((layout.intercept, 0), (0, 0))))
+
+    init = None if model.init is None else layout.from_params(jnp.asarray(model.init, dtype))
+    return dataclasses.replace(model, l1=spread(model.l1), l2=spread(model.l2), init=init)
+
+
+def finish(result: Fit, response: Response, names: tuple[str, ...] | None) -> Fit:
+    """Restore what was kept from the compiled code: unpadded `args`, and the column names."""
+    response = result.response if response._recipe.estimates_arg else response
+    return dataclasses.replace(result, response=response, _column_names=names)
+
+
+def report_fit(result: Fit, caller: str) -> None:
+    """Warn or raise for a concrete fit's status and its aliased columns."""
+    if np.any(np.asarray(result.status) == Status.NON_FINITE) and not result.status.ndim:
+        require_interior_point(result.response.family)
+    report(result.status, caller, _ADVICE)
+    aliased = np.asarray(result.aliased)
+    if aliased.any():
+        rows = (
+            np.moveaxis(aliased, result.status.ndim, 0).reshape(len(result.names), -1).any(axis=1)
+        )
+        names = [name for name, is_aliased in zip(result.names, rows, strict=True) if is_aliased]
+        shown = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        warn(
+            f"{caller}: coefficients of {shown} are aliased: they are collinear with earlier ones, "
+            "or constant. They are set to 0, with NaN standard errors; see `aliased`."
+        )
+
+
+def fit_safely(batch: Batch, model: Model) -> Fit:
+    """The whole fit on the safe path, traced."""
+    batch, model = in_working_dtype(batch), in_internal_shapes(model, batch.design.dtype)
+    source = InMemory(batch)
+    census = take_census(source)
+    still_batch, still_model, still_census = jax.lax.stop_gradient((batch, model, census))
+    optimum = solve(InMemory(still_batch), still_model, still_census)
+    return describe(source, model, census, jax.lax.stop_gradient(optimum))
+
+
+_fit_safely = jax.jit(with_auto_axes(fit_safely))
+
+
+@jax.jit(static_argnums=2)
+def _try_shortcut(batch: Batch, model: Model, stride: int) -> Optimum:
+    batch, model = in_working_dtype(batch), in_internal_shapes(model, batch.design.dtype)
+    batch, model = jax.lax.stop_gradient((batch, model))
+    return jax.lax.stop_gradient(try_shortcut(batch, model, take_census(InMemory(batch)), stride))
+
+
+@jax.jit
+def _describe_shortcut(batch: Batch, model: Model, optimum: Optimum) -> Fit:
+    source = InMemory(in_working_dtype(batch))
+    model = in_internal_shapes(model, batch.design.dtype)
+    result = describe(source, model, take_census(source), optimum)
+    # Whoever uses the basis later applies it exactly, and both paths then give one pytree.
+    point = result._internals.point
+    point = dataclasses.replace(point, basis=dataclasses.replace(point.basis, kind="exact"))
+    return dataclasses.replace(
+        result, _internals=dataclasses.replace(result._internals, point=point)
+    )
+
+
+def _run(batch: Batch, model: Model) -> Fit:
+    stride = sample_stride(batch, model)
+    if stride is None:
+        return _fit_safely(batch, model)
+    batch = jax.device_put(batch) if is_concrete(batch) else batch
+    optimum = _try_shortcut(batch, model, stride)
+    paths = lambda: _describe_shortcut(batch, model, optimum), lambda: _fit_safely(batch, model)
+    if is_concrete(optimum.status):
+        return paths[int(optimum.status) != Status.CONVERGED]()  # and the other is never compiled
+    return jax.lax.cond(optimum.status == Status.CONVERGED, *paths)
+
+
+def _with_clusters(batch: Batch, model: Model, clusters: Data | None) -> tuple[Batch, Model]:
+    """Number the clusters from 0."""
+    if (clusters is None) != (model.cov_type != "cluster"):
+        raise ValueError('`clusters` and `cov_type="cluster"` go together: pass both or neither.')
+    if clusters is None:
+        return batch, model
+    num_rows = len(batch.y)
+    if np.shape(clusters) != (num_rows,):
+        raise ValueError(f"`clusters` must have shape ({num_rows},), not {np.shape(clusters)}.")
+    if not is_concrete(clusters):
+        codes, bound = jnp.unique_inverse(clusters, size=num_rows).inverse_indices, num_rows
+    else:
+        labels = np.asarray(clusters)
+        if labels.dtype.kind in "fOM" and any(
+            v is None or str(v) in ("nan", "<NA>", "NaT") for v in set(labels.tolist())
+        ):
+            raise ValueError("`clusters` holds missing values. Give every row a label.")
+        names, codes = np.unique(
+            labels.astype(str) if labels.dtype == object else labels, return_inverse=True
+        )
+        if len(names) < 2:
+            raise ValueError("`clusters` must name at least two clusters.")
+        bound = 1 << (len(names) - 1).bit_length()
+    batch = dataclasses.replace(batch, clusters=codes.astype(np.int32))
+    return batch, dataclasses.replace(model, max_clusters=bound)

@@ -1,0 +1,244 @@
+"""The batched log-loss and its gradient: the core that training loops call."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jexpfam.core import _ranges as ranges
+from jexpfam.core._family import Family
+from jexpfam.glm import _row
+from jexpfam.glm._basis import View
+from jexpfam.glm._batch import Batch, InMemory
+from jexpfam.glm._inputs import explain_invalid, in_working_dtype, read_batch, read_params
+from jexpfam.glm._model import Layout
+from jexpfam.glm._response import Response, as_response, with_response_args
+from jexpfam.glm._sharding import with_auto_axes
+from jexpfam.numerics._arrays import Data, nan_unless
+from jexpfam.numerics._static import bind
+from jexpfam.numerics._status import is_concrete
+
+# Below this many entries of X, plain autodiff is as fast as the fused pass.
+_FUSED_SIZE = 1 << 16
+
+
+class _Options(NamedTuple):
+    layout: Layout
+    base_measure: bool
+
+
+def log_loss(
+    response: Response | Family,
+    params: Data,
+    X: Any,
+    y: Data,
+    *,
+    intercept: bool = True,
+    weights: Data | None = None,
+    offset: Data | None = None,
+    dispersion: Data = 1.0,
+    auxiliary: Data | None = None,
+    base_measure: bool = True,
+) -> Array:
+    """`Σ w·(−log p(y | x)) / Σ w`, a scalar. `jax.grad` of it takes the tuned path too.
+
+    Args:
+        response: A `Response`, or a `Family` for its canonical link.
+        params: Shape `(1 + D,)`, or `(1 + D, K)` for `K` predictors; the intercept comes first.
+        X: As in `fit`. For repeated calls, prepare it once with `design`.
+        y: Shape `(N,) + event_shape`.
+        intercept: Whether `params` starts with an intercept.
+        weights: Shape `(N,)`. A row of weight zero is ignored, whatever it holds.
+        offset: As in `fit`.
+        dispersion: `φ`, for a response that has one.
+        auxiliary: The `θ` of a negative binomial that would otherwise estimate it.
+        base_measure: `False` drops the terms that do not depend on `params`, which training does
+            not need. With them, a response that has no density gives half the mean deviance over `φ`.
+
+    Raises:
+        ValueError: Outside `jit`, for invalid data. Inside, they give NaN or `inf`.
+
+    Example:
+        >>> from jexpfam import glm
+        >>> float(glm.log_loss(glm.binomial(), [0.0, 0.0], [[1.0], [2.0]], [0, 1]))
+        0.693147
+    """
+    inputs = _read(
+        response, params, X, y, intercept, weights, offset, dispersion, auxiliary, base_measure
+    )
+    return _checked(_log_loss(*inputs), inputs[1])
+
+
+def log_loss_and_grad(
+    response: Response | Family,
+    params: Data,
+    X: Any,
+    y: Data,
+    *,
+    intercept: bool = True,
+    weights: Data | None = None,
+    offset: Data | None = None,
+    dispersion: Data = 1.0,
+    auxiliary: Data | None = None,
+    base_measure: bool = True,
+) -> tuple[Array, Array]:
+    """`log_loss`, and its gradient with the shape of `params`, from one pass over a `design`.
+
+    For the canonical link the gradient is `Σ w x (μ − s(y)) / (φ Σ w)`. See `log_loss` for the
+    arguments.
+    """
+    inputs = _read(
+        response, params, X, y, intercept, weights, offset, dispersion, auxiliary, base_measure
+    )
+    value, gradient = _log_loss_and_grad(*inputs)
+    return _checked(value, inputs[1]), gradient
+
+
+def _read(
+    response: Response | Family,
+    params: Data,
+    X: Any,
+    y: Data,
+    intercept: bool,
+    weights: Data | None,
+    offset: Data | None,
+    dispersion: Data,
+    auxiliary: Data | None,
+    base_measure: bool,
+) -> tuple[_Options, Batch, Any, Any]:
+    response = as_response(response)
+    if auxiliary is not None:
+        if not response._recipe.estimates_arg:
+            raise ValueError(f"{response} estimates nothing auxiliary, so leave `auxiliary` out.")
+        allowed = ranges.Range("positive", _is_positive)
+        response = with_response_args(response, [ranges.require("auxiliary", auxiliary, allowed)])
+    elif (
+        response._recipe.estimates_arg
+        and is_concrete(response)
+        and np.isnan(response.family.args[0])
+    ):
+        raise ValueError(
+            "This response estimates θ. Pass it as `auxiliary`, or use `fit.response`."
+        )
+    if np.ndim(dispersion):
+        raise ValueError("`dispersion` must be one number. For one per row, use `weights`.")
+    if is_concrete(dispersion) and float(dispersion) != 1:
+        if not response.estimate_dispersion:
+            raise ValueError(f"`dispersion` must be 1 for {response}, which has none to set.")
+        if not 0 < float(dispersion) < np.inf:
+            raise ValueError(f"`dispersion` must be positive and finite, not {dispersion}.")
+    batch, layout = read_batch(response, X, y, intercept, weights, None, offset)
+    return (
+        _Options(layout, bool(base_measure)),
+        batch,
+        read_params("params", params, layout),
+        dispersion,
+    )
+
+
+def _is_positive(value: Array) -> Array:
+    return value > 0
+
+
+def _checked(value: Array, batch: Batch) -> Array:
+    """Blame the data for a loss that is not finite, if they are at fault."""
+    if is_concrete(value, batch) and not np.isfinite(value):
+        explain_invalid(batch)
+    return value
+
+
+def _row_terms(
+    response: Response, z: Array, y: Array, dispersion: Array, base_measure: bool
+) -> tuple[Array, Array]:
+    """One row's loss, and its gradient in `z` at dispersion 1."""
+    value, residual = jax.value_and_grad(_row.loss, 1)(response, z, y)
+    recipe = response._recipe
+    if not base_measure:
+        value = value / dispersion if response.estimate_dispersion else value
+    elif not response.estimate_dispersion:
+        value = -_row.log_prob(response, z, y)
+    else:
+        value = _row.deviance(response, z, y) / (2 * dispersion)
+        if recipe.saturated_log_density is not None:
+            value -= recipe.saturated_log_density(y, dispersion)
+    return jnp.where(_row.is_valid(response, y), value, jnp.inf), residual
+
+
+def _sums(batch: Batch, beta: Array, dispersion: Array, base_measure: bool, gradient: bool) -> Any:
+    view = View(batch)
+
+    def of_row(response: Response, z: Array, y: Array) -> tuple[Array, Array]:
+        return _row_terms(response, z, y, dispersion, base_measure)
+
+    values, residuals = batch.map_rows(of_row, view.predictor(beta))
+    return batch.sum(values), view.pull_back(batch.weigh(residuals)) if gradient else None
+
+
+def _evaluate(
+    options: _Options, batch: Batch, params: Array, dispersion: Array, gradient: bool, fused: bool
+) -> tuple[Array, Any]:
+    layout, weights = options.layout, batch.weights
+    sums = bind(_sums, base_measure=options.base_measure, gradient=gradient)
+    operands = layout.from_params(params), dispersion
+    if fused:
+        value, slope = InMemory(batch).total(sums, *operands, light=layout.num_predictors == 1)
+    else:
+        value, slope = sums(batch, *operands)
+    total = len(batch.y) if weights is None else nan_unless(jnp.all(weights >= 0), jnp.sum(weights))
+    if gradient:
+        scale = total * dispersion if batch.response.estimate_dispersion else total
+        slope = layout.to_params(slope) / scale
+    return value / total, slope
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fused_loss(options: _Options, params: Array, data: tuple[Batch, Array]) -> Array:
+    return _evaluate(options, data[0], params, data[1], gradient=False, fused=True)[0]
+
+
+@functools.partial(_fused_loss.defjvp, symbolic_zeros=True)
+def _fused_loss_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Reverse mode through the blocks would store them all, so `params` get the fused gradient."""
+    leaves, structure = jax.tree.flatten(primals)
+    dots = structure.flatten_up_to(tangents)
+    moved = {i: dot for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)}
+    if set(moved) == {0}:
+        params, (batch, dispersion) = primals
+        value, gradient = _evaluate(options, batch, params, dispersion, gradient=True, fused=True)
+        return value, jnp.sum(gradient * moved[0])
+
+    def plain(changed: dict[int, Array]) -> Array:
+        params, (batch, dispersion) = structure.unflatten(
+            [changed.get(*item) for item in enumerate(leaves)]
+        )
+        return _evaluate(options, batch, params, dispersion, gradient=False, fused=False)[0]
+
+    return jax.jvp(plain, ({i: leaves[i] for i in moved},), (moved,))
+
+
+def _prepared(batch: Batch, params: Array, dispersion: Array) -> tuple[Batch, Array, Array]:
+    dtype = batch.design.dtype
+    return in_working_dtype(batch), jnp.asarray(params, dtype), jnp.asarray(dispersion, dtype)
+
+
+@jax.jit(static_argnums=0)
+def _log_loss(options: _Options, *inputs: Any) -> Array:
+    def run(*inputs: Any) -> Array:
+        batch, params, dispersion = _prepared(*inputs)
+        if np.prod(batch.design.shape) < _FUSED_SIZE:
+            return _evaluate(options, batch, params, dispersion, gradient=False, fused=False)[0]
+        return _fused_loss(options, params, (batch, dispersion))
+
+    return with_auto_axes(run)(*inputs)
+
+
+@jax.jit(static_argnums=0)
+def _log_loss_and_grad(options: _Options, *inputs: Any) -> tuple[Array, Array]:
+    def run(*inputs: Any) -> tuple[Array, Array]:
+        return _evaluate(options, *_prepared(*inputs), gradient=True, fused=True)
+
+    return with_auto_axes(run)(*inputs)

@@ -1,0 +1,27 @@
+"""Running the same code on meshes with Auto and with Explicit axes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+
+def with_auto_axes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let the compiler partition a traced `function`, whose results are small and replicated.
+
+    On Explicit axes every sum over rows would have to name the sharding of its result.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: Any) -> Any:
+        meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+        mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+        if mesh is None:
+            return function(*args)
+        with jax.sharding.use_abstract_mesh(mesh):
+            replicated = NamedSharding(mesh, PartitionSpec())
+            return jax.sharding.auto_axes(function, out_sharding=replicated)(*args)
+
+    return wrapped
