@@ -1,6 +1,8 @@
 """Generalised linear models for any family and link, on one solver and one tuned core."""
 
+from jexpfam.glm._anova import Anova, anova
 from jexpfam.glm._design import design
+from jexpfam.glm._diagnostics import Diagnostics, diagnostics
 from jexpfam.glm._fit import fit
 from jexpfam.glm._layouts import Design
 from jexpfam.glm._links import Link
@@ -25,13 +27,17 @@ from jexpfam.glm._responses import (
 from jexpfam.glm._result import Fit
 
 __all__ = [
+    "Anova",
     "Design",
+    "Diagnostics",
     "Fit",
     "Link",
     "Response",
+    "anova",
     "beta",
     "binomial",
     "design",
+    "diagnostics",
     "dirichlet",
     "fit",
     "gamma",
