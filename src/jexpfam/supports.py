@@ -1,5 +1,16 @@
 """The sets on which observations lie, for `Family(..., support=...)`."""
 
+from jexpfam.core._shaped_supports import positive_definite, simplex, sphere
 from jexpfam.core._supports import Support, finite, integers, interval, positive, real
 
-__all__ = ["Support", "finite", "integers", "interval", "positive", "real"]
+__all__ = [
+    "Support",
+    "finite",
+    "integers",
+    "interval",
+    "positive",
+    "positive_definite",
+    "real",
+    "simplex",
+    "sphere",
+]
