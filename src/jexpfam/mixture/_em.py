@@ -144,12 +144,13 @@ def maximize(
     Leaving a component alone cannot lower the likelihood, so the guard keeps EM monotone.
     """
     eps, shape = epsilon(before), family.param_shape
-    extent = jnp.maximum(jnp.abs(bounds[0]), jnp.abs(bounds[1]))
+    low, high = bounds
+    extent = jnp.maximum(jnp.abs(low), jnp.abs(high))
 
     def component(mu: Array, shares: Array | None) -> tuple[Array, Array]:
         model = family if shares is None else pool(family, shares)
-        # Rounding in the sums must not carry a mean past a limit, such as a frequency of 1.
-        mu = jnp.clip(mu, *bounds).reshape(shape)
+        # Rounding in the sums must not carry a frequency to 1 or past it.
+        mu = jnp.clip(mu, low, high - eps * jnp.abs(high)).reshape(shape)
         match = match_moments(model, mu)
         eta = finite_logits(match.eta)
         further = jnp.where(jnp.isinf(match.eta), 2 * eta, eta)

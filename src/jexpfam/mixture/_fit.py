@@ -16,9 +16,10 @@ from jexpfam.core._domain import interior_point, require_interior_point
 from jexpfam.core._family import Family
 from jexpfam.core._moment_matching import interior_rank
 from jexpfam.core._rows import valid_weights
+from jexpfam.core._sampling import as_key
 from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample
 from jexpfam.mixture import _em, _seeding
-from jexpfam.mixture._model import Mixture, as_key, checked
+from jexpfam.mixture._model import Mixture, checked
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
 from jexpfam.numerics._implicit import implicit_root
 from jexpfam.numerics._linalg import matmul

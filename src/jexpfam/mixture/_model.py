@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
 from jexpfam.core._family import Family, require_family
+from jexpfam.core._sampling import as_key
 from jexpfam.core._sampling import sample as sample_family
 from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, nan_unless
 
@@ -76,15 +76,6 @@ def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
         weights = ranges.require("weights", weights, ranges.DISTRIBUTION)
     dtype = float_dtype(eta)
     return Mixture(mixture.family, cast(weights, dtype), cast(eta, dtype))
-
-
-def as_key(key: Any) -> Array:
-    """Refuse anything but one PRNG key, new style or old."""
-    if getattr(key, "dtype", None) == np.uint32:
-        key = jax.random.wrap_key_data(key)
-    if not isinstance(key, Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.ndim:
-        raise TypeError(f"`key` must be one PRNG key, such as `jax.random.key(0)`, not {key!r}.")
-    return key
 
 
 def _log_joint(mixture: Mixture, x: Array) -> Array:

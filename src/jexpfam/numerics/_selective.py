@@ -28,7 +28,9 @@ def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Pure, list[Any]
     Custom rules need this. `jax.closure_convert` leaves behind what is batched but not perturbed.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    jaxpr, tree = closed.jaxpr, jax.tree.structure(shapes)
+    # `pure` outlives the trace in caches, so its jaxpr must not hold the traced constants.
+    jaxpr = closed.replace(consts=[jax.typeof(value) for value in closed.consts]).jaxpr
+    tree = jax.tree.structure(shapes)
 
     def pure(constants: list[Any], *args: Any) -> Any:
         return tree.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))
