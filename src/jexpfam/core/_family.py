@@ -179,8 +179,8 @@ class Family:
         measure = _flat_measure if log_base_measure is None else log_base_measure
         event_shape = _as_tuple(fields.get("event_shape", ()))
         partition = Kernel(sufficient_statistic, measure, support, event_shape)
-        if isinstance(support, Support):
-            require_layout(support, event_shape)
+        if isinstance(support, Support) and np.ndim(require_layout(support, event_shape)):
+            fields.setdefault("interior_point", 0.0)  # a finite sum converges everywhere
         # An integral has no poles for a solver to step over: it is finite on one convex set.
         fields["domain"] = fields.get("domain") or _wherever_finite
         return cls(sufficient_statistic, measure, partition, support=support, **fields)

@@ -47,6 +47,9 @@ class Kernel:
 
         coefficients = jnp.concatenate([eta.reshape(-1), jnp.ones(1, eta.dtype)])
         if isinstance(layout, Chart):
+            # An infinite η then acts as its limit, with no product of zero and infinity.
+            huge = float(jnp.finfo(eta.dtype).max) ** 0.5
+            coefficients = jnp.where(coefficients == -jnp.inf, -huge, coefficients)
             return Integrated(fit_rule(Integrand(layout, terms, coefficients)))
         points = cast(layout, eta.dtype)
         logits = jax.vmap(lambda x: inner(coefficients, terms(x)))(points)
@@ -135,7 +138,7 @@ class Integrated:
 
     def entropy(self) -> Array:
         mass, log_density = self.rule.total(
-            lambda block: (jnp.sum(block.mass), inner(block.mass, block.log_density))
+            lambda block: jnp.stack([jnp.sum(block.mass), inner(block.mass, block.log_density)])
         )
         return nan_unless(self.rule.resolved, jnp.log(mass) - log_density / mass)
 
@@ -146,11 +149,16 @@ class Integrated:
         to the sum of the two, and the weights are divided by the difference.
         """
         first, mode = self.rule, self.rule.mode
-        # A geometric mean is finite even where no moment is.
-        log_scale = first.total(
-            lambda block: inner(block.mass, jnp.log(jnp.abs(block.x - mode) + _floor(first)))
-        )
-        scale = jax.lax.stop_gradient(jnp.exp(log_scale))
+        # The geometric mean of the distance is a scale even where no moment is finite.
+        least = 1.0 if first.integrand.discrete else float(jnp.finfo(mode.dtype).tiny) ** 0.5
+
+        def log_distance(block: Block) -> Array:
+            gaps = jnp.abs(block.x - mode)
+            masses = jnp.where(gaps > 0, block.mass, 0)
+            return jnp.stack([jnp.sum(masses), jnp.sum(masses * jnp.log(gaps + least))])
+
+        mass, log_sum = jax.lax.stop_gradient(first.total(log_distance))
+        scale = jnp.exp(jnp.where(mass > 0, log_sum / mass, 0))
 
         def log_tilt(x: Array) -> Array:
             return order * jnp.log(jnp.hypot(1, (x - mode) / scale))
@@ -172,16 +180,3 @@ class Integrated:
 
     def draw(self, key: Array) -> Array:
         return draw_from_rule(key, self.rule)
-
-
-def _floor(rule: Rule) -> Array | float:
-    """The least distance from the mode that counts: a step, or the width of the main panel."""
-    if rule.integrand.discrete:
-        return 1.0
-    records = rule.records
-    heaviest = jnp.argmax(records.log_mass)
-    side, t = records.side[heaviest], records.peak[heaviest]
-    chart = rule.integrand.chart
-    assert isinstance(chart, IntervalChart)
-    log_jacobian = chart.log_jacobian(side, jnp.minimum(t, chart.cut(side)))
-    return jnp.exp(log_jacobian) * jnp.minimum(records.width[heaviest], 1)

@@ -1,6 +1,5 @@
 """Random draws of the observation."""
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -43,9 +42,8 @@ def sample(key: Array, family: Family, eta: Data, sample_shape: int | Sequence[i
         (5, 2)
     """
     require_family(family)
-    sizes = sample_shape if isinstance(sample_shape, Sequence) else (sample_shape,)
-    shape = tuple(require_size("sample_shape", size, 0) for size in sizes)
-    draws, failed = _sample(_as_key(key), family, as_numbers("eta", eta), shape)
+    shape = as_sample_shape(sample_shape)
+    draws, failed = _sample(as_key(key), family, as_numbers("eta", eta), shape)
     if failed is not None and is_concrete(failed) and failed:
         index = np.argwhere(np.asarray(draws) == np.iinfo(draws.dtype).min)[0]
         member = tuple(index[len(shape) : draws.ndim - len(family.event_shape)].tolist())
@@ -69,7 +67,14 @@ def draw(key: Array, family: Family, eta: Array) -> Array:
     return x
 
 
-def _as_key(key: Array) -> Array:
+def as_sample_shape(sample_shape: int | Sequence[int]) -> Shape:
+    """A tuple of sizes, from one size or several."""
+    sizes = sample_shape if isinstance(sample_shape, Sequence) else (sample_shape,)
+    return tuple(require_size("sample_shape", size, 0) for size in sizes)
+
+
+def as_key(key: Array) -> Array:
+    """One typed PRNG key, from a typed or a raw one."""
     if getattr(key, "dtype", None) == np.uint32:
         key = jax.random.wrap_key_data(key)
     if not isinstance(key, Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
@@ -90,15 +95,16 @@ def _sample(key: Array, family: Family, eta: Array, shape: Shape) -> tuple[Array
         raise ValueError(
             f"The batch axes do not broadcast: `eta` {batch}, `family.args` {family.batch_shape}."
         ) from None
-    keys = jax.random.split(key, math.prod(shape + batch)).reshape(shape + batch)
+    keys = jax.random.split(key, shape + batch)
     operands = {"eta": (cast(eta, dtype), family.param_shape), "key": (keys, ())}
-    draws = broadcast_over(_checked_draw, cast_args(family, dtype), operands)
+    draws = broadcast_over(checked_draw, cast_args(family, dtype), operands)
     if not jnp.issubdtype(draws.dtype, jnp.integer):
         return draws, None
     return draws, jnp.any(draws == jnp.iinfo(draws.dtype).min)
 
 
-def _checked_draw(family: Family, eta: Array, key: Array) -> Array:
+def checked_draw(family: Family, eta: Array, key: Array) -> Array:
+    """`sample` for one example."""
     inside = _single.in_domain(family, eta)
     # A rejection sampler may never stop outside the domain, so it is given a point inside.
     if family.sampler is not None:

@@ -84,7 +84,7 @@ class IntervalChart:
     def cut(self, side: Array) -> Array:
         """The largest `t` to evaluate at. Beside a nonzero end, floats run out early."""
         end = jnp.abs(self._end(side))
-        nearest = float(jnp.finfo(side.dtype).eps) ** 0.75 * jnp.where(jnp.isinf(end), 0, end)
+        nearest = float(jnp.finfo(side.dtype).eps) ** 0.85 * jnp.where(jnp.isinf(end), 0, end)
         return jax.lax.stop_gradient(jnp.clip(jnp.log(self._unit(side) / nearest), 4, _FARTHEST))
 
     def lag(self, side: Array, t: Array, x: Array) -> Array:

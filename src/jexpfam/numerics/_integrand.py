@@ -11,10 +11,9 @@ from jax import Array
 
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._charts import Chart, IntegerChart
-from jexpfam.numerics._linalg import inner
 
 # Where the ends are probed, in `t` from the cut. The first three measure the slope.
-_PROBES = np.array([-4.0, -2, 0, 2, 4, 6, 12, 20, 40, 80, 160, 320, 600])
+_PROBES = np.array([-2.0, -1, 0, 1, 2, 6, 12, 20, 40, 80, 160, 320, 600])
 _FIRST_INTEGER_PROBE = 32.0
 # A tail that falls faster than this, in `t`, has no mass beyond the cut worth continuing.
 _HEAVY_DECAY = 2.0
@@ -24,7 +23,7 @@ class Values(NamedTuple):
     """The integrand at some `t`."""
 
     x: Array
-    terms: Array
+    terms: Array  # one row for each term
     log_jacobian: Array  # −inf where the ray has ended
 
 
@@ -56,22 +55,29 @@ class Integrand:
         return isinstance(self.chart, IntegerChart)
 
     def exponent(self, terms: Array) -> Array:
-        """`c·y` for each row of `terms`."""
-        return jax.vmap(inner, (None, 0))(self.coefficients, terms)
+        """`c·y` for each column of `terms`, where a zero coefficient cancels an infinity."""
+        coefficients = self.coefficients[:, None]
+        return jnp.sum(
+            coefficients * jnp.where(jnp.isinf(terms) & (coefficients == 0), 0, terms), 0
+        )
+
+    def tabulate(self, x: Array) -> Array:
+        """The terms of each of `x`, as columns."""
+        return jax.vmap(self.terms, out_axes=1)(x)
 
     def at(self, side: Array, t: Array) -> Values:
         """Evaluate at a vector of `t` on one side."""
         chart, log_jacobian = self.chart, self.chart.log_jacobian(side, t)
         if isinstance(chart, IntegerChart):
             x = chart.point(side, t)
-            return Values(x, jax.vmap(self.terms)(x), log_jacobian)
+            return Values(x, self.tabulate(x), log_jacobian)
         assert self.heavy is not None and self.slopes is not None
         reached = jnp.minimum(t, chart.cut(side))
         x = chart.point(side, reached)
         lag = jnp.where(t > 2, chart.lag(side, reached, x), 0) + t - reached
         slope = jnp.where(side > 0, self.slopes[1], self.slopes[0])
         continued = jnp.where(side > 0, self.heavy[1], self.heavy[0]) | (t == reached)
-        terms = jax.vmap(self.terms)(x) + lag[:, None] * slope
+        terms = self.tabulate(x) + lag * slope[:, None]
         return Values(x, terms, jnp.where(continued, log_jacobian, -jnp.inf))
 
     def log_density(self, values: Values) -> Array:
@@ -93,8 +99,8 @@ class Integrand:
             t = chart.cut(side) + _PROBES[1:3].astype(side.dtype)
             x = chart.point(side, t)
             t = t - chart.lag(side, t, x)
-            terms = jax.vmap(self.terms)(x if inside is None else jnp.where(is_heavy, x, inside))
-            slope = (terms[1] - terms[0]) / (t[1] - t[0])
+            terms = self.tabulate(x if inside is None else jnp.where(is_heavy, x, inside))
+            slope = (terms[:, 1] - terms[:, 0]) / (t[1] - t[0])
             return jnp.where(is_heavy & jnp.isfinite(slope), slope, 0)
 
         slopes = jax.vmap(slope)(self.sides(), heavy)
@@ -122,7 +128,7 @@ class Integrand:
             x = chart.point(side, t)
             t = t - chart.lag(side, t, x)
             log_jacobian = chart.log_jacobian(side, t)
-        heights = self.exponent(jax.vmap(self.terms)(x)) + log_jacobian
+        heights = self.exponent(self.tabulate(x)) + log_jacobian
         known = jnp.isfinite(heights) & jnp.isfinite(x) & (x != 0)
         drops, steps = heights[:-1] - heights[1:], t[1:] - t[:-1]
         rounding = 8 * eps * jnp.abs(heights[1:])

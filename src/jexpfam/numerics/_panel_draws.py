@@ -8,7 +8,7 @@ from jax import Array
 
 from jexpfam.numerics._charts import IntegerChart
 from jexpfam.numerics._panels import Panel, nodes
-from jexpfam.numerics._quadrature import Rule
+from jexpfam.numerics._quadrature import Block, Rule
 
 # Between two nodes of a resolved panel, the density stays under this multiple of the higher one.
 _HEADROOM = 1.25
@@ -73,13 +73,17 @@ def _point_in_panel(key: Array, rule: Rule, panel: Panel) -> Array:
 
 def _drift(rule: Rule, panel: Panel, t: Array) -> Array:
     """Zero, with the derivative that keeps the probability beyond `t` constant."""
-    records, integrand = rule.records, rule.integrand
-    masses = rule.sums(lambda block: jnp.sum(block.mass))
-    farther = (records.side == panel.side) & (records.left > panel.left)
+    integrand = rule.integrand
+
+    def masses(block: Block) -> Array:
+        farther = (block.panel.side == panel.side) & (block.panel.left > panel.left)
+        return jnp.sum(block.mass) * jnp.stack([farther, True])
+
+    farther, total = rule.total(masses)
     rest = rule.block(Panel(panel.side, t, panel.left + panel.width - t))
-    beyond = (jnp.sum(jnp.where(farther, masses, 0)) + jnp.sum(rest.mass)) / jnp.sum(masses)
+    beyond = (farther + jnp.sum(rest.mass)) / total
     log_density = integrand.log_density(integrand.at(panel.side, t[None]))[0] - rule.log_scale
-    return _tangent_only(beyond * jax.lax.stop_gradient(jnp.exp(-log_density)))
+    return _tangent_only(beyond * jax.lax.stop_gradient(total * jnp.exp(-log_density)))
 
 
 @jax.custom_jvp

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-# A run of this many integers is summed exactly.
-NUM_NODES = 32
+# A run of this many integers is summed exactly. With two lookouts that makes 32 values, the most
+# that XLA reduces in one kernel.
+NUM_NODES = 30
 _NUM_LEVELS = 46
 _FIRST_WIDTH = 4.0
 

@@ -13,18 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_batching import custom_vmap
-from jax.scipy.special import logsumexp
 
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._charts import IntegerChart
 from jexpfam.numerics._integrand import Integrand, Values
-from jexpfam.numerics._linalg import inner
+from jexpfam.numerics._lane_sums import largest_in_any_lane, sum_terms
 from jexpfam.numerics._panels import NUM_NODES, Panel, nodes, split
 
 _MAX_PANELS = {True: 64, False: 128}
 # Rounding excuses at most this relative error; a rougher integrand is not resolved.
 _MAX_NOISE = 0.05
+_MIN_FLOATS = 1024
 # A local maximum that stands this far above a neighbour may be the foot of a higher peak.
 _STEEP_DROP = 2.0
 
@@ -37,7 +36,7 @@ class Record(NamedTuple):
     width: Array
     log_mass: Array
     log_error: Array
-    peak: Array  # the node with the highest density
+    peak: Array  # the `x` with the highest density
 
     @property
     def panel(self) -> Panel:
@@ -45,9 +44,11 @@ class Record(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Weighted points: `exp(log_density + log_weight)` sums to about 1 over all blocks."""
+    """Weighted points: `exp(log_density + log_weight)` sums to roughly 1 over all blocks."""
 
+    panel: Panel
     x: Array
+    terms: Array  # `y(x)` in columns, less the rule's `centre`
     log_density: Array  # `c·y(x)`, less the rule's `log_scale`
     log_weight: Array
 
@@ -61,68 +62,53 @@ class Rule:
     """Panels fitted to one integrand."""
 
     integrand: Integrand
-    records: Record
+    table: Array  # the fields of a `Record` for each panel, in rows
+    count: Array  # how many rows are in use
+    heaviest: Array  # the row with the most mass
+    decays: Array  # false if the integral was seen to diverge
     resolved: Array  # false if the integral diverges or its error is not known to be small
-    mode: Array  # a point of high density
-    centre: Array  # its terms; subtracting them keeps second derivatives from cancelling
+    centre: Array  # the terms at `mode`; subtracting them keeps second derivatives from cancelling
     offset: Array
+
+    @property
+    def records(self) -> Record:
+        return Record(*self.table.T)
+
+    @property
+    def mode(self) -> Array:
+        """A point of high density."""
+        return Record(*self.heaviest).peak
 
     @property
     def log_scale(self) -> Array:
         """The integral is `exp(log_scale)` times the total mass of the blocks."""
-        return inner(self.integrand.coefficients, self.centre) + self.offset
+        return jnp.sum(self.integrand.coefficients * self.centre) + self.offset
 
     def block(self, panel: Panel) -> Block:
         """The weighted nodes of a finite panel."""
         t, weights, _ = nodes(panel, self.integrand.discrete)
         t, weights, chart = t[1:-1], weights[1:-1], self.integrand.chart
         x, terms, log_jacobian = self.integrand.at(panel.side, t)
-        terms = terms - self.centre
+        terms = terms - self.centre[:, None]
         usable = jnp.isfinite(self.integrand.exponent(terms))
         if isinstance(chart, IntegerChart) and chart.is_bounded:
             usable &= t <= chart.high - chart.low
-        log_density = self.integrand.exponent(jnp.where(usable[:, None], terms, 0)) - self.offset
+        terms = jnp.where(usable, terms, 0)
+        log_density = self.integrand.exponent(terms) - self.offset
         log_weight = jnp.log(weights * panel.width) + log_jacobian
-        return Block(x, log_density, jnp.where(usable, log_weight, -jnp.inf))
+        return Block(panel, x, terms, log_density, jnp.where(usable, log_weight, -jnp.inf))
 
-    def sums(self, function: Callable[[Block], Any]) -> Any:
-        """`function` of each panel's block, stacked. It must be zero for a block with no mass."""
-        records = self.records
-        negligible = jnp.max(records.log_mass) + 1.25 * math.log(epsilon(self.offset))
-        live = (records.log_mass > negligible) & self.resolved
-        heaviest = jnp.argmax(records.log_mass)
-        panels = Panel(*(jnp.where(live, field, field[heaviest]) for field in records.panel))
+    def total(self, function: Callable[[Block], Array]) -> Array:
+        """The sum of `function` over the blocks. It must be zero for a block with no mass."""
+        negligible = Record(*self.heaviest).log_mass + 1.25 * math.log(epsilon(self.offset))
 
-        def evaluate(panel: Panel, is_live: Array) -> Any:
-            block = self.block(panel)
-            return function(
-                block._replace(log_weight=jnp.where(is_live, block.log_weight, -np.inf))
-            )
+        def term(index: Array) -> Array:
+            row = jax.lax.dynamic_index_in_dim(self.table, index, keepdims=False)
+            live = Record(*row).log_mass > negligible
+            block = self.block(Record(*jnp.where(live, row, self.heaviest)).panel)
+            return function(block._replace(log_weight=jnp.where(live, block.log_weight, -jnp.inf)))
 
-        shapes = jax.eval_shape(evaluate, Panel(*(field[0] for field in panels)), live[0])
-        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-
-        # Recomputing a panel in the backward pass keeps only one panel's nodes in memory.
-        @jax.checkpoint
-        def evaluate_if_needed(slot: tuple[Array, Panel, Array]) -> Any:
-            return jax.lax.cond(slot[0], evaluate, lambda *_: zeros, *slot[1:])
-
-        return jax.lax.map(evaluate_if_needed, (in_any_lane(live), panels, live))
-
-    def total(self, function: Callable[[Block], Any]) -> Any:
-        """The sum of `function` over the blocks."""
-        return jax.tree.map(lambda sums: jnp.sum(sums, axis=0), self.sums(function))
-
-
-@custom_vmap
-def in_any_lane(flags: Array) -> Array:
-    """The flags, or under `vmap` their union over lanes, on which `cond` really branches."""
-    return flags
-
-
-@in_any_lane.def_vmap
-def _union(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return in_any_lane(jnp.any(flags, axis=0)), False
+        return sum_terms(term, self.count)
 
 
 def fit_rule(integrand: Integrand) -> Rule:
@@ -134,28 +120,35 @@ def fit_rule(integrand: Integrand) -> Rule:
     )
     ends = frozen.ends()
     frozen = frozen.continued(ends.heavy)
-    records = _search(frozen, ends.decays)
-    log_total, eps = logsumexp(records.log_mass), epsilon(records.log_mass)
+    table, count = _search(frozen, ends.decays)
+    records = Record(*table.T)
+    row = table[jnp.argmax(records.log_mass)]
+    heaviest = Record(*row)
     log_error = jnp.maximum(jnp.max(records.log_error), jnp.max(ends.log_error))
-    accurate = log_error <= log_total + math.log(eps**0.5 / 4)
-    resolved = ends.decays & jnp.isfinite(log_total) & accurate
+    accurate = log_error <= heaviest.log_mass + math.log(_tolerances(table)[1])
+    resolved = ends.decays & jnp.isfinite(heaviest.log_mass) & accurate
 
-    heaviest = jnp.argmax(records.log_mass)
-    x, terms, _ = frozen.at(records.side[heaviest], records.peak[heaviest][None])
-    centre = jnp.where(jnp.isfinite(terms[0]), terms[0], 0)
-    offset = log_total - inner(frozen.coefficients, centre)
-    return Rule(integrand.continued(ends.heavy, x[0]), records, resolved, x[0], centre, offset)
+    terms = frozen.terms(heaviest.peak)
+    centre = jnp.where(jnp.isfinite(terms), terms, 0)
+    offset = heaviest.log_mass - jnp.sum(frozen.coefficients * centre)
+    integrand = integrand.continued(ends.heavy, heaviest.peak)
+    return Rule(integrand, table, count, row, ends.decays, resolved, centre, offset)
+
+
+def _tolerances(like: Array) -> tuple[float, float]:
+    """The estimated relative error of a panel to aim for, and the largest to accept."""
+    return (5e-11, 8e-9) if epsilon(like) < 1e-10 else (2e-6, 1e-3)
 
 
 def _freeze_bound(bound: Any) -> Any:
     return jax.lax.stop_gradient(bound) if isinstance(bound, jax.core.Tracer) else bound
 
 
-def _search(integrand: Integrand, wanted: Array) -> Record:
+def _search(integrand: Integrand, wanted: Array) -> tuple[Array, Array]:
     """Split the panel with the largest error, again and again. Lanes share the loop's counter."""
     sides, size = integrand.chart.sides, _MAX_PANELS[integrand.discrete]
     dtype = integrand.coefficients.dtype
-    log_tolerance = math.log(max(5e-11, 16 * float(jnp.finfo(dtype).eps)))
+    log_tolerance = math.log(_tolerances(integrand.coefficients)[0])
     start = np.tile(np.array(Record(1, 0, NUM_NODES, -np.inf, -np.inf, 0), dtype), (size, 1))  # type: ignore[arg-type]
     start[: len(sides)] = [[side, 0, np.inf, -np.inf, np.inf, 0] for side in sides]
 
@@ -165,15 +158,17 @@ def _search(integrand: Integrand, wanted: Array) -> Record:
         rows = jnp.stack(jax.vmap(lambda half: _assess(integrand, half))(halves), axis=1)
         table = table.at[jnp.where(running, jnp.stack([worst, count]), size)].set(rows, mode="drop")
         records = Record(*table.T)
-        worst = jnp.argmax(records.log_error).astype(jnp.int32)
-        running &= records.log_error[worst] > jnp.max(records.log_mass) + log_tolerance
-        if integrand.discrete:
-            running &= records.width[worst] > NUM_NODES
+        worst = jax.lax.argmax(records.log_error, 0, jnp.int32)
+        record = Record(*table[worst])
+        running &= record.log_error > jnp.max(records.log_mass) + log_tolerance
+        # Splitting any further would merge nodes, and make the error look like zero.
+        finest = NUM_NODES if integrand.discrete else _MIN_FLOATS * epsilon(table) * record.left
+        running &= record.width > finest
         return table, count + 1, worst, running
 
     state = jnp.asarray(start), jnp.int32(len(sides)), jnp.int32(0), wanted
-    table = jax.lax.while_loop(lambda s: in_any_lane(s[3]) & (s[1] < size), refine, state)[0]
-    return Record(*jax.lax.stop_gradient(table).T)
+    state = jax.lax.while_loop(lambda s: largest_in_any_lane(s[3]) & (s[1] < size), refine, state)
+    return jax.lax.stop_gradient(state[0]), state[1]
 
 
 def _assess(integrand: Integrand, panel: Panel) -> Record:
@@ -182,41 +177,41 @@ def _assess(integrand: Integrand, panel: Panel) -> Record:
     t, weights, null_rules = nodes(panel, integrand.discrete)
     values = integrand.at(panel.side, t)
     heights = integrand.log_density(values)
-    peak = jnp.argmax(heights[1:-1]) + 1
-    top = jnp.where(heights[peak] > -jnp.inf, heights[peak], 0)
-    density = jnp.exp(jnp.minimum(heights - top, 0))
+    inner_heights = jnp.where(weights > 0, heights, -jnp.inf)
+    top = jnp.max(inner_heights, initial=jnp.finfo(t.dtype).min)
+    density = jnp.exp(inner_heights - top)
+    peak = jnp.max(jnp.where(density == 1, values.x, -jnp.inf))
     log_unit = top + jnp.log(panel.width)
 
-    # Each term enters too, so that its moments are right even where its coefficient is zero.
-    terms = jnp.where(jnp.isfinite(values.terms) & (density > 0)[:, None], values.terms, 0)
-    factors = jnp.where(np.arange(terms.shape[1]) == terms.shape[1] - 1, 1, terms)
-    factors = factors / jnp.maximum(jnp.max(jnp.abs(factors), axis=0), 1)
-    roughness = jnp.max(jnp.abs(jnp.sum((null_rules * density)[:, :, None] * factors, axis=1)))
-    magnitude = jax.vmap(inner, (None, 0))(jnp.abs(integrand.coefficients), jnp.abs(terms))
-    noise = 4 * eps * jnp.sum(weights * density * (1 + magnitude))
-
-    incomplete, exact = jnp.isinf(panel.width), jnp.asarray(False)
+    incomplete, exact, inside = jnp.isinf(panel.width), False, np.ones(len(t), bool)
+    jitter: Any = 0
     if isinstance(chart, IntegerChart):
         exact = panel.width == NUM_NODES
         if chart.is_bounded:
             inside = t <= chart.high - chart.low
             density, incomplete = jnp.where(inside, density, 0), ~exact & ~inside[-2] | incomplete
     else:
-        resolution = jnp.min(chart.resolution(panel.side, t, values.x))
-        noise += jnp.sum(jnp.abs(jnp.diff(density))) * resolution / panel.width
-    mass = jnp.sum(weights * density)
-    roughness = jnp.where(roughness > jnp.minimum(noise, _MAX_NOISE * mass), roughness, 0)
+        # Rounding a node moves the density by its slope, and a resolved panel's slope is bounded.
+        jitter = NUM_NODES * chart.resolution(panel.side, panel.left, values.x[1]) / panel.width
 
-    log_spans = jnp.log(jnp.where(jnp.isinf(panel.width), t, panel.width))
-    log_error = jnp.maximum(
-        jnp.where(incomplete, jnp.max((heights + log_spans)[1:]), log_unit + jnp.log(roughness)),
-        jnp.max(_hidden_peaks(heights) + log_spans[1:-1]),
-    )
-    log_error = jnp.maximum(jnp.where(exact, -jnp.inf, log_error), _gap(integrand, values, heights))
-    if isinstance(chart, IntegerChart) and chart.is_bounded:
-        log_error = jnp.where(inside[1], log_error, -jnp.inf)
+    # Each term but the last enters too, so that its moments are right where its coefficient is 0.
+    terms = jnp.where(jnp.isfinite(values.terms) & (density > 0), values.terms, 0)
+    sizes = jnp.max(jnp.abs(terms), axis=1)
+    is_last = np.arange(len(terms))[:, None] == len(terms) - 1
+    factors = jnp.where(is_last, 1, terms / jnp.maximum(sizes, 1)[:, None])
+    roughness = jnp.max(jnp.abs(jnp.sum((null_rules * density)[:, None] * factors, axis=2)))
+    noise = 4 * eps * jnp.sum(jnp.abs(integrand.coefficients) * sizes) + jitter
+    mass = jnp.sum(weights * density)
+    roughness = jnp.where(roughness > mass * jnp.minimum(noise, _MAX_NOISE), roughness, 0)
+
+    # A bound stands in for the error of a panel that has no rule, or may hide a peak.
+    bounds = jnp.maximum(_hidden_peaks(heights), jnp.where(incomplete, heights[1:-1], -jnp.inf))
+    bounds += jnp.log(jnp.where(jnp.isinf(panel.width), t[2:], panel.width))
+    bounds = jnp.maximum(jnp.where(exact, -jnp.inf, bounds), _gaps(integrand, values, heights))
+    log_error = jnp.where(incomplete | exact, -jnp.inf, log_unit + jnp.log(roughness))
+    log_error = jnp.where(inside[1], jnp.maximum(log_error, jnp.max(bounds)), -jnp.inf)
     log_mass = jnp.where(incomplete, -jnp.inf, log_unit + jnp.log(mass))
-    return Record(*panel, log_mass, log_error, t[peak])
+    return Record(*panel, log_mass, log_error, peak)
 
 
 def _hidden_peaks(heights: Array) -> Array:
@@ -227,16 +222,16 @@ def _hidden_peaks(heights: Array) -> Array:
     return jnp.where(is_peak, middle + drop, -jnp.inf)
 
 
-def _gap(integrand: Integrand, values: Values, heights: Array) -> Array:
+def _gaps(integrand: Integrand, values: Values, heights: Array) -> Array:
     """The log integrand beside points at which it could not be computed, which may hide mass.
 
     Overflow must not pass for the end of the support, or a divergent integral would be finite.
     """
     exponent, chart = integrand.exponent(values.terms), integrand.chart
     undefined = ~(exponent < jnp.inf)
-    broken = undefined | ~jnp.all(jnp.isfinite(values.terms), axis=1)
-    log_gap = jnp.max(jnp.where(broken[1:-1] & broken[2:], heights[:-2], -jnp.inf))
+    broken = undefined | ~jnp.all(jnp.isfinite(values.terms), axis=0)
+    log_gap = jnp.where(broken[1:-1] & broken[2:], heights[:-2], -jnp.inf)
     if not isinstance(chart, IntegerChart):
         return log_gap
     beside = jnp.where(undefined[1:-1], jnp.maximum(heights[:-2], heights[2:]), -jnp.inf)
-    return jnp.maximum(jnp.max(beside), -jnp.inf if chart.is_bounded else log_gap)
+    return beside if chart.is_bounded else jnp.maximum(beside, log_gap)
