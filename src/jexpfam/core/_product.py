@@ -22,7 +22,7 @@ from jexpfam.core._family import (
     with_args,
 )
 from jexpfam.core._moments import mean, variance
-from jexpfam.core._sampling import sample
+from jexpfam.core._sampling import draw
 from jexpfam.core._shaped_supports import Joint, join, split
 from jexpfam.core._supports import real
 from jexpfam.numerics._arrays import float_dtype, nan_unless
@@ -168,7 +168,7 @@ def _guarded_partition(family: Family, eta: Array) -> Array:
 
 
 def _draw(family: Family, key: Array, eta: Array) -> Array:
-    return sample(key, family, eta)
+    return draw(key, family, eta)
 
 
 def _invert_mean(family: Family, mu: Array) -> Array:

@@ -103,6 +103,10 @@ class Counts(Support):
     total: Any
     is_discrete: ClassVar[bool] = True
 
+    @property
+    def holds_integers(self) -> bool:
+        return True
+
     def contains(self, x: Array) -> Array:
         return Integers(0, self.total).contains(x) & (jnp.sum(x) == self.total)
 
@@ -125,6 +129,10 @@ class Joint(Support):
     @property
     def is_discrete(self) -> bool:  # type: ignore[override]
         return all(support.is_discrete for support, _ in self.parts)
+
+    @property
+    def holds_integers(self) -> bool:
+        return all(support.holds_integers for support, _ in self.parts)
 
     def _pieces(self, x: Array) -> list[tuple[Support, Array]]:
         pieces = split(x, [shape for _, shape in self.parts])

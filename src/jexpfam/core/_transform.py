@@ -1,5 +1,6 @@
 """The family of a one-to-one function of another family's observation."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -21,11 +22,13 @@ from jexpfam.core._family import (
     require_family,
     with_args,
 )
+from jexpfam.core._integration import Enumerated, Kernel, lay_out
 from jexpfam.core._product import blank_family
-from jexpfam.core._sampling import sample
+from jexpfam.core._sampling import draw
 from jexpfam.core._shaped_supports import Counts, Image, Joint
 from jexpfam.core._supports import Finite, Integers, Interval, Support
-from jexpfam.numerics._arrays import as_numbers, float_dtype
+from jexpfam.numerics._arrays import as_numbers, float_dtype, nan_unless
+from jexpfam.numerics._quadrature import Block
 from jexpfam.numerics._status import is_concrete
 
 
@@ -123,11 +126,19 @@ def _transform(
         return lambda *values, **params: function(*values[: leading + cut], **params)
 
     def sampler(key: Array, eta: Array, *args: Array) -> Array:
-        return forward(sample(key, base(args), eta).astype(eta.dtype), *args[cut:])
+        return forward(draw(key, base(args), eta), *args[cut:])
+
+    def moment(order: int) -> Function:
+        return lambda eta, *args: _count_moment(
+            base(args), eta, lambda x: forward(x, *args[cut:]), order
+        )
 
     has_support = given_support is not None or blank.support is not None
     is_static = isinstance(given_support, Support) or not has_support
     is_discrete = has_support and _single.is_discrete(blank)
+    is_count = (
+        isinstance(_single.support_of(blank), Integers) and not blank.event_shape + event_shape
+    )
     forms = blank.standard if isinstance(blank.standard, Sequence) else [blank.standard]
     return Family(
         sufficient_statistic=lambda y, *args: _single.statistic(base(args), source(y, args)),
@@ -151,6 +162,8 @@ def _transform(
             guess_from_mean=inherited(blank.closed_forms.guess_from_mean),
             log_prob=log_prob,
             entropy=(lambda eta, *args: entropy(base(args), eta)) if is_discrete else None,
+            mean=moment(1) if is_count else None,
+            variance=moment(2) if is_count else None,
         ),
         name=name or f"transform({blank.name})",
     )
@@ -166,6 +179,34 @@ def _output_shape(forward: Function, inverse: Function, shape: Shape, num_args: 
             f"and then to {back.shape}."
         )
     return y.shape
+
+
+def _count_moment(base: Family, eta: Array, forward: Function, order: int) -> Array:
+    """The mean or the variance of a function of a count, whose image may have no chart."""
+    kernel = Kernel(base.sufficient_statistic, base.log_base_measure, base.support, ())
+    density = kernel.density(_single.saturate(base, eta), base.args)
+    if isinstance(density, Enumerated):
+        images = Enumerated(jax.vmap(forward)(density.points), density.logits)
+        return images.moments(order)[order - 1]
+    centre = forward(jnp.round(density.rule.mode))
+
+    def radius(x: Array) -> Array:
+        return jnp.hypot(1, forward(x) - centre)
+
+    def sums(block: Block) -> Array:
+        gaps, radii = jax.vmap(forward)(block.x) - centre, jax.vmap(radius)(block.x)
+        powers = jnp.stack([(gaps / radii) ** k * radii ** (k - order) for k in range(order + 1)])
+        return jnp.sum(jnp.where(block.mass > 0, block.mass * powers, 0), axis=1)
+
+    def tilted(x: Array, *args: Array) -> Array:
+        return base.log_base_measure(x, *args) + order * jnp.log(radius(x))
+
+    # The terms of the moment reach farther than the density, so the rule is fitted to them.
+    rule = dataclasses.replace(kernel, base_measure=tilted).density(eta, base.args).rule  # type: ignore[union-attr]
+    totals = rule.total(sums)
+    shift = totals[1] / totals[0]
+    value = centre + shift if order == 1 else totals[2] / totals[0] - shift**2
+    return nan_unless(rule.resolved, value)
 
 
 def _snap(support: Support | None, x: Array) -> Array:
@@ -199,8 +240,8 @@ def _is_box(support: Support) -> bool:
 def _image(base: Any, shape: Shape, forward: Function, inverse: Function) -> Support:
     """The image of a support; an interval or a finite set, where that can be told now."""
     with jax.ensure_compile_time_eval():
-        if isinstance(base, Finite):
-            return Finite(jax.vmap(forward)(jnp.asarray(base.points, float)))
+        if base.is_discrete and np.ndim(points := lay_out(base, shape)):
+            return Finite(jax.vmap(forward)(jnp.asarray(points, float)))
         if type(base) is Interval and not shape:
             ends = [forward(jnp.asarray(end, float)) for end in (base.low, base.high)]
             if is_concrete(ends) and np.ndim(ends[0]) == 0 and np.isrealobj(ends[0]):

@@ -3,11 +3,17 @@
 from jexpfam.families._boltzmann import boltzmann
 from jexpfam.families._bounded import beta, continuous_bernoulli, dirichlet, generalized_dirichlet
 from jexpfam.families._conjugate import normal_gamma, normal_wishart
-from jexpfam.families._counts import geometric, logarithmic, negative_binomial, poisson
+from jexpfam.families._counts import (
+    conway_maxwell_poisson,
+    geometric,
+    logarithmic,
+    negative_binomial,
+    poisson,
+)
 from jexpfam.families._directional import von_mises, von_mises_fisher
 from jexpfam.families._finite import bernoulli, binomial, categorical, multinomial
 from jexpfam.families._gamma import chi, chi_squared, gamma, gamma_known_shape, inverse_gamma
-from jexpfam.families._inverse_gaussian import inverse_gaussian
+from jexpfam.families._inverse_gaussian import generalized_inverse_gaussian, inverse_gaussian
 from jexpfam.families._matrix import inverse_wishart, wishart
 from jexpfam.families._multivariate import (
     complex_normal,
@@ -30,12 +36,14 @@ __all__ = [
     "chi_squared",
     "complex_normal",
     "continuous_bernoulli",
+    "conway_maxwell_poisson",
     "diagonal_normal",
     "dirichlet",
     "exponential",
     "gamma",
     "gamma_known_shape",
     "generalized_dirichlet",
+    "generalized_inverse_gaussian",
     "geometric",
     "half_normal",
     "inverse_gamma",

@@ -26,26 +26,34 @@ from jexpfam.numerics._special_gamma import (
     log_beta,
     log_shares,
     sum_of_others,
+    sum_over_shares,
+    whole,
 )
 
 
-def _log_prob(eta: Array, x: Array, log_x: Array) -> Array:
+def _log_prob(eta: Array, x: Array, log_x: Array | None = None) -> Array:
     """The saddle-point form, which holds for large concentrations. `log 0` is passed as 0."""
-    deviances = half_deviance(eta, total(eta) * x - eta, log_shares(eta) - log_x)
-    terms = pole_at_zero(x, eta - 1) - gamma_excess(eta) - deviances - log_x
-    return gamma_excess(total(eta)) + total(terms)
+
+    def term(a: Array, log_share: Array, x: Array, *given: Array) -> Array:
+        log_x = given[0] if given else log_or_zero(x)
+        deviance = half_deviance(a, size * x - a, log_share - log_x)
+        return pole_at_zero(x, a - 1) - gamma_excess(a) - deviance - log_x
+
+    size, logs = whole(eta), () if log_x is None else (log_x,)
+    return gamma_excess(size) + sum_over_shares(term, eta, x, *logs)
 
 
 def _entropy(eta: Array) -> Array:
-    slopes = gamma_excess(eta, 1) - gamma_excess(total(eta), 1)
-    return total(gamma_excess(eta) + log_shares(eta) - (eta - 1) * slopes) - gamma_excess(
-        total(eta)
-    )
+    def term(a: Array, log_share: Array) -> Array:
+        return gamma_excess(a) + log_share - (a - 1) * (gamma_excess(a, 1) - common)
+
+    common = gamma_excess(whole(eta), 1)
+    return sum_over_shares(term, eta) - gamma_excess(whole(eta))
 
 
 def _variance(eta: Array) -> Array:
-    whole = total(eta)
-    return eta / whole * (sum_of_others(eta) / whole) / (whole + 1)
+    size = total(eta)
+    return eta / size * (sum_of_others(eta) / size) / (size + 1)
 
 
 def _guess(mu: Array) -> Array:
@@ -127,7 +135,7 @@ def _dirichlet(dim: int) -> Family:
         ),
         closed_forms=ClosedForms(
             guess_from_mean=_guess,
-            log_prob=lambda eta, x: _log_prob(eta, x, log_or_zero(x)),
+            log_prob=_log_prob,
             entropy=_entropy,
             mean=lambda eta: eta / total(eta),
             variance=_variance,
@@ -167,13 +175,13 @@ def _stick_log_prob(eta: Array, x: Array) -> Array:
     lengths = _stick_lengths(x)
     rest = jnp.append(lengths[1:], x[-1])
     shares = jnp.stack([x[:-1], rest], axis=1) / lengths[:, None]
-    terms = jax.vmap(_log_prob)(eta.reshape(-1, 2), shares, log_or_zero(shares))
+    terms = jax.vmap(_log_prob)(eta.reshape(-1, 2), shares)
     return jnp.sum(terms - jnp.log(lengths))
 
 
 def _stick_mean(eta: Array) -> Array:
-    whole = eta[::2] + eta[1::2]
-    return _break_stick(eta[::2] / whole, eta[1::2] / whole)
+    sizes = eta[::2] + eta[1::2]
+    return _break_stick(eta[::2] / sizes, eta[1::2] / sizes)
 
 
 def _stick_variance(eta: Array) -> Array:

@@ -21,7 +21,7 @@ def anywhere(*_: Any) -> bool:
 
 
 def revised(family: Family, **changes: Any) -> Family:
-    """A product or transform with some of its fields, or of its closed forms, replaced."""
+    """A derived family with some of its fields, or of its closed forms, replaced."""
     names = {field.name for field in dataclasses.fields(ClosedForms)}
     forms = {name: changes.pop(name) for name in names & changes.keys()}
     closed_forms = dataclasses.replace(family.closed_forms, **forms)

@@ -124,7 +124,7 @@ def _negative_binomial_log_prob(eta: Array, x: Array, r: Array) -> Array:
 
 def _negative_binomial_entropy(eta: Array, r: Array) -> Array:
     mean = r * _odds(eta)
-    gap = log_gamma_gap(mean, -r, 1.0) - log_gamma_gap(mean, -r, r)
+    gap = log_gamma_gap(mean, -r, 1.0, less=r)
     as_coin = -inner(mean, eta + jnp.log(r)) - r * log1m_exp(eta)
     rare = is_rare(mean)
     as_constant = -_negative_binomial_log_prob(
@@ -224,3 +224,38 @@ def logarithmic() -> Family:
         ),
         name="logarithmic",
     )
+
+
+@functools.cache
+def conway_maxwell_poisson() -> Family:
+    """Counts more (`ν < 1`) or less (`ν > 1`) dispersed than the Poisson's, which has `ν = 1`.
+
+    `A` has no closed form, so it is summed, as are the moments and the entropy.
+
+    - Observation: 0, 1, 2, ...
+    - s: `(x, −log x!)`
+    - M: `0`
+    - A: `log Σ λˣ / x!^ν`, where `η = (log λ, ν)`
+    - Domain: `ν > 0`, or `ν = 0` with `λ < 1`
+    - Standard: `rate = λ`, `decay = ν`
+    """
+    return Family.from_support(
+        sufficient_statistic=lambda x: jnp.stack([x, -log_gamma(x + 1)]),
+        log_base_measure=lambda x: 0.0,
+        support=supports.integers(),
+        domain=lambda eta: eta[1] >= 0,
+        interior_point=(0.0, 1.0),
+        standard=Parameterization(
+            lambda eta: {"rate": jnp.exp(eta[0]), "decay": eta[1]},
+            lambda rate, decay: jnp.stack([jnp.log(rate), decay]),
+            {"rate": ranges.NON_NEGATIVE, "decay": ranges.NON_NEGATIVE},
+        ),
+        closed_forms=ClosedForms(guess_from_mean=_guess_conway_maxwell_poisson),
+        name="conway_maxwell_poisson",
+    )
+
+
+def _guess_conway_maxwell_poisson(mu: Array) -> Array:
+    # E log x! exceeds log μ! by about half the variance over μ, and the variance is about μ/ν.
+    decay = jnp.where(mu[0] > 2, 0.5 / (-mu[1] - log_gamma(mu[0] + 1)), 1)
+    return jnp.stack([decay * jnp.log(mu[0]), decay])

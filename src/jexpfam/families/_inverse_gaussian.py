@@ -8,7 +8,7 @@ from jax import Array
 from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization
-from jexpfam.families._common import STANDARD_NORMAL_ENTROPY, resolvable
+from jexpfam.families._common import STANDARD_NORMAL_ENTROPY, resolvable, revised
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import nan_unless
 from jexpfam.numerics._special import LOG_ROOT_TWO_PI
@@ -26,6 +26,10 @@ def _shape(eta: Array) -> Array:
 
 def _natural(loc: Array, concentration: Array) -> Array:
     return jnp.stack([concentration / loc**2, concentration]) / -2
+
+
+def _from_mean(mu: Array) -> Array:
+    return nan_unless(mu[0] > 0, _natural(mu[0], 1 / resolvable(mu[1] - 1 / mu[0], mu[1])))
 
 
 def _log_prob(eta: Array, x: Array) -> Array:
@@ -66,13 +70,54 @@ def inverse_gaussian() -> Family:
             {"loc": ranges.POSITIVE, "concentration": ranges.POSITIVE},
         ),
         closed_forms=ClosedForms(
-            from_mean=lambda mu: nan_unless(
-                mu[0] > 0, _natural(mu[0], 1 / resolvable(mu[1] - 1 / mu[0], mu[1]))
-            ),
+            from_mean=_from_mean,
             log_prob=_log_prob,
             entropy=_entropy,
             mean=_loc,
             variance=lambda eta: _loc(eta) ** 2 / _shape(eta),
         ),
         name="inverse_gaussian",
+    )
+
+
+@functools.cache
+def generalized_inverse_gaussian() -> Family:
+    """A density proportional to `x^(p − 1) exp(−(a x + b/x)/2)`.
+
+    It is the inverse Gaussian at `p = −½`, and tends to the gamma as `b` tends to 0 and to the
+    inverse gamma as `a` does. `A`, the moments and the entropy are found by quadrature.
+
+    - Observation: `x > 0`
+    - s: `(log x, x, 1/x)`
+    - M: `−log x`
+    - A: `log(2 K_p(√(a b))) + ½ p log(b/a)`, where `η = (p, −a/2, −b/2)`
+    - Domain: `η₂ < 0`, `η₃ < 0`
+    - Standard: `p`, `a`, `b`
+    """
+    family = Family.from_support(
+        sufficient_statistic=lambda x: jnp.stack([jnp.log(x), x, 1 / x]),
+        log_base_measure=lambda x: -jnp.log(x),
+        support=supports.positive(),
+        domain=lambda eta: (eta[1] < 0) & (eta[2] < 0),
+        interior_point=(0.0, -0.5, -0.5),
+        standard=Parameterization(
+            lambda eta: {"p": eta[0], "a": -2 * eta[1], "b": -2 * eta[2]},
+            lambda p, a, b: jnp.stack([p, -a / 2, -b / 2]),
+            {"p": ranges.FINITE, "a": ranges.POSITIVE, "b": ranges.POSITIVE},
+        ),
+        name="generalized_inverse_gaussian",
+    )
+
+    def log_prob(eta: Array, x: Array) -> Array:
+        # At 0 the terms of η·s + M are infinite, with both signs.
+        safe = jnp.where(x == 0, 1, x)
+        kernel = (eta[0] - 1) * jnp.log(safe) + eta[1] * safe + eta[2] / safe
+        return jnp.where(x == 0, -jnp.inf, kernel - family.log_partition(eta))
+
+    return revised(
+        family,
+        guess_from_mean=lambda mu: jnp.concatenate(
+            [jnp.full(1, -0.5, mu.dtype), _from_mean(mu[1:])]
+        ),
+        log_prob=log_prob,
     )

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Where |(m − a)/(m + a)| is below this, `a log(a/m) + m − a` cancels and a series takes over.
 _SERIES_RADIUS = 0.25
+# Up to this length the value is written out entry by entry, which fuses and is several times as
+# fast in a batch. Derivatives are faster by reductions.
+_MAX_UNROLLED_LOGITS = 32
 
 
 def is_double(x: Array) -> bool:
@@ -55,11 +59,26 @@ def log_sum_exp(x: Array) -> Array:
     return largest + excess
 
 
+@jax.custom_jvp
 def split_log_sum_exp(x: Array) -> tuple[Array, Array]:
     """The largest entry, and `log Σ eˣ` less that entry."""
+    if not 1 < len(x) <= _MAX_UNROLLED_LOGITS:
+        return _split_by_reductions(x)
+    (largest, *entries), others = x, []
+    for entry in entries:
+        overtakes = entry > largest
+        others.append(jnp.where(overtakes, largest, entry))
+        largest = jnp.where(overtakes, entry, largest)
+    return largest, jnp.log1p(sum(jnp.exp(other - largest) for other in others))
+
+
+def _split_by_reductions(x: Array) -> tuple[Array, Array]:
     is_largest = jnp.arange(len(x)) == jnp.argmax(x)
     largest = jnp.sum(jnp.where(is_largest, x, 0))
     return largest, jnp.log1p(jnp.sum(jnp.exp(jnp.where(is_largest, -jnp.inf, x - largest))))
+
+
+split_log_sum_exp.defjvp(lambda primals, tangents: jax.jvp(_split_by_reductions, primals, tangents))
 
 
 def log_softmax(x: Array) -> Array:
@@ -80,6 +99,7 @@ def log1p_minus_x(x: Array) -> Array:
     return -half_deviance(jnp.ones_like(x), x, -jnp.log1p(x))
 
 
+@jax.jit(inline=True)
 def half_deviance(count: Array, gap: Array, log_ratio: Array) -> Array:
     """`a log(a/m) + m − a` for a count `a ≥ 0` and a mean `m`, with no cancellation when close.
 

@@ -8,6 +8,7 @@ derivative is a series of its own, so it is as cheap and as accurate as the valu
 import functools
 import math
 import operator
+from collections.abc import Callable
 from fractions import Fraction
 
 import jax
@@ -16,6 +17,9 @@ from jax import Array
 
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics._special import LOG_ROOT_TWO_PI, is_double, log_or_zero, polynomial
+
+# Up to this length a sum is written out, which fuses and is several times as fast in a batch.
+_MAX_UNROLLED_SHARES = 12
 
 
 @functools.cache
@@ -49,6 +53,7 @@ def _rising(x: Array, shift: int) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+@jax.jit(static_argnums=1, inline=True)
 def _excess(x: Array, order: int) -> Array:
     small, shift, y = _shifted(x, order)
     value = _stirling_series(y, order)
@@ -115,9 +120,8 @@ def sum_of_others(x: Array) -> Array:
     """`Σx − x` for a non-negative vector, exact to rounding even where one entry dominates."""
     if len(x) == 2:
         return x[::-1]
-    whole = total(x)
-    dominant = x > whole / 2
-    return jnp.where(dominant, total(jnp.where(dominant, 0, x)), whole - x)
+    dominant = x > total(x) / 2
+    return jnp.where(dominant, total(jnp.where(dominant, 0, x)), total(x) - x)
 
 
 def log_shares(x: Array) -> Array:
@@ -125,14 +129,35 @@ def log_shares(x: Array) -> Array:
     return -jnp.log1p(sum_of_others(x) / x)
 
 
+def sum_over_shares(term: Callable[..., Array], x: Array, *others: Array) -> Array:
+    """`Σ term(x, log(x / Σx), *others)` over the entries of a positive vector."""
+    if len(x) > _MAX_UNROLLED_SHARES:
+        return jnp.sum(term(x, log_shares(x), *others))
+    entries = list(x)
+    rests = (sum(entries[:i] + entries[i + 1 :]) for i in range(len(x)))
+    rows = zip(entries, rests, *others, strict=True)
+    return functools.reduce(
+        operator.add, (term(entry, -jnp.log1p(rest / entry), *row) for entry, rest, *row in rows)
+    )
+
+
+def whole(x: Array) -> Array:
+    """`Σx`, in the form that fuses with `sum_over_shares`."""
+    return jnp.sum(x) if len(x) > _MAX_UNROLLED_SHARES else functools.reduce(operator.add, x)
+
+
 @jax.custom_jvp
 def log_beta(x: Array) -> Array:
     """`Σ log Γ(x) − log Γ(Σx)` for a positive vector, however unequal its entries."""
-    return total(gamma_excess(x) + x * log_shares(x)) - gamma_excess(total(x))
+    terms = sum_over_shares(lambda a, log_share: gamma_excess(a) + a * log_share, x)
+    return terms - gamma_excess(whole(x))
 
 
-log_beta.defjvps(
-    lambda tangent, _, x: total(
-        tangent * (gamma_excess(x, 1) - gamma_excess(total(x), 1) + log_shares(x))
+def _log_beta_jvp(tangent: Array, _: Array, x: Array) -> Array:
+    common = gamma_excess(whole(x), 1)
+    return sum_over_shares(
+        lambda a, log_share, change: change * (gamma_excess(a, 1) - common + log_share), x, tangent
     )
-)
+
+
+log_beta.defjvps(_log_beta_jvp)

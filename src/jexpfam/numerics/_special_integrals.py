@@ -42,15 +42,21 @@ def is_rare(mean: Array) -> Array:
     return mean < 0.5
 
 
-def log_gamma_gap(mean: Array, size: Array | None, shift: Array | float, sign: int = 1) -> Array:
+def log_gamma_gap(
+    mean: Array, size: Array | None, shift: Array | float, sign: int = 1, less: Array | None = None
+) -> Array:
     """`E log Γ(shift + sign·X) − E log Γ(shift + sign·Y)` for a count `X` of the given mean.
 
     `X` is binomial with `size` trials and a chance of at most one half, negative binomial with
     `−size` successes, or Poisson if `size` is None. `Y` has the same mean: it is constant, or 0
     or 1 if `is_rare(mean)`. Malmstén's integral turns the difference into one of two Laplace
-    transforms, so the cost does not depend on the mean and nothing large cancels.
+    transforms, so the cost does not depend on the mean and nothing large cancels. With `less`,
+    the gap at that second shift is subtracted, inside the integral.
     """
     rare = is_rare(mean)
+    other = shift if less is None else less
+    ordered = shift <= other
+    low, high = jnp.where(ordered, shift, other), jnp.where(ordered, other, shift)
 
     def integrand(t: Array) -> Array:
         e = jnp.expm1(-sign * t)
@@ -62,7 +68,10 @@ def log_gamma_gap(mean: Array, size: Array | None, shift: Array | float, sign: i
         above_constant = jnp.where(t < 1, centred, cumulant + sign * mean * t)
         above_coin = cumulant - jnp.log1p(jnp.where(rare, mean, 0) * e)
         excess = jnp.where(rare, above_coin, above_constant)
-        return jnp.exp(cumulant - shift * t) * (jnp.expm1(-excess) / jnp.expm1(-t))
+        value = jnp.exp(cumulant - low * t) * (jnp.expm1(-excess) / jnp.expm1(-t))
+        if less is None:
+            return value
+        return jnp.where(ordered, -value, value) * jnp.expm1((low - high) * t)
 
-    scale = 1 + mean + shift + (0 if size is None else jnp.abs(mean / size))
-    return _integrate_log(integrand, 1 / scale, jnp.minimum(shift, 1))
+    scale = 1 + mean + high + (0 if size is None else jnp.abs(mean / size))
+    return _integrate_log(integrand, 1 / scale, jnp.minimum(low, 1))
