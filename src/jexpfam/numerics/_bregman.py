@@ -141,6 +141,7 @@ class _Integral(NamedTuple):
     tolerance: Array
     peak: Array  # the largest curvature seen
     roughness: Array  # the relative error of the last panel, if it was rejected
+    setbacks: Array
     panels: Array
     running: Array
 
@@ -174,11 +175,9 @@ def _integrate(f: Convex, a: Array, b: Array, active: Array) -> _Integral:
         level = jnp.sum(fine * jnp.abs(curvatures))
         error = jnp.abs(jnp.sum((fine - coarse) * curvatures))
         roughness = error / level
-        # An error that a narrower panel does not cure is noise in the curvature itself.
-        is_noise = (roughness < 0.1) & (roughness > state.roughness / 2)
-        tolerance = jnp.where(
-            is_noise, jnp.maximum(state.tolerance, 4 * roughness), state.tolerance
-        )
+        # An error that narrower panels twice fail to cure is noise in the curvature itself.
+        setbacks = state.setbacks + ((roughness < 0.1) & (roughness > state.roughness / 2))
+        tolerance = jnp.fmax(state.tolerance, jnp.where(setbacks > 1, 4 * roughness, 0))
         allowed = tolerance * (level + state.divergence + 1e-8 * peak)
         accepted = error <= allowed
         growth = jnp.where(error == 0, 4, jnp.clip(0.8 * (allowed / error) ** (1 / 6), 0.25, 4))
@@ -191,21 +190,14 @@ def _integrate(f: Convex, a: Array, b: Array, active: Array) -> _Integral:
             tolerance,
             peak,
             jnp.where(accepted, jnp.inf, roughness),
+            jnp.where(accepted, 0, setbacks),
             state.panels + 1,
             ~finished & jnp.isfinite(error) & (width > eps) & (state.panels < _MAX_PANELS),
         )
 
     zero = jnp.zeros_like(active, b.dtype)
     # The fine rule's error is about the coarse rule's to the power 10/6.
-    state = _Integral(
-        zero,
-        jnp.zeros_like(gap),
-        zero,
-        zero + 1,
-        zero + eps**0.5,
-        zero,
-        zero + jnp.inf,
-        zero,
-        active,
-    )
+    tolerance, count = zero + min(eps**0.5, 1e-5), jnp.zeros_like(active, jnp.int32)
+    sums = zero, jnp.zeros_like(gap)
+    state = _Integral(*sums, zero, zero + 1, tolerance, zero, zero + jnp.inf, count, count, active)
     return jax.lax.while_loop(lambda state: state.running, add_panel, state)
