@@ -4,9 +4,12 @@ from jexpfam.glm._anova import Anova, anova
 from jexpfam.glm._design import design
 from jexpfam.glm._diagnostics import Diagnostics, diagnostics
 from jexpfam.glm._fit import fit
+from jexpfam.glm._formula import fit_formula
 from jexpfam.glm._layouts import Design
 from jexpfam.glm._links import Link
 from jexpfam.glm._loss import log_loss, log_loss_and_grad
+from jexpfam.glm._path import fit_path
+from jexpfam.glm._path_result import Path
 from jexpfam.glm._predict import predict
 from jexpfam.glm._response import Response
 from jexpfam.glm._responses import (
@@ -32,6 +35,7 @@ __all__ = [
     "Diagnostics",
     "Fit",
     "Link",
+    "Path",
     "Response",
     "anova",
     "beta",
@@ -40,6 +44,8 @@ __all__ = [
     "diagnostics",
     "dirichlet",
     "fit",
+    "fit_formula",
+    "fit_path",
     "gamma",
     "gaussian",
     "gaussian_location_scale",
