@@ -4,9 +4,11 @@ The prior is flat in `η` before its exponential tilt, so each row carries the J
 the textbook parameter `θ`. That is the source of the added constants, as in `n + 1`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -155,9 +157,14 @@ _PAIRS = {
 
 def find_pair(family: Family) -> tuple[Pair, Family] | None:
     """The family's pair and its conjugate family, if the catalogue has them."""
-    pair = _PAIRS.get(family.name)
     dim = (*family.event_shape, *family.param_shape, 1)[0]
     # Anyone may reuse a name. The log partition alone decides what the prior is.
-    if pair is None or pair.likelihood(dim).log_partition != family.log_partition:
+    if family.name not in _PAIRS or _log_partition(family.name, dim) != family.log_partition:
         return None
-    return pair, pair.conjugate(dim)
+    return _PAIRS[family.name], _PAIRS[family.name].conjugate(dim)
+
+
+@functools.cache
+def _log_partition(name: str, dim: int) -> Callable[..., Array]:
+    with jax.ensure_compile_time_eval():
+        return _PAIRS[name].likelihood(dim).log_partition

@@ -13,6 +13,7 @@ from jexpfam.core._integration import Kernel, require_layout
 from jexpfam.core._ranges import Range
 from jexpfam.core._supports import Finite, Support
 from jexpfam.numerics._arrays import as_numbers, float_dtype
+from jexpfam.numerics._static import bind
 
 Function = Callable[..., Any]
 Shape = tuple[int, ...]
@@ -179,11 +180,21 @@ class Family:
         measure = _flat_measure if log_base_measure is None else log_base_measure
         event_shape = _as_tuple(fields.get("event_shape", ()))
         partition = Kernel(sufficient_statistic, measure, support, event_shape)
-        if isinstance(support, Support) and np.ndim(require_layout(support, event_shape)):
+        is_listed = isinstance(support, Support) and np.ndim(require_layout(support, event_shape))
+        if is_listed:
             fields.setdefault("interior_point", 0.0)  # a finite sum converges everywhere
         # An integral has no poles for a solver to step over: it is finite on one convex set.
         fields["domain"] = fields.get("domain") or _wherever_finite
-        return cls(sufficient_statistic, measure, partition, support=support, **fields)
+        family = cls(sufficient_statistic, measure, partition, support=support, **fields)
+        forms = family.closed_forms
+        if is_listed or forms.from_mean or forms.guess_from_mean or family.param_shape <= (1,):
+            return family
+        # Imported late, since it works on families and so imports this module.
+        from jexpfam.core._barrier import follow_barrier
+
+        guess = bind(follow_barrier, structure=jax.tree.structure(family))
+        forms = dataclasses.replace(forms, guess_from_mean=guess)
+        return dataclasses.replace(family, closed_forms=forms)
 
     @property
     def param_shape(self) -> Shape:

@@ -38,6 +38,11 @@ class Kernel:
 
     def density(self, eta: Array, args: tuple[Array, ...]) -> "Enumerated | Integrated":
         """The member `eta`, in the form that suits the support."""
+        laid = self.lay_on_support(eta, args)
+        return Integrated(fit_rule(laid)) if isinstance(laid, Integrand) else laid
+
+    def lay_on_support(self, eta: Array, args: tuple[Array, ...]) -> "Enumerated | Integrand":
+        """`exp(η·s(x) + M(x))` at every point, or as a function to be integrated."""
         support = self.support(*args) if callable(self.support) else self.support
         layout = require_layout(support, self.event_shape)
 
@@ -50,7 +55,7 @@ class Kernel:
             # An infinite η then acts as its limit, with no product of zero and infinity.
             huge = float(jnp.finfo(eta.dtype).max) ** 0.5
             coefficients = jnp.where(coefficients == -jnp.inf, -huge, coefficients)
-            return Integrated(fit_rule(Integrand(layout, terms, coefficients)))
+            return Integrand(layout, terms, coefficients)
         points = cast(layout, eta.dtype)
         logits = jax.vmap(lambda x: inner(coefficients, terms(x)))(points)
         return Enumerated(points, logits)

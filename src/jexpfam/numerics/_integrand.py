@@ -15,6 +15,7 @@ from jexpfam.numerics._charts import Chart, IntegerChart
 # Where the ends are probed, in `t` from the cut. The first three measure the slope.
 _PROBES = np.array([-2.0, -1, 0, 1, 2, 6, 12, 20, 40, 80, 160, 320, 600])
 _FIRST_INTEGER_PROBE = 32.0
+_DECAY_PROBES = (64.0, 32.0, 16.0, 8.0, 4.0)
 # A tail that falls faster than this, in `t`, has no mass beyond the cut worth continuing.
 _HEAVY_DECAY = 2.0
 
@@ -109,6 +110,31 @@ class Integrand:
     def sides(self) -> Array:
         """The chart's sides in the working dtype."""
         return jnp.asarray(self.chart.sides, self.coefficients.dtype)
+
+    def decay_rates(self) -> tuple[Array, Array]:
+        """`(a, b)`, a row to a side, where the log integrand falls by `a·c[:-1] + b` far out."""
+        chart, dtype = self.chart, self.coefficients.dtype
+
+        if isinstance(chart, IntegerChart) and chart.is_bounded:
+            return jnp.zeros((0, len(self.coefficients) - 1), dtype), jnp.zeros(0, dtype)
+
+        def drop(side: Array, t: Array) -> Array:
+            if isinstance(chart, IntegerChart):
+                t = t - np.array([1, 0], dtype)
+                x, log_jacobian = chart.point(side, jnp.round(jnp.exp(t))), t
+            else:
+                t = jnp.minimum(t, chart.cut(side)) - np.array([1, 0], dtype)
+                x, log_jacobian = chart.point(side, t), chart.log_jacobian(side, t)
+            terms = self.tabulate(x).at[-1].add(log_jacobian)
+            return terms[:, 0] - terms[:, 1]
+
+        def farthest_drop(side: Array) -> Array:
+            drops = jax.vmap(drop, (None, 0))(side, jnp.asarray(_DECAY_PROBES, dtype))
+            usable = jnp.all(jnp.abs(drops) < float(jnp.finfo(dtype).max) ** 0.5, axis=1)
+            return drops[jnp.argmax(usable)]
+
+        drops = jax.vmap(farthest_drop)(self.sides())
+        return drops[:, :-1], drops[:, -1]
 
     def ends(self) -> Ends:
         """Probe each ray as far as floats reach."""
