@@ -26,16 +26,15 @@ def as_rows(data: Any) -> Any:
     return jax.tree.unflatten(structure, list(arrays.values()))
 
 
-def shuffled_order(key: Array, num_rows: int, batch_size: int) -> Array:
-    """A random order within each of `gcd(num_rows, batch_size)` equal runs of rows.
+def unshuffled_order(num_rows: int, batch_size: int) -> Array:
+    """The positions within each of `gcd(num_rows, batch_size)` equal runs of rows, to shuffle.
 
     Every batch takes as many rows from each run. That spreads sorted data evenly, and lets each
     device draw from its own rows while the batches do not depend on the number of devices.
     """
     num_runs = math.gcd(num_rows, batch_size)
     length = num_rows // num_runs
-    positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (num_runs, length))
-    return jax.random.permutation(key, positions, axis=1, independent=True)
+    return jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (num_runs, length))
 
 
 def take_batch(data: Any, order: Array, step: Array | int, batch_size: int, size: int) -> Any:

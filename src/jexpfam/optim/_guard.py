@@ -11,8 +11,9 @@ from jax import Array
 
 from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
-from jexpfam.core._domain import safe_step_size
+from jexpfam.core._domain import curvature_change
 from jexpfam.core._family import Family, require_family
+from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import matmul, total, whiten
 from jexpfam.numerics._status import is_concrete
 from jexpfam.optim._transformation import like, over_members, require_params
@@ -119,8 +120,7 @@ def _walk(family: Family, eta: Array, end: Array, inside: Array) -> Array:
     def stride(walk: _Walk) -> _Walk:
         gap = jnp.where(walk.point == end, 0, end - walk.point)
         fisher = _single.fisher(family, walk.point)
-        safe = safe_step_size(family, walk.point, gap, whiten(fisher))
-        size = jnp.minimum(jnp.minimum(safe, walk.longest), 1)
+        size = jnp.minimum(jnp.fmin(_safe_stride(family, walk.point, gap, fisher), walk.longest), 1)
         step = size * gap
         ahead = jnp.where(size == 1, end, walk.point + step)
 
@@ -147,6 +147,18 @@ def _walk(family: Family, eta: Array, end: Array, inside: Array) -> Array:
     zero = jnp.zeros((), eta.dtype)
     start = _Walk(eta, zero, zero + 1, jnp.int32(0), jnp.asarray(False), inside)
     return jax.lax.while_loop(lambda walk: walk.running, stride, start).arrived
+
+
+def _safe_stride(family: Family, eta: Array, gap: Array, fisher: Array) -> Array:
+    """A multiple of `gap` over which the curvature grows too slowly for a pole to be in reach.
+
+    This is stricter than `safe_step_size`, because a faint pole, such as that of `b` in a
+    beta(0.001, b), is only a small fraction of a unit away in the Fisher metric.
+    """
+    change = curvature_change(family, eta, gap, whiten(fisher))
+    growth = jnp.max(jnp.sum(jnp.abs(change), axis=1) + 2 * jnp.minimum(jnp.diagonal(change), 0))
+    squared_length = total(gap.reshape(-1) * matmul(fisher, gap.reshape(-1)))
+    return jnp.fmax(0.9 / jnp.abs(jnp.maximum(growth, 0)), jnp.sqrt(epsilon(eta) / squared_length))
 
 
 def _require_in_domain(family: Family, eta: Array) -> None:

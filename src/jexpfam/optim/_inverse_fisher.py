@@ -12,10 +12,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jexpfam.core import _ranges as ranges
 from jexpfam.numerics._arrays import epsilon, float_dtype, nan_unless
 from jexpfam.numerics._linalg import matmul, whiten
-from jexpfam.optim._transformation import like, require_params
+from jexpfam.optim._transformation import like, require_non_negative, require_params
 
 Product = Callable[[Any], Any]
 # A `jax.tree_util.Partial`, which does inside `jit` the work that all products of a solve share.
@@ -94,10 +93,9 @@ def precondition(
     """The transformation that inverts the product `product_at(params, extra_args)()`."""
     if solver not in _SOLVERS:
         raise ValueError(f"`solver` must be one of {_SOLVERS}, not {solver!r}.")
-    damping = ranges.require("damping", damping, ranges.NON_NEGATIVE)
-    limit = ranges.require("max_cg_steps", max_cg_steps, ranges.POSITIVE)
+    require_non_negative(damping=damping, max_cg_steps=max_cg_steps)
     if tolerance is not None:
-        tolerance = ranges.require("tolerance", tolerance, ranges.NON_NEGATIVE)
+        require_non_negative(tolerance=tolerance)
 
     def init(params: optax.Params) -> InverseFisherState:
         dtype = float_dtype(*jax.tree.leaves(params))
@@ -106,17 +104,27 @@ def precondition(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         require_params(name, params)
         gradient = like(jax.tree.map(jnp.asarray, updates), params)
-        return _solve(product_at(params, extra), gradient, damping, limit, tolerance, solver)
+        return _solve(product_at(params, extra), gradient, damping, max_cg_steps, tolerance, solver)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def solve_dense(matrix: Array, vector: Array) -> Array:
     """`H⁻ v` for a positive semidefinite `H`, differentiable in both."""
-    whitening = whiten(jax.lax.stop_gradient(matrix))
-    return jax.lax.custom_linear_solve(
-        functools.partial(matmul, matrix), vector, lambda _, v: whitening.solve(v), symmetric=True
-    )
+    frozen = jax.lax.stop_gradient(matrix)
+    whitening, diagonal = whiten(frozen), jnp.diagonal(frozen)
+    others = jnp.where(jnp.eye(len(matrix), dtype=bool), 0, frozen)
+    spread = jnp.sqrt(jnp.where(diagonal > 0, diagonal, jnp.inf))
+    is_loose = (matmul(jnp.abs(others), 1 / spread) < spread / 16) & jnp.isfinite(spread)
+
+    def solve(_: Product, vector: Array) -> Array:
+        # An entry with a tiny diagonal, such as a rare category, drowns in the rounding of the
+        # eigenvectors. It is then hardly correlated with the rest, and its own row gives it exactly.
+        solution = whitening.solve(vector)
+        return jnp.where(is_loose, (vector - matmul(others, solution)) / diagonal, solution)
+
+    product = functools.partial(matmul, matrix)
+    return jax.lax.custom_linear_solve(product, vector, solve, symmetric=True)
 
 
 @jax.jit(static_argnames="solver")
@@ -157,8 +165,10 @@ def _solve(
             damped, target, iterate, symmetric=True, has_aux=True
         )
     relative = jax.lax.stop_gradient(residual / jnp.maximum(jnp.linalg.norm(target), 1))
-    direction = nan_unless(jnp.isfinite(relative), scale * solution).astype(flat.dtype)
-    return unflatten(direction), InverseFisherState(count.astype(jnp.int32), relative)
+    direction = nan_unless(jnp.isfinite(relative) & (damping.astype(dtype) >= 0), scale * solution)
+    return unflatten(direction.astype(flat.dtype)), InverseFisherState(
+        count.astype(jnp.int32), relative
+    )
 
 
 def _conjugate_gradients(

@@ -11,7 +11,6 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jexpfam.core import _ranges as ranges
 from jexpfam.core import _single
 from jexpfam.core._batching import leading_shape, map_examples
 from jexpfam.core._density import in_domain
@@ -20,7 +19,7 @@ from jexpfam.core._family import Family, require_family
 from jexpfam.numerics._arrays import cast, float_dtype, nan_unless
 from jexpfam.optim._guard import allowed_size, is_reachable, keep_in_domain, without_overflow
 from jexpfam.optim._inverse_fisher import Prepare, Product, precondition, solve_dense
-from jexpfam.optim._transformation import like, over_members, require_params
+from jexpfam.optim._transformation import like, over_members, require_non_negative, require_params
 
 NaturalFn = Callable[[Any, Any], Array]
 
@@ -61,7 +60,7 @@ def natural_gradient(
             f"parameters, but the {family.name} family has {size}. Use the matrix-free "
             "`model_natural_gradient(family, lambda eta, batch: eta, ...)`."
         )
-    damping = ranges.require("damping", damping, ranges.NON_NEGATIVE)
+    require_non_negative(damping=damping)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         require_params("natural_gradient", params)
@@ -135,7 +134,7 @@ def _direction(family: Family, eta: Array, gradient: Array, damping: Array) -> A
     def solve(fisher: Array, vector: Array) -> Array:
         # Where F is at the edge of the floats, the answer may overflow; the guard shortens it.
         direction = solve_dense(fisher + damping * jnp.eye(size, dtype=fisher.dtype), vector)
-        return nan_unless(jnp.all(jnp.isfinite(vector + damping)), jnp.nan_to_num(direction))
+        return nan_unless(jnp.all(jnp.isfinite(vector)) & (damping >= 0), jnp.nan_to_num(direction))
 
     vectors = gradient.astype(fisher.dtype).reshape(*fisher.shape[:-1])
     return jnp.vectorize(solve, signature="(k,k),(k)->(k)")(fisher, vectors).reshape(eta.shape)

@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jexpfam.core._ranges import require_size
+from jexpfam.core._sampling import as_key
 from jexpfam.numerics._arrays import float_dtype
 from jexpfam.numerics._status import (
     HasStatus,
@@ -23,7 +24,7 @@ from jexpfam.numerics._status import (
     report,
 )
 from jexpfam.optim import _progress
-from jexpfam.optim._batches import as_rows, shuffled_order, take_batch
+from jexpfam.optim._batches import as_rows, take_batch, unshuffled_order
 
 
 @jax.tree_util.register_dataclass
@@ -119,7 +120,7 @@ def train(
     plan = _Plan(loss_fn, optimizer, num_rows, batch_size, require_size("num_epochs", num_epochs))
     params = jax.tree.map(_as_floats, params)
     start = _Point(params, optimizer.init(params) if opt_state is None else opt_state, state)
-    result = _train(plan, key, start, data, _progress.new_ticket() if progress else None)
+    result = _train(plan, as_key(key), start, data, _progress.new_ticket() if progress else None)
     if is_concrete(result.status):
         if progress:
             jax.effects_barrier()
@@ -179,13 +180,13 @@ def _loop(
     sizes = [plan.batch_size] * num_whole + [remainder] * (remainder > 0)
     total = plan.num_epochs * len(sizes)
     dtype = float_dtype(*jax.tree.leaves(start.params))
+    runs = unshuffled_order(plan.num_rows, plan.batch_size)
     order_key, loss_key = jax.random.split(key)
 
-    def order_of(epoch: Array | int) -> Array:
-        return shuffled_order(jax.random.fold_in(order_key, epoch), plan.num_rows, plan.batch_size)
-
     def run_epoch(carry: _Carry, epoch: Array) -> tuple[_Carry, Array]:
-        order = order_of(epoch)
+        order = jax.random.permutation(
+            jax.random.fold_in(order_key, epoch), runs, axis=1, independent=True
+        )
 
         def run_step(size: int, carry: _Carry, step: Array | int) -> tuple[_Carry, Array]:
             count = epoch * len(sizes) + step
@@ -215,7 +216,7 @@ def _loop(
     epochs = jnp.arange(plan.num_epochs, dtype=jnp.int32)
     carry, losses = jax.lax.scan(epoch_unless_stopped, _Carry(start, start, np.True_), epochs)
 
-    batch = take_batch(data, order_of(0), 0, plan.batch_size, plan.batch_size)
+    batch = take_batch(data, runs, 0, plan.batch_size, plan.batch_size)
     last_key = jax.random.fold_in(loss_key, total)
     loss, _ = _evaluate(plan, carry.point.params, batch, last_key, carry.point.state)
     finished = carry.running & jnp.isfinite(loss)
@@ -229,7 +230,7 @@ def _loop(
 def _step(plan: _Plan, carry: _Carry, batch: Any, key: Array) -> tuple[_Carry, Array]:
     point = carry.point
 
-    def evaluate(params: Any) -> tuple[Array, Any]:
+    def evaluate(params: Any, batch: Any = batch) -> tuple[Array, Any]:
         return _evaluate(plan, params, batch, key, point.state)
 
     (loss, state), gradient = jax.value_and_grad(evaluate, has_aux=True)(point.params)
@@ -240,7 +241,8 @@ def _step(plan: _Plan, carry: _Carry, batch: Any, key: Array) -> tuple[_Carry, A
         batch=batch,
         value=loss,
         grad=gradient,
-        value_fn=lambda params: evaluate(params)[0],
+        # A line search refuses any extra argument that this function does not name.
+        value_fn=lambda params, batch=batch: evaluate(params, batch)[0],
     )
     moved = _Point(
         optax.apply_updates(point.params, updates), opt_state, state, point.num_steps + 1

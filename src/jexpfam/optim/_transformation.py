@@ -12,6 +12,7 @@ from jax import Array
 from jexpfam.core._batching import broadcast_over, cast_args, leading_shape
 from jexpfam.core._family import Family
 from jexpfam.numerics._arrays import float_dtype
+from jexpfam.numerics._status import is_concrete
 
 
 def require_params(name: str, params: optax.Params | None) -> None:
@@ -20,6 +21,13 @@ def require_params(name: str, params: optax.Params | None) -> None:
         raise ValueError(
             f"`{name}` needs the current `params`. Call `update(grads, state, params)`."
         )
+
+
+def require_non_negative(**settings: Any) -> None:
+    """Refuse a setting that is known now and is not one finite number of at least 0."""
+    for name, value in settings.items():
+        if np.ndim(value) or (is_concrete(value) and not 0 <= np.asarray(value) < np.inf):
+            raise ValueError(f"`{name}` must be one finite number, at least 0, but it is {value}.")
 
 
 def like(tree: Any, params: optax.Params) -> Any:
