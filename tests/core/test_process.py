@@ -56,7 +56,8 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         sharded = jax.device_put(gap, NamedSharding(mesh, jax.P("rows")))
         np.testing.assert_allclose(jef.kl_divergence(family, 0.0, sharded), gap**2 / 2, rtol=1e-5)
         np.testing.assert_allclose(jef.fit(family, sharded).natural_params, np.log(gap.mean()))
-local = jax.shard_map(lambda gap: jef.kl_divergence(family, 0.0, gap), mesh=mesh, out_specs=jax.P("rows"))
+kl = lambda gap: jef.kl_divergence(family, 0.0, gap)
+local = jax.shard_map(kl, mesh=mesh, out_specs=jax.P("rows"))
 np.testing.assert_allclose(jax.jit(local)(sharded), gap**2 / 2, rtol=1e-5)
 """
     run_python(code, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")

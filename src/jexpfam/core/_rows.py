@@ -19,14 +19,16 @@ def count_rows(family: Family, name: str, x: Any) -> int:
     if not shape or shape[1:] != family.event_shape:
         wanted = str(("N", *family.event_shape)).replace("'", "")
         raise ValueError(
-            f"`{name}` must have shape {wanted}, one observation to a row, but it has shape {shape}."
+            f"`{name}` must have shape {wanted}, one observation to a row, but it has "
+            f"shape {shape}."
         )
     if shape[0] == 0:
         raise ValueError(f"`{name}` has no rows.")
     if family.batch_shape not in ((), (1,), shape[:1]):
         raise ValueError(
             f"The family's fixed quantities (`args`, such as trial counts) have batch shape "
-            f"{family.batch_shape}, but `{name}` has {shape[0]} rows. Give one value, or one per row."
+            f"{family.batch_shape}, but `{name}` has {shape[0]} rows. "
+            "Give one value, or one per row."
         )
     return shape[0]
 

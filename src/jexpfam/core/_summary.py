@@ -115,7 +115,8 @@ def require_same_family(first: Family, second: Family) -> None:
         same = all(_are_close(a, b) for a, b in pairs)
     if not same:
         raise ValueError(
-            f"A summary made for {second} cannot be used with {first}. Summarize the data with that family, and with the same `args`."
+            f"A summary made for {second} cannot be used with {first}. Summarize the data with "
+            "that family, and with the same `args`."
         )
 
 

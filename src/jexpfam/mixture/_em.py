@@ -160,7 +160,8 @@ def maximize(
         # that shows only against the extent of the data.
         collapsed |= total(jnp.abs(eta * mu)) > eps**-0.75
         collapsed |= total(jnp.abs(eta).reshape(-1) * extent) > eps**-1.5
-        if model.closed_forms.from_mean is None:
+        if (model.closed_forms.from_mean or model.closed_forms.guess_from_mean) is None:
+            # Newton's method alone stops short of such sizes.
             collapsed |= diverges(model, match, mu)
         return eta.reshape(-1), collapsed | ~_single.in_domain(model, eta)
 

@@ -139,11 +139,11 @@ def fit(
     if num_components > len(x):
         raise ValueError(f"`num_components` is {num_components}, but `x` has only {len(x)} rows.")
     if init is not None:
-        init = checked(init, "init")
-        if init.natural_params.shape != (num_components, *family.param_shape):
+        init, shape = checked(init, "init"), (num_components, *family.param_shape)
+        if init.natural_params.shape != shape:
             raise ValueError(
-                f"`init` must have `natural_params` of shape {(num_components, *family.param_shape)}"
-                f", one for each component, not {init.natural_params.shape}."
+                f"`init` must have `natural_params` of shape {shape}, one for each component, "
+                f"not {init.natural_params.shape}."
             )
     tolerance = None if tolerance is None else _require_scalar("tolerance", tolerance)
     prior_count = _require_scalar("prior_count", prior_count)
