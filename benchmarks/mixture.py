@@ -47,7 +47,7 @@ def equal_steps() -> list[Timing]:
     workload = f"{NUM_STEPS} EM steps, {NUM_ROWS:,} × {DIM}, {NUM_COMPONENTS} components, float64"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # both warn that they were stopped early
-        return race(workload, contenders, tolerance=1e-8, rounds=2)
+        return race(workload, contenders, tolerance=1e-8, rounds=1)
 
 
 def print_likelihoods() -> None:

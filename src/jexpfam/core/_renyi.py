@@ -18,6 +18,7 @@ from jexpfam.core._family import Family
 from jexpfam.numerics import _newton
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
 from jexpfam.numerics._bregman import bregman, finite_difference
+from jexpfam.numerics._implicit import only_derivative
 from jexpfam.numerics._linalg import total
 
 _MAX_CHERNOFF_STEPS = 100
@@ -135,18 +136,9 @@ def _chernoff(family: Family, eta_p: Array, eta_q: Array) -> Array:
     slope = -jnp.diff(_to_ends(family, eta_p, eta_q, middle))[0]
     curvature = jax.lax.stop_gradient(_curvature(family, middle, gap))
     free = (alpha > 0) & (alpha < 1) & (curvature > np.finfo(alpha.dtype).tiny ** 0.5)
-    nudge = jnp.where(free, _only_derivative(slope), 0) / jnp.where(free, curvature, 1)
+    nudge = jnp.where(free, only_derivative(slope), 0) / jnp.where(free, curvature, 1)
     value = _jensen_gap(family, eta_p, eta_q, alpha + nudge)
     return nan_unless(_both_valid(family, eta_p, eta_q) & (found | jnp.isinf(value)), value)
-
-
-@jax.custom_jvp
-def _only_derivative(value: Array) -> Array:
-    """Zero, with the derivative of `value`, which is then not computed unless that is wanted."""
-    return jnp.zeros_like(value)
-
-
-_only_derivative.defjvps(lambda tangent, *_: tangent)
 
 
 def _best_order(family: Family, eta_p: Array, eta_q: Array) -> tuple[Array, Array]:

@@ -104,10 +104,14 @@ def expect(rows: Rows, params: Params, prior_count: Array) -> Expectation:
 
 
 def statistic_range(rows: Rows) -> tuple[Array, Array]:
-    """The least and greatest value of each statistic, over the rows with any weight."""
+    """The least and greatest value of each statistic, over the rows with any weight.
+
+    They are infinite if any value is not finite.
+    """
 
     def visit(block: Rows) -> tuple[Array, Array]:
         s, used = statistics(block.family, block.x), block.weights[:, None] > 0
+        s = jnp.where(jnp.isnan(s), jnp.inf, s)
         return jnp.min(jnp.where(used, s, jnp.inf), 0), jnp.max(jnp.where(used, s, -jnp.inf), 0)
 
     low, high = _map_blocks(visit, rows)

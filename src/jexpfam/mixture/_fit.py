@@ -21,7 +21,7 @@ from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample
 from jexpfam.mixture import _em, _seeding
 from jexpfam.mixture._model import Mixture, checked
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
-from jexpfam.numerics._implicit import implicit_root
+from jexpfam.numerics._implicit import implicit_root, only_derivative
 from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics._status import HasStatus, Status, describe_status, is_concrete, report
 
@@ -180,16 +180,18 @@ def _fit(
 ) -> Fit:
     row_family, x, weights = clean_rows(family, x, weights)
     measure = map_examples(_single.base_measure, row_family, {}, {"x": x})
-    observable = map_examples(_single.is_observable, row_family, {}, {"x": x})
-    valid = jnp.all(observable) & valid_weights(weights)
+    inside = map_examples(_single.on_support, row_family, {}, {"x": x}) & jnp.isfinite(measure)
     rows, prior_count = _em.Rows(row_family, x, weights, measure), prior_count.astype(weights.dtype)
     limit = max(1e-8, 8 * epsilon(weights)) if tolerance is None else tolerance
 
     frozen, init, frozen_prior, limit = jax.lax.stop_gradient((rows, init, prior_count, limit))
+    bounds = _em.statistic_range(frozen)
+    finite = jnp.all(jnp.isfinite(x)) & jnp.all(jnp.isfinite(jnp.stack(bounds)))
+    valid = jnp.all(inside) & finite & valid_weights(weights)
     iterate = functools.partial(
         _em.iterate,
         frozen,
-        bounds=_em.statistic_range(frozen),
+        bounds=bounds,
         prior_count=frozen_prior,
         tolerance=jnp.where(valid, limit, jnp.inf).astype(weights.dtype),
         max_steps=max_steps,
@@ -205,7 +207,8 @@ def _fit(
     params = _attach_derivative(rows, run.params, prior_count)
     status = jnp.where(valid, run.status, Status.INVALID_DATA.value)
     eta = params.eta.reshape(num_components, *family.param_shape)
-    log_likelihood = _em.expect(rows, params, prior_count).log_likelihood
+    change = only_derivative(_em.expect(rows, params, prior_count).log_likelihood)
+    log_likelihood = run.expectation.log_likelihood + change
     answer = jnp.exp(params.log_weights), eta, log_likelihood
     answer = nan_unless(valid & (status != Status.NON_FINITE.value), answer)
     num_steps = jnp.maximum(run.num_steps, 0)

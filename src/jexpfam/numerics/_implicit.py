@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.numerics._linalg import generalized_inverse, matmul
@@ -24,3 +25,14 @@ def implicit_root(
     multiplies by the Jacobian of `gradient`.
     """
     return jax.lax.custom_root(gradient, jax.lax.stop_gradient(root), lambda _, x: x, solve)
+
+
+@jax.custom_jvp
+def only_derivative(value: Array) -> Array:
+    """Zero, with the derivative of `value`, which is not computed unless that is wanted."""
+    return jnp.zeros_like(value)
+
+
+@only_derivative.defjvp
+def _only_derivative_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return only_derivative(*primals), tangents[0]
