@@ -8,6 +8,7 @@ from jexpfam.glm._formula import fit_formula
 from jexpfam.glm._layouts import Design
 from jexpfam.glm._links import Link
 from jexpfam.glm._loss import log_loss, log_loss_and_grad
+from jexpfam.glm._many import fit_many
 from jexpfam.glm._path import fit_path
 from jexpfam.glm._path_result import Path
 from jexpfam.glm._predict import predict
@@ -28,6 +29,7 @@ from jexpfam.glm._responses import (
     tweedie,
 )
 from jexpfam.glm._result import Fit
+from jexpfam.glm._stream import fit_stream
 
 __all__ = [
     "Anova",
@@ -45,7 +47,9 @@ __all__ = [
     "dirichlet",
     "fit",
     "fit_formula",
+    "fit_many",
     "fit_path",
+    "fit_stream",
     "gamma",
     "gaussian",
     "gaussian_location_scale",

@@ -32,7 +32,7 @@ class Anova:
         df_residual: Of each fit.
         deviance: Of each fit.
         log_likelihood: Of each fit.
-        df: How many coefficients the two fits differ by. The first entry is NaN, as are those below.
+        df: How many coefficients the two fits differ by. The first entry is NaN, as below.
         statistic: The likelihood ratio `χ²` over the dispersion, or for the F test that over `df`.
         p_values: The upper tail at `statistic`.
         test: `"chi2"` or `"F"`.

@@ -21,7 +21,7 @@ _VARIABLE = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """A categorical value, with the arguments of formulaic's `C`, which this class stands in for."""
+    """A categorical value, with the arguments of formulaic's `C`, for which this stands in."""
 
     data: Any
     contrasts: Any = None
@@ -155,7 +155,7 @@ def _run(
     except NameError as error:
         raise ValueError(
             f"`{error.name}` in `{expression}` is not a column of the data frame. Put backticks "
-            "around a name that is not an identifier, and pass functions and constants as `context`."
+            "around a name that is no identifier, and pass functions and constants as `context`."
         ) from error
     except Exception as error:
         raise ValueError(f"`{expression}` cannot be evaluated: {error!r}") from error

@@ -44,7 +44,7 @@ def prediction_interval(
 
 
 def _quadratic_form(view: View, covariance: Array, size: int) -> Array:
-    """`x C xᵀ` for each row, of shape `(K, K, N)`. A robust `C` may be singular, and has no root."""
+    """`x C xᵀ` for each row, of shape `(K, K, N)`. A robust `C` may have no Cholesky root."""
 
     def product(columns: Array) -> Array:
         z = view.product(columns.reshape(len(covariance) // size, -1))

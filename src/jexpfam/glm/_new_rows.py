@@ -59,7 +59,7 @@ class Schema:
         design, layout = read_design(response, rows.X, self.layout.intercept)
         if layout != self.layout:
             raise ValueError(
-                f"`X` has {_describe(layout)}, but the model was fitted to {_describe(self.layout)}."
+                f"`X` has {_describe(layout)}, but the fit had {_describe(self.layout)}."
             )
         offset = None if rows.offset is None else as_numbers("offset", rows.offset)
         X = design if len(layout.widths) == 1 else rows.X

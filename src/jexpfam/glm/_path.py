@@ -14,12 +14,11 @@ from jexpfam.glm import _row
 from jexpfam.glm._basis import View
 from jexpfam.glm._batch import Batch, InMemory, per_row_args
 from jexpfam.glm._design import column_names
-from jexpfam.glm._model import in_internal_shapes
 from jexpfam.glm._fit import _ADVICE, read_model, warn_if_rounded
 from jexpfam.glm._inputs import explain_invalid, in_working_dtype, read_batch, read_penalty
-from jexpfam.glm._model import Model
+from jexpfam.glm._model import Model, in_internal_shapes
 from jexpfam.glm._new_rows import Schema
-from jexpfam.glm._padding import pad
+from jexpfam.glm._padding import on_host, pad
 from jexpfam.glm._path_result import Path
 from jexpfam.glm._response import Response, with_response_args
 from jexpfam.glm._sharding import with_auto_axes
@@ -95,7 +94,10 @@ def fit_path(
     model = read_model(batch, layout, l1, l2, start, None, False, max_steps)
     labels, num_folds = _assign_folds(batch, folds, seed)
     # The labels ride in the place of the clusters, so that they follow their rows.
-    rows, model = jax.device_put((pad(dataclasses.replace(batch, clusters=labels)), model))
+    rows = dataclasses.replace(batch, clusters=labels)
+    if (host_rows := on_host(rows)) is not None:
+        rows = pad(host_rows)
+    rows, model = jax.device_put((rows, model))
 
     dtype = batch.design.dtype
     if penalties is None:
@@ -169,9 +171,9 @@ def _largest_penalty(batch: Batch, rows: Batch, model: Model, l1_ratio: float) -
     largest *= l1_ratio / max(l1_ratio, _LEAST_L1_RATIO) if l1_ratio else 1 / _LEAST_L1_RATIO
     if null.status != Status.CONVERGED or not largest > 0:
         raise ValueError(
-            f"There is no path: the fit without the penalised columns ends {Status(null.status).name}"
-            f", and their largest gradient is {largest:.3g}. Check that `y` and `X` vary, and that "
-            "the unpenalised columns do not separate the outcomes."
+            "There is no path: without the penalised columns the fit has status "
+            f"{Status(null.status).name}, and their largest gradient is {largest:.3g}. Check that "
+            "`y` and `X` vary, and that the other columns do not separate the outcomes."
         )
     return largest * (1 + float(limits.eps) ** 0.6)  # so that rounding leaves none nonzero
 

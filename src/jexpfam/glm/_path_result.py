@@ -26,7 +26,7 @@ class Path(HasStatus):
         penalties: The values of `λ`, from the largest to the smallest.
         params: As `Fit.params`.
         auxiliary: As `Fit.auxiliary`.
-        cv_deviance: The mean deviance of the held-out rows; `−2 log p` where there is no deviance or
+        cv_deviance: The mean deviance of the held-out rows; `−2 log p` where there is none or
             `θ` is estimated. `None` without cross-validation.
         cv_std_error: Its standard error, from the spread of the folds.
         status: A `Status` for each fit.

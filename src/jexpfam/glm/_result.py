@@ -200,7 +200,7 @@ class Fit(HasStatus):
         return self._map_fits(of_one, X, offset, response)
 
     def summary(self, level: float = 0.95) -> Report:
-        """The status, measures of fit and coefficient table, as a string that a notebook renders."""
+        """The status, measures of fit and coefficients, as a string that a notebook renders."""
         return _summary.summarize(self, level)
 
     def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Any:

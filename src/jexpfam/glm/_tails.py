@@ -1,8 +1,8 @@
 """Two-sided tails and critical values of Student's t, with the normal as its limit `df = inf`.
 
 With `w² = df/2 · log(1 + t²/df)`, the density of `w` is proportional to `exp(−w²) g(2w²/df)`, where
-`g(s) = √(s / (1 − e⁻ˢ))`. That is smooth and nearly Gaussian for every `df`, so one Gauss rule gives
-the tail to rounding, where the incomplete beta function loses digits as `df` grows.
+`g(s) = √(s / (1 − e⁻ˢ))`. That is smooth and nearly Gaussian for every `df`, so one Gauss rule
+gives the tail to rounding, where the incomplete beta function loses digits as `df` grows.
 """
 
 import math

@@ -113,7 +113,7 @@ def build_columns(
     num_rows: int,
     keep_codes: bool,
 ) -> Columns:
-    """The columns of all blocks but the intercept's. Within a block the first factor runs fastest."""
+    """The columns of all blocks but the intercept's. In a block the first factor runs fastest."""
     used = dict.fromkeys(name for block in blocks for name, _ in block.factors)
     codes = {name: levels[name].codes(name, values[name]) for name in used if name in levels}
     numbers = {name: _numbers(name, values[name]) for name in used if name not in levels}

@@ -1,0 +1,53 @@
+"""Lasso paths, with and without cross-validation, beside glum."""
+
+import jax
+import numpy as np
+from harness import OURS, Timing, installed, race
+
+from jexpfam import glm
+
+NUM_PENALTIES = 50
+NUM_FOLDS = 5
+
+
+def make_data(num_rows, num_columns):
+    """Poisson counts on correlated columns, a fifth of which matter."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(num_rows, num_columns)) + 0.7 * rng.normal(size=(num_rows, 1))
+    coef = np.where(np.arange(num_columns) % 5 == 0, rng.normal(0, 0.1, num_columns), 0)
+    return X, rng.poisson(np.exp(0.5 + X @ coef)).astype(float)
+
+
+def race_paths(num_rows, num_columns, validate):
+    X, y = make_data(num_rows, num_columns)
+    folds = np.arange(num_rows) % NUM_FOLDS if validate else None
+    options = {"num_penalties": NUM_PENALTIES, "min_ratio": 1e-3, "folds": folds}
+
+    def ours():
+        path = glm.fit_path(glm.poisson(), X, y, **options)
+        return path.coef[path.best_index] if validate else path.coef
+
+    def peer():
+        import glum
+        from sklearn.model_selection import PredefinedSplit
+
+        settings = {"family": "poisson", "l1_ratio": 1.0, "gradient_tol": 1e-7}
+        settings |= {"n_alphas": NUM_PENALTIES, "min_alpha_ratio": 1e-3}
+        if validate:
+            model = glum.GeneralizedLinearRegressorCV(cv=PredefinedSplit(folds), **settings)
+            return model.fit(X, y).coef_
+        return glum.GeneralizedLinearRegressor(alpha_search=True, **settings).fit(X, y).coef_path_
+
+    workload = f"Poisson lasso path, {num_rows} x {num_columns}, {NUM_PENALTIES} penalties"
+    workload += f", {NUM_FOLDS} folds" * validate
+    contenders = {OURS: ours} | ({"glum": peer} if installed("glum") else {})
+    return race(workload, contenders, tolerance=1e-4, rounds=3)
+
+
+def run() -> list[Timing]:
+    jax.config.update("jax_enable_x64", True)
+    return race_paths(20_000, 50, validate=False) + race_paths(2_000, 50, validate=True)
+
+
+if __name__ == "__main__":
+    run()
