@@ -46,7 +46,7 @@ def require_pair(family: Family) -> tuple[Pair, Family]:
     found = find_pair(family)
     if found is None:
         raise ValueError(
-            f"The prior of the {family.name} family is no built-in family, so it has no exact form. "
+            f"The prior of the {family.name} family is not built in, so it has no exact form. "
             'Evidence, prediction and draws are still to be had: by method="quadrature" where η '
             'is a scalar, and approximately by method="laplace".'
         )

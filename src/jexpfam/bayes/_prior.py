@@ -103,7 +103,7 @@ def require_prior(prior: Any) -> None:
     """Refuse anything but a `Prior`."""
     if not isinstance(prior, Prior):
         raise TypeError(
-            f"`prior` must come from `bayes.prior` or `bayes.update`, not be a {type(prior).__name__}."
+            f"`prior` must come from `bayes.prior`, but it is a {type(prior).__name__}."
         )
 
 
@@ -119,9 +119,9 @@ def as_summary(prior: Prior, x: Data | Summary, weights: Data | None) -> Summary
         return Summary(family, *(cast(field, dtype) for field in fields))
     if family.batch_shape:
         raise ValueError(
-            "A prior is conjugate only to rows that share the family's `args`, but they have batch "
-            f"shape {family.batch_shape}. For unequal trial counts, give a Bernoulli or categorical "
-            "prior each outcome with its count as weight; for separate priors, use `jax.vmap`."
+            "A prior is conjugate only to rows that share the family's `args`, but these have "
+            f"batch shape {family.batch_shape}. For unequal trial counts, give a Bernoulli prior "
+            "each outcome with its count as weight; for separate priors, use `jax.vmap`."
         )
     x = cast(as_numbers("x", x), dtype)
     if x.shape[:1] == (0,):

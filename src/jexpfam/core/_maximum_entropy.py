@@ -22,7 +22,7 @@ _ADVICE = {
     ),
     Status.INFEASIBLE: (
         "No distribution on the support has these moments, or none of those that do has the "
-        "greatest entropy, as for a kurtosis above 3 on the line. A bounded support cures the latter."
+        "greatest entropy, as for a kurtosis above 3 on the line. A bounded support cures that."
     ),
     Status.INVALID_DATA: "`target` must be finite.",
     Status.MAX_STEPS: "There may be no maximiser. Otherwise, centre and scale the statistic.",

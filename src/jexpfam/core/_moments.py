@@ -1,6 +1,5 @@
 """The mean and variance of the observation itself."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.core import _single

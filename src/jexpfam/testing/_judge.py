@@ -10,7 +10,7 @@ from jexpfam.testing._facts import NUM_DRAWS, Facts
 _STANDARD_ERRORS = 6.0
 # The standard error of a sample variance is itself uncertain, so this fraction is allowed on top.
 _VARIANCE_SLACK = 0.1
-# Moments of x reach into tails that the integral has cut, so they get this multiple of the tolerance.
+# Moments of x reach into tails that the integral has cut, so their tolerance is this much wider.
 _MOMENT_SLACK = 100
 
 
