@@ -119,7 +119,7 @@ def solve_dense(matrix: Array, vector: Array) -> Array:
 
     def solve(_: Product, vector: Array) -> Array:
         # An entry with a tiny diagonal, such as a rare category, drowns in the rounding of the
-        # eigenvectors. It is then hardly correlated with the rest, and its own row gives it exactly.
+        # eigenvectors. It is then hardly correlated with the rest, so its own row gives it.
         solution = whitening.solve(vector)
         return jnp.where(is_loose, (vector - matmul(others, solution)) / diagonal, solution)
 

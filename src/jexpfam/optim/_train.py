@@ -92,7 +92,7 @@ def train(
         num_epochs: Passes over the data.
         progress: Whether to show a tqdm bar. Without it the loop never calls the host.
         opt_state: The `opt_state` of an earlier result, to go on from there.
-        state: A pytree to carry from step to step, such as Markov chains or running averages. The
+        state: A pytree to carry between steps, such as Markov chains or running averages. The
             loss function is then from `(params, batch, key, state)` to `(loss, state)`.
 
     Example:
@@ -100,8 +100,8 @@ def train(
         >>> from jexpfam import optim
         >>> def loss_fn(centre, batch, key):
         ...     return ((batch - centre) ** 2).mean() / 2
-        >>> key, data = jax.random.key(0), [1.0, 2.0, 6.0]
-        >>> result = optim.train(key, loss_fn, 0.0, data, optax.sgd(1.0), batch_size=3, num_epochs=2)
+        >>> key, data, sgd = jax.random.key(0), [1.0, 2.0, 6.0], optax.sgd(1.0)
+        >>> result = optim.train(key, loss_fn, 0.0, data, sgd, batch_size=3, num_epochs=2)
         >>> float(result.params), result.losses.shape
         (3.0, (2,))
     """
@@ -112,7 +112,7 @@ def train(
         )
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
-            f"`optimizer` must be an optax optimizer, such as `optax.adam(1e-3)`, not {optimizer!r}."
+            f"`optimizer` must be an optax optimizer, such as `optax.sgd(0.1)`, not {optimizer!r}."
         )
     data = as_rows(data)
     num_rows = len(jax.tree.leaves(data)[0])
@@ -262,7 +262,7 @@ def _evaluate(plan: _Plan, params: Any, batch: Any, key: Array, state: Any) -> t
         loss, state = plan.loss_fn(params, batch, key, state)
     if isinstance(loss, tuple) or jnp.shape(loss) != ():
         raise ValueError(
-            f"`loss_fn` must return a scalar, but it returns shape {jax.tree.map(jnp.shape, loss)}. "
+            f"`loss_fn` must return a scalar, not shape {jax.tree.map(jnp.shape, loss)}. "
             "Take the mean over the batch."
         )
     return loss, state
