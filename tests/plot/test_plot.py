@@ -56,7 +56,8 @@ def test_simplex_layers_share_one_triangle(ax):
 def test_distributions_on_the_simplex(ax):
     plot.simplex_density(families.multinomial(2, 3), np.log([0.2, 0.3, 0.5]), ax=ax)
     dots = ax.collections[0]
-    assert_allclose(dots.get_array() @ dots.get_offsets(), [0.3 + 0.5 / 2, 0.5 * np.sqrt(0.75)])
+    centre = np.asarray(dots.get_array()) @ np.asarray(dots.get_offsets())
+    assert_allclose(centre, [0.3 + 0.5 / 2, 0.5 * np.sqrt(0.75)])
     family = families.dirichlet(3)
     plot.simplex_density(family, jef.from_standard(family, concentration=[2.0, 2.0, 2.0]), ax=ax)
     assert_allclose(ax.collections[1].levels[-1], stats.dirichlet([2] * 3).pdf([1 / 3] * 3))
