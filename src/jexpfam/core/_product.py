@@ -56,7 +56,7 @@ def product(*families: Family) -> Family:
 
 def blank_family(structure: Any) -> Family:
     """A family of that tree structure whose `args` are stand-ins with the right number of axes."""
-    family = structure.unflatten([None] * structure.num_leaves)
+    family = structure.unflatten([0.0] * structure.num_leaves)
     return with_args(family, [np.zeros((1,) * ndim) for ndim in family.arg_ndims])
 
 

@@ -166,7 +166,9 @@ class Image(Support):
         # An inverse is often defined beyond the image too, as a square is below zero.
         source = self.inverse(x)
         tolerance = 16 * jnp.finfo(x.dtype).eps if self.is_discrete else 100 * _TOLERANCE
-        scale = jnp.max(jnp.abs(x)) + (0 if self.is_discrete else _TOLERANCE)
+        scale = jnp.max(jnp.abs(x)) + (
+            jnp.max(jnp.abs(self.member(x))) if self.is_discrete else _TOLERANCE
+        )
         returns = jnp.all(jnp.abs(self.forward(source) - x) <= tolerance * scale)
         return self.base.contains(source) & returns
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _single
+from jexpfam.core._batching import broadcast_over
 from jexpfam.core._entropy import entropy
 from jexpfam.core._family import (
     ClosedForms,
@@ -23,11 +24,12 @@ from jexpfam.core._family import (
     with_args,
 )
 from jexpfam.core._integration import Enumerated, Kernel, lay_out
+from jexpfam.core._numerical import is_integrable
 from jexpfam.core._product import blank_family
 from jexpfam.core._sampling import draw
-from jexpfam.core._shaped_supports import Counts, Image, Joint
-from jexpfam.core._supports import Finite, Integers, Interval, Support
-from jexpfam.numerics._arrays import as_numbers, float_dtype, nan_unless
+from jexpfam.core._shaped_supports import Image, Joint
+from jexpfam.core._supports import Finite, Interval, Support
+from jexpfam.numerics._arrays import as_numbers, cast, float_dtype, nan_unless
 from jexpfam.numerics._quadrature import Block
 from jexpfam.numerics._status import is_concrete
 
@@ -75,15 +77,44 @@ def transform(
     if not isinstance(args, tuple | list):
         raise TypeError("`args` must be a tuple with one entry per argument, such as `(scale,)`.")
     args = [as_numbers(f"args[{i}]", arg) for i, arg in enumerate(args)]
-    structure = jax.tree.structure(family)
-    blank = _transform(structure, forward, inverse, len(args), log_det_jacobian, support, name)
+    blank = _transform(
+        jax.tree.structure(family),
+        _kind(family),
+        forward,
+        inverse,
+        len(args),
+        log_det_jacobian,
+        support,
+        name,
+    )
     return with_args(blank, [*family.args, *args])
+
+
+class _Kind(NamedTuple):
+    """What can be done on a family's support, whatever the values of its `args`."""
+
+    is_discrete: bool
+    is_summable: bool
+
+
+def _kind(family: Family) -> _Kind:
+    kinds = []
+
+    def look(family: Family) -> None:
+        is_discrete = _single.is_discrete(family)
+        kinds.append(_Kind(is_discrete, is_discrete and is_integrable(family)))
+
+    jax.eval_shape(
+        lambda family: broadcast_over(look, family, {}) if family.args else look(family), family
+    )
+    return kinds[0]
 
 
 # Equal inputs must give the same functions, or every call of `transform` would compile anew.
 @functools.lru_cache(maxsize=1024)
 def _transform(
     structure: Any,
+    kind: _Kind,
     forward: Function,
     inverse: Function,
     num_args: int,
@@ -98,13 +129,13 @@ def _transform(
         return with_args(blank, args[:cut])
 
     def source(y: Array, args: Sequence[Array]) -> Array:
-        x = jnp.asarray(inverse(y, *args[cut:]), jnp.finfo(y.dtype).dtype)
+        x = cast(inverse(y, *args[cut:]), jnp.finfo(y.dtype).dtype)
         return _snap(_single.support_of(base(args)), x)
 
     def log_volume(y: Array, args: Sequence[Array]) -> Array | float:
         if log_det_jacobian is not None:
             return log_det_jacobian(y, *args[cut:])
-        if _single.is_discrete(base(args)):
+        if kind.is_discrete:
             return 0.0
         return _log_det_jacobian(lambda y: inverse(y, *args[cut:]), y, base(args))
 
@@ -135,10 +166,7 @@ def _transform(
 
     has_support = given_support is not None or blank.support is not None
     is_static = isinstance(given_support, Support) or not has_support
-    is_discrete = has_support and _single.is_discrete(blank)
-    is_count = (
-        isinstance(_single.support_of(blank), Integers) and not blank.event_shape + event_shape
-    )
+    is_count = kind.is_summable and not event_shape
     forms = blank.standard if isinstance(blank.standard, Sequence) else [blank.standard]
     return Family(
         sufficient_statistic=lambda y, *args: _single.statistic(base(args), source(y, args)),
@@ -161,7 +189,7 @@ def _transform(
             from_mean=inherited(blank.closed_forms.from_mean),
             guess_from_mean=inherited(blank.closed_forms.guess_from_mean),
             log_prob=log_prob,
-            entropy=(lambda eta, *args: entropy(base(args), eta)) if is_discrete else None,
+            entropy=(lambda eta, *args: entropy(base(args), eta)) if kind.is_discrete else None,
             mean=moment(1) if is_count else None,
             variance=moment(2) if is_count else None,
         ),
@@ -183,7 +211,9 @@ def _output_shape(forward: Function, inverse: Function, shape: Shape, num_args: 
 
 def _count_moment(base: Family, eta: Array, forward: Function, order: int) -> Array:
     """The mean or the variance of a function of a count, whose image may have no chart."""
-    kernel = Kernel(base.sufficient_statistic, base.log_base_measure, base.support, ())
+    kernel = Kernel(
+        base.sufficient_statistic, base.log_base_measure, base.support, base.event_shape
+    )
     density = kernel.density(_single.saturate(base, eta), base.args)
     if isinstance(density, Enumerated):
         images = Enumerated(jax.vmap(forward)(density.points), density.logits)
@@ -214,7 +244,7 @@ def _snap(support: Support | None, x: Array) -> Array:
     if isinstance(support, Finite):
         points = jnp.asarray(support.points, x.dtype)
         return points[jnp.argmin(jnp.abs(points - x).reshape(len(points), -1).sum(axis=1))]
-    return jnp.round(x) if isinstance(support, Integers | Counts) else x
+    return jnp.round(x) if support is not None and support.holds_integers else x
 
 
 def _log_det_jacobian(inverse: Function, y: Array, base: Family) -> Array:
@@ -241,7 +271,10 @@ def _image(base: Any, shape: Shape, forward: Function, inverse: Function) -> Sup
     """The image of a support; an interval or a finite set, where that can be told now."""
     with jax.ensure_compile_time_eval():
         if base.is_discrete and np.ndim(points := lay_out(base, shape)):
-            return Finite(jax.vmap(forward)(jnp.asarray(points, float)))
+            images = Finite(jax.vmap(forward)(jnp.asarray(points, float)))
+            # Other values depend on how they were rounded, which `Image` allows for.
+            if images.holds_integers:
+                return images
         if type(base) is Interval and not shape:
             ends = [forward(jnp.asarray(end, float)) for end in (base.low, base.high)]
             if is_concrete(ends) and np.ndim(ends[0]) == 0 and np.isrealobj(ends[0]):

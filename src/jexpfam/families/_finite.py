@@ -14,6 +14,7 @@ from jexpfam.families._common import anywhere
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
 from jexpfam.numerics._linalg import inner, total
 from jexpfam.numerics._special import (
+    below_largest,
     half_deviance,
     log_or_zero,
     log_softmax,
@@ -178,7 +179,7 @@ def _categorical(size: int) -> Family:
 
     def log_prob(eta: Array, x: Array) -> Array:
         largest, excess = split_log_sum_exp(eta)
-        return (eta[x.astype(jnp.int32)] - largest) - excess
+        return below_largest(eta[x.astype(jnp.int32)], largest, excess) - excess
 
     def draw(key: Array, eta: Array) -> Array:
         # One uniform and a running sum cost less than a Gumbel draw for each class.

@@ -11,7 +11,7 @@ LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Where |(m − a)/(m + a)| is below this, `a log(a/m) + m − a` cancels and a series takes over.
 _SERIES_RADIUS = 0.25
 # Up to this length the value is written out entry by entry, which fuses and is several times as
-# fast in a batch. Derivatives are faster by reductions.
+# fast in a batch. Its derivatives are faster by reductions.
 _MAX_UNROLLED_LOGITS = 32
 
 
@@ -55,8 +55,19 @@ def log_sum_exp(x: Array) -> Array:
     The largest entry is taken out with its gradient, so no derivative is a difference of two
     numbers near 1.
     """
+    if len(x) <= _MAX_UNROLLED_LOGITS:
+        return _short_log_sum_exp(x)
+    largest, excess = _split_by_reductions(x)
+    return largest + excess
+
+
+@jax.custom_jvp
+def _short_log_sum_exp(x: Array) -> Array:
     largest, excess = split_log_sum_exp(x)
     return largest + excess
+
+
+_short_log_sum_exp.defjvps(lambda tangent, _, x: jnp.sum(jnp.exp(log_softmax(x)) * tangent))
 
 
 @jax.custom_jvp
@@ -84,7 +95,12 @@ split_log_sum_exp.defjvp(lambda primals, tangents: jax.jvp(_split_by_reductions,
 def log_softmax(x: Array) -> Array:
     """`x − log Σ eˣ`, to full relative precision for a near-certain entry too."""
     largest, excess = split_log_sum_exp(x)
-    return (x - largest) - excess
+    return below_largest(x, largest, excess) - excess
+
+
+def below_largest(x: Array, largest: Array, excess: Array) -> Array:
+    """`x − largest`, but a constant 0 for a dominant entry, whose derivatives would cancel."""
+    return jnp.where((x == largest) & (excess < 0.5), 0, x - largest)
 
 
 def log1m_exp(x: Array) -> Array:

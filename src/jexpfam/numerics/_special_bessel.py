@@ -9,7 +9,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from numpy.polynomial import Polynomial
 
@@ -30,7 +29,8 @@ def log_sphere_mean(square: Array, dim: int) -> Array:
 def log_sphere_mean_scaled(kappa: Array, dim: int) -> Array:
     """`log_sphere_mean(κ², dim) − κ`, without the cancellation at a large `κ`."""
     order, rest = _slow_part(kappa**2, dim)
-    return order**2 / (jnp.sqrt(order**2 + kappa**2) + kappa) - order + rest
+    root = jnp.sqrt(order**2 + kappa**2)
+    return rest - order * (kappa**2 / (root + order) + kappa) / (root + kappa)
 
 
 @functools.cache
@@ -59,7 +59,7 @@ def _lowered(square: Array, dim: int) -> Array:
         return 1 / (twice_order + square * ratio), jnp.log1p(square * ratio / twice_order)
 
     value, slope = jax.jvp(debye, (square,), (jnp.ones_like(square),))
-    twice_orders = (2 * (order - np.arange(steps))).astype(square.dtype)
+    twice_orders = 2 * (order - jnp.arange(steps, dtype=square.dtype))
     _, gains = jax.lax.scan(lower, 2 * slope + jax.lax.rsqrt(order**2 + square), twice_orders)
     return value + jnp.sum(gains, axis=0)
 

@@ -47,7 +47,7 @@ def dirichlet(key: Array, concentration: Array) -> Array:
 
 
 def poisson(key: Array, rate: Array) -> Array:
-    """A Poisson count as a float. That of `jax.random` works in float32 and fails at large rates."""
+    """A Poisson count as a float. That of `jax.random` works in float32, whatever the rate."""
     rate = jax.lax.stop_gradient(rate)
     search_key, rejection_key = jax.random.split(key)
     is_small = rate < _LEAST_RATE_FOR_REJECTION

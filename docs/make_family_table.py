@@ -1,0 +1,31 @@
+"""Rewrite the table of families.md from the docstrings: `python docs/make_family_table.py`."""
+
+import inspect
+import re
+from pathlib import Path
+
+from jexpfam import families
+
+PAGE = Path(__file__).with_name("families.md")
+MARK = "<!-- The table below is written by make_family_table.py. -->\n"
+COLUMNS = ("Observation", "s", "M", "A", "Domain", "Standard")
+
+
+def row(name: str) -> str:
+    factory = getattr(families, name)
+    text = inspect.getdoc(factory)
+    fields = dict(re.findall(r"^- (\w+): (.+)$", text, re.MULTILINE))
+    # A docstring that has no list of fields is shown by its first line.
+    cells = [fields[column] for column in COLUMNS] if fields else [text.splitlines()[0], *[""] * 5]
+    call = f"`{name}({', '.join(inspect.signature(factory).parameters)})`"
+    return f"| {call} | {' | '.join(cells)} |\n"
+
+
+def page() -> str:
+    header = f"| Family | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|\n"
+    prose = PAGE.read_text(encoding="utf-8").split(MARK)[0]
+    return prose + MARK + "\n" + header + "".join(map(row, families.__all__))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
