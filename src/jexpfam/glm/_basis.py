@@ -28,13 +28,14 @@ class Basis:
         transform: Upper triangular, or a vector for a diagonal. Aliased columns are zero.
         aliased: Shape `(P,)`; the intercept counts as aliased in a model without one.
         kind: `exact` transforms the rows before any sum, which is what keeps an ill-conditioned
-            design accurate. `lazy` transforms the sums. `null` ignores the design, with `P = 1`.
+            design accurate. `lazy` transforms the sums. `applied` goes with rows that are already
+            transformed. `null` ignores the design, with `P = 1`.
     """
 
     centre: Array
     transform: Array
     aliased: Array
-    kind: Literal["exact", "lazy", "null"] = static("exact")
+    kind: Literal["exact", "lazy", "applied", "null"] = static("exact")
 
     def _mix(self, values: Array, transpose: bool = False) -> Array:
         transform, size = self.transform.astype(values.dtype), len(self.transform)
@@ -45,17 +46,17 @@ class Basis:
         return jnp.concatenate([mixed, values[size:]])
 
     def _shift(self, values: Array) -> Array:
-        return matmul(self.centre, values[1 : len(self.transform)])
+        return jnp.sum(self.centre[:, None] * values[1 : len(self.transform)], axis=0)
 
     def expand(self, gamma: Array) -> Array:
         """`beta` from `gamma`."""
         centred = self._mix(gamma)
-        return centred.at[0].add(-self._shift(centred))
+        return _add_to_intercept(centred, -self._shift(centred))
 
     def contract(self, beta: Array) -> Array:
         """`gamma` from `beta`, dropping aliased coefficients."""
         beta, size = jnp.where(self.aliased[:, None], 0, beta), len(self.transform)
-        centred = beta.at[0].add(self._shift(beta))[:size]
+        centred = _add_to_intercept(beta, self._shift(beta))[:size]
         if self.transform.ndim == 1:
             head = centred / jnp.where(self.aliased[:size], 1, self.transform)[:, None]
         else:
@@ -66,6 +67,10 @@ class Basis:
         """A gradient in `gamma` from one in `beta`: the transpose of `expand`."""
         centred = gradient.at[1 : len(self.transform)].add(-self.centre[:, None] * gradient[0])
         return self._mix(centred, transpose=True)
+
+
+def _add_to_intercept(values: Array, shift: Array) -> Array:
+    return values + jnp.where(np.arange(len(values))[:, None] == 0, shift, 0)
 
 
 def null_basis(dtype: np.dtype) -> Basis:
@@ -83,6 +88,8 @@ class View:
         self.one: Array | float = 1.0
         if basis is not None and basis.kind == "null":
             design, self.basis = Dense(jnp.zeros((len(batch.y), 0), design.dtype)), None
+        elif basis is not None and basis.kind == "applied":
+            self.basis = None
         elif weights is not None and (basis is None or basis.kind == "exact"):
             design = design._without_junk(weights != 0)
         if basis is not None and basis.kind == "exact":
@@ -120,7 +127,9 @@ class View:
         gram = gram.astype(columns.dtype)
         if self.basis is not None:
             return self.basis._mix(self.basis._mix(gram, transpose=True).T, transpose=True)
-        scale = jnp.ones(len(gram), gram.dtype).at[0].set(self.one)
+        if isinstance(self.one, float):
+            return gram
+        scale = jnp.where(np.arange(len(gram)) == 0, self.one, 1)
         return gram * scale * scale[:, None]
 
     def block_gram(self, weights: Array) -> Array:

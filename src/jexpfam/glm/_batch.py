@@ -17,6 +17,8 @@ from jexpfam.numerics._newton import COMPILED, Control
 # Entries of X in one block. An accelerator wants few, large kernels.
 _CPU_BLOCK = 1 << 18
 _ACCELERATOR_BLOCK = 1 << 27
+# With so few rows compiling a sum costs more than running it, so several share one kernel.
+_STACKED_ROWS = 4096
 
 
 @jax.tree_util.register_dataclass
@@ -88,7 +90,15 @@ class Batch:
 
     def sum(self, values: Any) -> Any:
         """The weighted sums of per-row results."""
-        return jax.tree.map(lambda v: jnp.sum(v, axis=-1), self.weigh(values))
+        return sum_rows(self.weigh(values))
+
+
+def sum_rows(values: Any) -> Any:
+    """Sum each array of a pytree over its last axis."""
+    leaves, structure = jax.tree.flatten(values)
+    if len(leaves) == 1 or any(leaf.ndim > 1 or len(leaf) > _STACKED_ROWS for leaf in leaves):
+        return structure.unflatten([jnp.sum(leaf, axis=-1) for leaf in leaves])
+    return structure.unflatten(list(jnp.sum(jnp.stack(leaves), axis=-1)))
 
 
 def per_row_args(response: Response) -> list[bool]:

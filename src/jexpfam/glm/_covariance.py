@@ -26,7 +26,8 @@ def inverse_root(objective: Objective, point: Point, observed: bool = False) -> 
     plain = objective.source.total(bind(information, observed=observed), point) / weight
     factor = factorize(objective.with_ridge(plain, point.basis), free, ridge=0.0)
     identity = jnp.eye(free.size, dtype=plain.dtype)
-    root = factor.scale[:, None] * solve_triangular(factor.root.T, identity) * free.ravel()
+    inverse = solve_triangular(factor.root, identity, lower=True, trans="T")
+    root = factor.scale[:, None] * inverse * free.ravel()
     rank = jnp.sum(root * matmul(restrict(plain, free), root))
     return root / jnp.sqrt(weight), rank
 

@@ -44,6 +44,7 @@ class _Progress(NamedTuple):
     drift: Array
     first_dispersion: Array
     at_noise_level: Array
+    running_off: Array  # drifting, with none of the fast convergence of a finite optimum
     converged: Array
     on_boundary: Array
     needs_basis: Array
@@ -54,7 +55,10 @@ class _Progress(NamedTuple):
 def descend(
     objective: Objective, start: Point, count: Array, max_steps: Array, may_rebase: Array | bool
 ) -> Descent:
-    """Minimise from `start`, on `count` observations."""
+    """Minimise from `start`, on `count` observations.
+
+    With `may_rebase` the caller can change the basis, so an ill-conditioned Hessian ends the run.
+    """
     source, model, eps = objective.source, objective.model, epsilon(start.gamma)
     response = source.example.response
     lasso = None if model.l1 is None else objective.lasso_weights(start.basis)
@@ -89,8 +93,9 @@ def descend(
             drift = source.total(_directions.curvature_drift, point, step).value
             log_determinant, condition = before.log_determinant, jnp.ones_like(drift)
         else:
+            last_gain = jnp.where(before.drift > _DRIFTING, 1, before.decrement / unit)
             step, log_determinant, condition = _dense_step(
-                terms, gamma, objective.free, lasso, before.decrement / unit
+                terms, gamma, objective.free, lasso, last_gain, may_rebase is True
             )
             drift = jnp.abs(jnp.sum(log_determinant - before.log_determinant))
         decrement = -jnp.sum(terms.gradient * step)
@@ -104,7 +109,12 @@ def descend(
         at_noise_level = (decrement <= at.rounding + tolerance * unit) & ~singular
         stuck = at_noise_level & (decrement >= before.decrement / 2)
         converged = ((decrement <= tolerance * unit) | stuck) & (drift < _SETTLED) & ~singular
-        on_boundary = (decrement <= negligible) & (singular | (drift > _DRIFTING))
+        # The drift is that of the step before, so it counts only if that step gained little too.
+        was_negligible = before.decrement <= negligible
+        on_boundary = (decrement <= negligible) & (
+            singular | (was_negligible & (drift > _DRIFTING))
+        )
+        running_off = (drift > _DRIFTING) & (was_negligible | (decrement > 1e-3 * before.decrement))
         if model.firth:
             on_boundary = jnp.asarray(False)
 
@@ -120,6 +130,7 @@ def descend(
             drift,
             first,
             at_noise_level,
+            running_off,
             converged,
             on_boundary,
             needs_basis,
@@ -132,24 +143,21 @@ def descend(
     size, no = start.gamma.size, jnp.asarray(False)
     unknown = jnp.full((), jnp.nan, start.gamma.dtype)
     hessian = None if model.is_wide else jnp.zeros((size, size), unknown.dtype)
-    progress = _Progress(
-        unknown, jnp.full(size, unknown), unknown, unknown, no, no, no, no, no, hessian
-    )
+    progress = _Progress(unknown, jnp.full(size, unknown), unknown, unknown, *[no] * 6, hessian)
     return _verdict(
         _newton.minimize(evaluate, propose, start.gamma, progress, max_steps, source.control)
     )
 
 
-@jax.jit
+@jax.jit(static_argnums=5)
 def _dense_step(
-    terms: Terms, gamma: Array, free: Array, lasso: Array | None, last_gain: Array
+    terms: Terms, gamma: Array, free: Array, lasso: Array | None, last_gain: Array, may_fail: bool
 ) -> tuple[Array, Array, Array]:
     """The step, and the log determinant and condition of the expected information."""
     assert terms.expected is not None
     # Only a direction without a lasso penalty can run off.
-    factor = _directions.factorize_semidefinite(
-        terms.expected, free if lasso is None else free & (lasso == 0)
-    )
+    factorize = _directions.factorize if may_fail else _directions.factorize_semidefinite
+    factor = factorize(terms.expected, free if lasso is None else free & (lasso == 0))
     hessian, solver = terms.expected, factor
     if terms.observed is not None:
         # Fisher scoring is safe far out and repels a mean from its limit; Newton ends fast.
@@ -171,14 +179,14 @@ def _dense_step(
 def _verdict(solution: _newton.Solution) -> Descent:
     progress = solution.step.memory
     # Rounding may stop the line search before the tests of `propose` are met.
-    stalled_at_optimum = solution.stalled & progress.at_noise_level & ~(progress.drift > _DRIFTING)
+    stalled_at_optimum = solution.stalled & progress.at_noise_level & ~progress.running_off
     converged = (progress.converged | stalled_at_optimum) & ~progress.needs_basis
     against_limit = solution.blocked & (solution.stalled | converged)
     status = first_status(
         (jnp.isnan(solution.value), Status.NON_FINITE),
         (against_limit | progress.on_boundary, Status.BOUNDARY),
         (converged, Status.CONVERGED),
-        (solution.stalled & (progress.drift > _DRIFTING), Status.BOUNDARY),
+        (solution.stalled & progress.running_off, Status.BOUNDARY),
         default=Status.MAX_STEPS,
     )
     gamma = jnp.where(status == Status.CONVERGED, solution.x + solution.step.direction, solution.x)

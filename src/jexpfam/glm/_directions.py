@@ -31,13 +31,18 @@ class Factor(NamedTuple):
         )
 
     def log_determinant(self) -> Array:
-        return 2 * jnp.log(jnp.diagonal(self.root) / self.scale)
+        return 2 * jnp.log(diagonal_of(self.root) / self.scale)
 
     def condition(self) -> Array:
         """An estimate of the scaled condition number, from the pivots and one fixed probe."""
         probe = np.cos(np.arange(1, len(self.scale) + 1) ** 2).astype(self.scale.dtype)
-        probed = jnp.sum(solve_triangular(self.root, probe, lower=True) ** 2) / len(probe)
-        return jnp.maximum(probed, jnp.min(jnp.diagonal(self.root)) ** -2)
+        probed = solve_triangular(self.root, probe, lower=True)
+        return jnp.max(jnp.maximum(probed**2, diagonal_of(self.root) ** -2))
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """The diagonal as a strided slice, which XLA fuses; `jnp.diagonal` is a gather."""
+    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
 def ridge_floor(hessian: Array) -> float:
@@ -48,12 +53,10 @@ def ridge_floor(hessian: Array) -> float:
 def factorize(hessian: Array, free: Array, ridge: Array | float | None = None) -> Factor:
     """Factor the block of the `free` coefficients."""
     hessian = restrict(hessian, free)
-    diagonal = jnp.diagonal(hessian)
+    diagonal = diagonal_of(hessian)
     scale = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), 1)
-    lift = (ridge_floor(hessian) if ridge is None else ridge) * jnp.eye(
-        len(scale), dtype=scale.dtype
-    )
-    unit = hessian * scale * scale[:, None] + lift
+    lift = ridge_floor(hessian) if ridge is None else ridge
+    unit = hessian * scale * scale[:, None] + lift * jnp.eye(len(scale), dtype=scale.dtype)
     return Factor(jax.lax.linalg.cholesky(unit, symmetrize_input=False), scale)
 
 

@@ -7,31 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
 from jexpfam.core._domain import require_interior_point
 from jexpfam.core._family import Family
 from jexpfam.core._ranges import require_size
-from jexpfam.glm._batch import Batch, InMemory
+from jexpfam.glm._batch import Batch
 from jexpfam.glm._covariance import COV_TYPES
 from jexpfam.glm._design import column_names
 from jexpfam.glm._inputs import (
     explain_invalid,
-    in_working_dtype,
     read_batch,
     read_params,
     read_penalty,
 )
 from jexpfam.glm._model import MAX_DENSE_COEFFICIENTS, Layout, Model
-from jexpfam.glm._padding import pad
 from jexpfam.glm._response import Response
 from jexpfam.glm._result import Fit
-from jexpfam.glm._sharding import with_auto_axes
-from jexpfam.glm._shortcut import sample_stride, try_shortcut
-from jexpfam.glm._solver import Optimum, solve
-from jexpfam.glm._start import take_census
-from jexpfam.glm._statistics import describe
-from jexpfam.numerics._arrays import Data, nan_unless, warn_if_truncated
+from jexpfam.glm._routes import fit_by_size, fit_concrete
+from jexpfam.numerics._arrays import Data, warn_if_truncated
 from jexpfam.numerics._status import Status, is_concrete, report, warn
 
 _ADVICE = {
@@ -105,17 +99,24 @@ def fit(
     model = read_model(batch, layout, l1, l2, init, cov_type, firth, max_steps)
     batch, model = _with_clusters(batch, model, clusters)
     result = None
-    if is_concrete(batch, model):
-        result = _run(pad(batch), model)
-    # Even with concrete inputs the result is traced under `jit`, or if the family holds a tracer.
+    if is_eager(batch, model):
+        result = fit_concrete(batch, model)
+    # The result is traced even so if the family's functions close over a tracer.
     if result is None or not is_concrete(result):
-        result = _run(batch, dataclasses.replace(model, differentiable=True))
+        result = fit_by_size(batch, dataclasses.replace(model, differentiable=True))
     result = finish(result, batch.response, column_names(X))
     if is_concrete(result.status, result.aliased):
         if int(result.status) == Status.INVALID_DATA and is_concrete(batch):
             explain_invalid(batch)
         report_fit(result, "glm.fit")
     return result
+
+
+def is_eager(*inputs: Any) -> bool:
+    """Whether the inputs are concrete and no transformation, which may stage constants, is on."""
+    with jax.core.eval_context():
+        at_top_level = get_opaque_trace_state()
+    return is_concrete(inputs) and get_opaque_trace_state() == at_top_level
 
 
 def warn_if_rounded(X: Any) -> None:
@@ -162,22 +163,6 @@ def read_model(
     return dataclasses.replace(model, reweights=model.mixes_columns and layout.num_predictors == 1)
 
 
-def in_internal_shapes(model: Model, dtype: np.dtype) -> Model:
-    """Bring the penalties and the start to shape `(P, K)` and to the working dtype."""
-    layout = model.layout
-
-    def spread(penalty: Array | None) -> Array | None:
-        if penalty is None:
-            return None
-        penalty = jnp.asarray(penalty, dtype)
-        shape = (max(layout.widths), layout.num_predictors)
-        coef = jnp.broadcast_to(nan_unless(penalty >= 0, penalty), shape)
-        return layout.from_params(jnp.pad(coef, ((layout.intercept, 0), (0, 0))))
-
-    init = None if model.init is None else layout.from_params(jnp.asarray(model.init, dtype))
-    return dataclasses.replace(model, l1=spread(model.l1), l2=spread(model.l2), init=init)
-
-
 def finish(result: Fit, response: Response, names: tuple[str, ...] | None) -> Fit:
     """Restore what was kept from the compiled code: unpadded `args`, and the column names."""
     response = result.response if response._recipe.estimates_arg else response
@@ -200,51 +185,6 @@ def report_fit(result: Fit, caller: str) -> None:
             f"{caller}: coefficients of {shown} are aliased: they are collinear with earlier ones, "
             "or constant. They are set to 0, with NaN standard errors; see `aliased`."
         )
-
-
-def fit_safely(batch: Batch, model: Model) -> Fit:
-    """The whole fit on the safe path, traced."""
-    batch, model = in_working_dtype(batch), in_internal_shapes(model, batch.design.dtype)
-    source = InMemory(batch)
-    census = take_census(source)
-    still_batch, still_model, still_census = jax.lax.stop_gradient((batch, model, census))
-    optimum = solve(InMemory(still_batch), still_model, still_census)
-    return describe(source, model, census, jax.lax.stop_gradient(optimum))
-
-
-_fit_safely = jax.jit(with_auto_axes(fit_safely))
-
-
-@jax.jit(static_argnums=2)
-def _try_shortcut(batch: Batch, model: Model, stride: int) -> Optimum:
-    batch, model = in_working_dtype(batch), in_internal_shapes(model, batch.design.dtype)
-    batch, model = jax.lax.stop_gradient((batch, model))
-    return jax.lax.stop_gradient(try_shortcut(batch, model, take_census(InMemory(batch)), stride))
-
-
-@jax.jit
-def _describe_shortcut(batch: Batch, model: Model, optimum: Optimum) -> Fit:
-    source = InMemory(in_working_dtype(batch))
-    model = in_internal_shapes(model, batch.design.dtype)
-    result = describe(source, model, take_census(source), optimum)
-    # Whoever uses the basis later applies it exactly, and both paths then give one pytree.
-    point = result._internals.point
-    point = dataclasses.replace(point, basis=dataclasses.replace(point.basis, kind="exact"))
-    return dataclasses.replace(
-        result, _internals=dataclasses.replace(result._internals, point=point)
-    )
-
-
-def _run(batch: Batch, model: Model) -> Fit:
-    stride = sample_stride(batch, model)
-    if stride is None:
-        return _fit_safely(batch, model)
-    batch = jax.device_put(batch) if is_concrete(batch) else batch
-    optimum = _try_shortcut(batch, model, stride)
-    paths = lambda: _describe_shortcut(batch, model, optimum), lambda: _fit_safely(batch, model)
-    if is_concrete(optimum.status):
-        return paths[int(optimum.status) != Status.CONVERGED]()  # and the other is never compiled
-    return jax.lax.cond(optimum.status == Status.CONVERGED, *paths)
 
 
 def _with_clusters(batch: Batch, model: Model, clusters: Data | None) -> tuple[Batch, Model]:

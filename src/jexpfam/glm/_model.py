@@ -11,6 +11,7 @@ from jax import Array
 
 from jexpfam.core._family import Shape
 from jexpfam.glm._layouts import static
+from jexpfam.numerics._arrays import nan_unless
 
 # Past this many coefficients no Hessian is formed.
 MAX_DENSE_COEFFICIENTS = 4096
@@ -111,3 +112,19 @@ class Model:
     def mixes_columns(self) -> bool:
         """Whether the basis may combine columns, and not only rescale them."""
         return self.l1 is None and not self.is_wide
+
+
+def in_internal_shapes(model: Model, dtype: np.dtype) -> Model:
+    """Bring the penalties and the start to shape `(P, K)` and to the working dtype."""
+    layout = model.layout
+
+    def spread(penalty: Array | None) -> Array | None:
+        if penalty is None:
+            return None
+        penalty = jnp.asarray(penalty, dtype)
+        shape = (max(layout.widths), layout.num_predictors)
+        coef = jnp.broadcast_to(nan_unless(penalty >= 0, penalty), shape)
+        return layout.from_params(jnp.pad(coef, ((layout.intercept, 0), (0, 0))))
+
+    init = None if model.init is None else layout.from_params(jnp.asarray(model.init, dtype))
+    return dataclasses.replace(model, l1=spread(model.l1), l2=spread(model.l2), init=init)

@@ -15,13 +15,19 @@ _ALIGNMENT = 64
 _MAX_SKIPPED_ROWS = 16
 
 
+def on_host(batch: Batch) -> Batch | None:
+    """The batch as NumPy arrays, if it is dense and that takes no transfer."""
+    arrays = [leaf for leaf in jax.tree.leaves(batch) if isinstance(leaf, jax.Array)]
+    # A few fixed quantities on an accelerator are no reason to give up.
+    if not isinstance(batch.design, Dense) or any(a.ndim and not is_on_cpu(a) for a in arrays):
+        return None
+    return batch.select(np.asarray, Dense(np.asarray(batch.design.rows)))  # type: ignore[arg-type]
+
+
 def pad(batch: Batch) -> Batch:
     """Add rows of frequency zero. A large `X` is not copied: its end rows move to a small array."""
-    design = batch.design
-    leaves = [leaf for leaf in jax.tree.leaves(batch) if isinstance(leaf, jax.Array)]
-    if not isinstance(design, Dense) or not all(map(is_on_cpu, leaves)):
-        return batch
-    X = np.asarray(design.rows)
+    assert isinstance(batch.design, Dense)
+    X = np.asarray(batch.design.rows)
     num_rows, block = len(X), block_rows(X.shape[1])
     if num_rows <= 4 * block:
         size = (
@@ -58,6 +64,8 @@ def _extend(values: Any, size: int) -> Any:
 
 
 def _ignore_padding(batch: Batch, num_rows: int) -> Batch:
+    """Also give `y` the working dtype, so that its own does not cause another compilation."""
     frequencies: Any = np.zeros(len(batch.y), batch.design.dtype)
     frequencies[:num_rows] = 1 if batch.frequencies is None else batch.frequencies[:num_rows]
-    return dataclasses.replace(batch, frequencies=frequencies)
+    y = batch.y if np.iscomplexobj(batch.y) else batch.y.astype(batch.design.dtype, copy=False)
+    return dataclasses.replace(batch, y=y, frequencies=frequencies)

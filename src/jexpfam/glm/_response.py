@@ -99,9 +99,11 @@ class Response:
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Family]) -> Self:
         response = object.__new__(cls)
-        names = (field.name for field in dataclasses.fields(cls))
-        vars(response).update(zip(names, (*children, *static), strict=True))
+        vars(response).update(zip(_FIELDS, (*children, *static), strict=True))
         return response
+
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(Response))
 
 
 def ready_made(

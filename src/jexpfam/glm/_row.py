@@ -12,6 +12,7 @@ from jax import Array
 from jexpfam.core import _single
 from jexpfam.core._domain import interior_point, safe_step_size
 from jexpfam.core._duality import diverges
+from jexpfam.core._family import Family
 from jexpfam.core._moment_matching import match_moments
 from jexpfam.glm import _links
 from jexpfam.glm._response import Response
@@ -24,6 +25,13 @@ _GAUSS_RULE = [((4 + sign * math.sqrt(6)) / 10, (9 - sign * math.sqrt(6)) / 36) 
 _CERTAIN = 1024.0
 
 
+def from_mean(family: Family, mu: Array) -> Array:
+    """`η(μ)`, unchecked. Tracing a status that nobody reads would slow down every first fit."""
+    if family.closed_forms.from_mean is None:
+        return match_moments(family, mu).eta
+    return jnp.asarray(family.closed_forms.from_mean(mu, *family.args), mu.dtype)
+
+
 def natural(response: Response, z: Array) -> Array:
     """`η(z)`."""
     family, z = response.family, z.reshape(response.predictor_shape)
@@ -31,7 +39,7 @@ def natural(response: Response, z: Array) -> Array:
         return response._recipe.natural(z, *family.args)
     if response.link is None:
         return z
-    return match_moments(family, _links.to_mean(response.link, z)).eta
+    return from_mean(family, _links.to_mean(response.link, z))
 
 
 def linear(response: Response, eta: Array) -> Array:
@@ -114,6 +122,18 @@ def is_informative(response: Response, y: Array) -> Array:
     return jnp.trace(_single.fisher(response.family, reference)) != 0
 
 
+def is_on_limit(response: Response, z: Array, size: Array, y: Array) -> Array:
+    """Whether the valid predictors end next to `z`, which is a sum of terms of the given `size`."""
+    family, eps = response.family, epsilon(z)
+    nudge = 64 * eps * size
+    if family.closed_forms.from_mean is not None:
+        # Nothing repels the mean from an observation on the edge, so the solver only nears it.
+        on_edge = jnp.any(jnp.isinf(from_mean(family, _single.statistic(family, y))))
+        nudge = jnp.where(on_edge, eps**0.6 * size, nudge)
+    nudged = jax.vmap(lambda z: natural(response, z))(jnp.stack([z - nudge, z + nudge]))
+    return jnp.any(jnp.isnan(nudged))
+
+
 def has_saturated_model(response: Response, y: Array) -> Array:
     """Whether the likelihood of `y` alone is bounded, which it is not if a variance is free."""
     statistic = _single.statistic(response.family, y)
@@ -130,7 +150,7 @@ def deviance(response: Response, z: Array, y: Array) -> Array:
     family, (eta, y) = response.family, _pair(response, z, y)
     statistic = _single.statistic(family, y)
     # The saturated η is a maximiser, so its own derivative drops out.
-    best = match_moments(*jax.lax.stop_gradient((family, statistic))).eta
+    best = from_mean(*jax.lax.stop_gradient((family, statistic)))
     is_limit = total(jnp.isinf(best) | jnp.isinf(eta)) > 0
     best, eta = (jnp.where(value == jnp.inf, _CERTAIN, value) for value in (best, eta))
     # A's derivative in `args` may be NaN at an infinite η, where the term is constant anyway.

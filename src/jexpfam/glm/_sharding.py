@@ -8,8 +8,10 @@ import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 
-def with_auto_axes(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let the compiler partition a traced `function`, whose results are small and replicated.
+def with_auto_axes(
+    function: Callable[..., Any], results: PartitionSpec | None = None
+) -> Callable[..., Any]:
+    """Let the compiler partition a traced `function`, whose `results` are replicated by default.
 
     On Explicit axes every sum over rows would have to name the sharding of its result.
     """
@@ -21,7 +23,7 @@ def with_auto_axes(function: Callable[..., Any]) -> Callable[..., Any]:
         if mesh is None:
             return function(*args)
         with jax.sharding.use_abstract_mesh(mesh):
-            replicated = NamedSharding(mesh, PartitionSpec())
-            return jax.sharding.auto_axes(function, out_sharding=replicated)(*args)
+            sharding = NamedSharding(mesh, results or PartitionSpec())
+            return jax.sharding.auto_axes(function, out_sharding=sharding)(*args)
 
     return wrapped

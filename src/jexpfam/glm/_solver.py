@@ -1,7 +1,9 @@
 """The safe path: any design, any start, and a status that can be trusted."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,6 +18,7 @@ from jexpfam.glm._descent import Descent, descend
 from jexpfam.glm._model import Layout, Model
 from jexpfam.glm._objective import Objective, Point
 from jexpfam.glm._start import Census, starting_point, starting_predictor
+from jexpfam.numerics._newton import Control
 from jexpfam.numerics._status import Status
 
 _MAX_BASES = 4
@@ -41,85 +44,103 @@ class _Round(NamedTuple):
     running: Array
 
 
-def solve(source: Source, model: Model, census: Census) -> Optimum:
-    """Minimise the objective. Rounds renew the basis or the auxiliary argument where needed."""
-    weight, design, control = census.weight, source.example.design, source.control
-    columns = _orthogonalize.scale_columns(source, model, weight)
-    if model.mixes_columns:
-        basis = dataclasses.replace(columns.basis, transform=jnp.diag(columns.basis.transform))
-    else:
-        basis = _orthogonalize.standardize(source, columns, weight)
+def solve(source: Source, model: Model, census: Census, basis: Basis | None = None) -> Optimum:
+    """Minimise the objective. Rounds renew the basis or the auxiliary argument where needed.
+
+    A given `basis` is kept. If the model `reweights`, an optimum that `is_rough` is then unfinished.
+    """
+    weight, dtype, control = census.weight, census.weight.dtype, source.control
     possible = model.layout.free() & ~_redundant(model, census)
     target = jnp.where(census.is_valid, starting_predictor(census), jnp.nan)
+    is_valid, columns, renews = census.is_valid, None, model.reweights and basis is None
+    if basis is None:
+        columns = _orthogonalize.scale_columns(source, model, weight)
+        is_valid &= jnp.all(jnp.isfinite(columns.sizes))
+        if model.mixes_columns:
+            basis = dataclasses.replace(columns.basis, transform=jnp.diag(columns.basis.transform))
+        else:
+            basis = _orthogonalize.standardize(source, columns, weight)
 
     def objective_in(basis: Basis) -> Objective:
         return Objective(source, model, weight, possible & ~basis.aliased[:, None])
 
-    def renew_basis(point: Point, is_first: Array, needed: Array) -> Point:
-        fitted = point.basis, point.gamma
-        basis = _orthogonalize.orthogonalize(
-            source, model, columns, weight, fitted, is_first, needed
+    def prepare(point: Point, is_first: Array | bool, needs_basis: Array | bool) -> Point:
+        if columns is not None and model.mixes_columns:
+            point = _renew_basis(objective_in(point.basis), columns, point, is_first, needs_basis)
+        objective = objective_in(point.basis)
+        return point.moved_to(
+            _when(control, is_first, lambda: starting_point(objective, point, target), point.gamma)
         )
-        if design._num_dense < design.shape[1]:
-            basis = control.cond(
-                is_first,
-                lambda: _orthogonalize.alias_indicators(source, model, basis, weight),
-                lambda: basis,
-            )
-        return Point(basis, _carry_over(point, basis), point.arg)
-
-    def prepare(state: _Round, is_first: Array) -> Point:
-        point = state.point
-        if model.mixes_columns:
-            point = renew_basis(point, is_first, is_first | state.descent.needs_basis)
-        gamma = control.cond(
-            is_first,
-            lambda: starting_point(objective_in(point.basis), point, target),
-            lambda: point.gamma,
-        )
-        return point.moved_to(gamma)
 
     def one_round(state: _Round) -> _Round:
-        # Preparing inside the loop compiles it once; outside, fits under `vmap` share a basis.
-        point = prepare(state, state.count == 0) if model.reweights else state.point
-        objective, taken = objective_in(point.basis), state.descent.num_steps
-        may_rebase = model.reweights & (state.num_bases < _MAX_BASES)
-        descent = descend(objective, point, census.count, model.max_steps, may_rebase)
-        descent = descent._replace(num_steps=taken + descent.num_steps)
-        point, running = point.moved_to(descent.gamma), descent.needs_basis
+        point, is_first = state.point, state.count == 0
+        may_rebase: Array | bool = model.reweights
+        if renews:
+            point = prepare(point, is_first, is_first | state.descent.needs_basis)
+            may_rebase = state.num_bases < _MAX_BASES
+        objective = objective_in(point.basis)
+        steps_left = model.max_steps - (state.descent.num_steps if point.arg is None else 0)
+        descent = descend(objective, point, census.count, steps_left, may_rebase)
+        descent = descent._replace(num_steps=state.descent.num_steps + descent.num_steps)
+        point, running = point.moved_to(descent.gamma), descent.needs_basis & renews
         if point.arg is not None:
-            arg, moved = update_arg(objective, point)
-            going = (descent.status == Status.CONVERGED) | (descent.status == Status.BOUNDARY)
-            # On the boundary one more round at the new argument is all that can help.
-            moved &= going & ((descent.status == Status.CONVERGED) | (state.count < 3))
-            exhausted = moved & (state.count >= _MAX_ALTERNATIONS)
-            descent = descent._replace(
-                status=jnp.where(exhausted, Status.MAX_STEPS.value, descent.status)
-            )
-            point, running = dataclasses.replace(point, arg=arg), running | (moved & ~exhausted)
+            point, descent, moved = _alternate(objective, point, descent, state.count)
+            running |= moved
         return _Round(
             point, descent, state.num_bases + descent.needs_basis, state.count + 1, running
         )
 
-    gamma = jnp.zeros(possible.shape, design.dtype)
+    gamma = jnp.zeros(possible.shape, dtype)
     arg = census.typical.family.args[0] if census.typical._recipe.estimates_arg else None
-    hessian = None if model.is_wide else jnp.zeros((gamma.size, gamma.size), gamma.dtype)
+    point = Point(basis, gamma, arg)
+    if not renews:
+        point = prepare(point, True, True)  # outside the loop, so fits under `vmap` share a basis
+    hessian = None if model.is_wide else jnp.zeros((gamma.size, gamma.size), dtype)
     zero, no = jnp.int32(0), jnp.asarray(False)
-    state = _Round(
-        Point(basis, gamma, arg), Descent(gamma, zero, zero, no, no, hessian), zero + 1, zero, ~no
-    )
-    if not model.reweights:
-        state = state._replace(point=prepare(state, ~no))
-    if model.reweights or arg is not None:
+    state = _Round(point, Descent(gamma, zero, zero, no, no, hessian), zero + 1, zero, ~no)
+    if renews or arg is not None:
         state = control.while_loop(lambda state: state.running, one_round, state)
     else:
         state = one_round(state)
 
-    descent = state.descent
-    is_valid = census.is_valid & jnp.all(jnp.isfinite(columns.sizes))
+    descent, free = state.descent, objective_in(state.point.basis).free
     status = jnp.where(is_valid, descent.status, Status.INVALID_DATA.value)
-    free = objective_in(state.point.basis).free
     return Optimum(state.point, free, status, descent.num_steps, descent.hessian, descent.is_rough)
+
+
+def _when(control: Control, test: Array | bool, compute: Callable[[], Any], otherwise: Any) -> Any:
+    return compute() if test is True else control.cond(test, compute, lambda: otherwise)
+
+
+def _renew_basis(
+    objective: Objective,
+    columns: _orthogonalize.Columns,
+    point: Point,
+    is_first: Array | bool,
+    needed: Array | bool,
+) -> Point:
+    source, model, weight = objective.source, objective.model, objective.total_weight
+    flags, design = map(jnp.asarray, (is_first, needed)), source.example.design
+    basis = _orthogonalize.orthogonalize(
+        source, model, columns, weight, (point.basis, point.gamma), *flags
+    )
+    if design._num_dense < design.shape[1]:
+        find = functools.partial(_orthogonalize.alias_indicators, source, model, basis, weight)
+        basis = _when(source.control, is_first, find, basis)
+    return Point(basis, point.gamma if is_first is True else _carry_over(point, basis), point.arg)
+
+
+def _alternate(
+    objective: Objective, point: Point, descent: Descent, count: Array
+) -> tuple[Point, Descent, Array]:
+    """Update the auxiliary argument, and say whether the coefficients must follow it."""
+    arg, moved = update_arg(objective, point)
+    # On the boundary the coefficients never settle, so a few rounds are all that can help.
+    on_boundary = (descent.status == Status.BOUNDARY) & (count < 3)
+    moved &= (descent.status == Status.CONVERGED) | on_boundary
+    exhausted = moved & (count >= _MAX_ALTERNATIONS)
+    descent = descent._replace(status=jnp.where(exhausted, Status.MAX_STEPS.value, descent.status))
+    return dataclasses.replace(point, arg=arg), descent, moved & ~exhausted
 
 
 def solve_null(

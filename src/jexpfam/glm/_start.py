@@ -10,7 +10,7 @@ from jexpfam.core import _single
 from jexpfam.core._domain import interior_point
 from jexpfam.core._moment_matching import match_moments
 from jexpfam.glm import _row
-from jexpfam.glm._batch import Batch, Source, per_row_args
+from jexpfam.glm._batch import Batch, Source, per_row_args, sum_rows
 from jexpfam.glm._objective import Objective, Point
 from jexpfam.glm._response import Response, with_response_args
 from jexpfam.numerics._status import Status
@@ -65,16 +65,21 @@ def _row_totals(batch: Batch) -> tuple[Any, ...]:
         if given is not None:
             bad |= ~(given >= 0)
     counted = used & batch.map_rows(_row.is_informative) if any(per_row) else used
-    count = jnp.where(
-        counted, jnp.ones_like(weights) if batch.frequencies is None else batch.frequencies, 0
+    count = jnp.where(counted, 1 if batch.frequencies is None else batch.frequencies, 0)
+    return sum_rows(
+        (
+            weights,
+            count.astype(weights.dtype),
+            bad.astype(weights.dtype),
+            *batch.weigh((statistic, args)),
+        )
     )
-    return jnp.sum(weights), jnp.sum(count), jnp.sum(bad), *batch.sum((statistic, args))
 
 
 @jax.jit
 def pooled_predictor(census: Census) -> Array:
     """The predictor that fits all rows' mean statistic; infinite or NaN if none does."""
-    eta = match_moments(census.typical.family, census.mean_statistic).eta
+    eta = _row.from_mean(census.typical.family, census.mean_statistic)
     return _row.linear(census.typical, eta)
 
 
@@ -87,8 +92,11 @@ def starting_predictor(census: Census) -> Array:
         match = match_moments(family, mean)
         fitted = jnp.where(match.status == Status.CONVERGED, match.eta, jnp.nan)
     else:
-        fitted = match_moments(family, mean).eta
+        fitted = _row.from_mean(family, mean)
     # If the mean is on the boundary or out of the link's range, any valid point will do.
+    if response._recipe.is_canonical:
+        usable = jnp.all(jnp.isfinite(fitted)) & _single.in_domain(family, fitted)
+        return _row.linear(response, jnp.where(usable, fitted, reference))
     candidates = jax.vmap(lambda eta: _row.linear(response, eta))(jnp.stack([fitted, reference]))
     candidates = jnp.concatenate(
         [candidates, jnp.ones_like(candidates[:1]) * jnp.array([[0.5], [-0.5]], mean.dtype)]
@@ -107,7 +115,7 @@ def starting_point(objective: Objective, zero: Point, target: Array) -> Array:
     """Coefficients whose predictor is near `target` and valid in every row, or `init` if better."""
     source, model, basis = objective.source, objective.model, zero.basis
     if model.layout.intercept and source.example.offset is None:
-        gamma = basis.contract(zero.gamma.at[0].set(target))
+        gamma = zero.gamma.at[0].set(target / basis.transform.ravel()[0])
     else:
         gamma = _approach(objective, zero, target)
     gamma = jnp.where(objective.free, gamma, 0)

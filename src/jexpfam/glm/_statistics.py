@@ -18,7 +18,7 @@ from jexpfam.glm._result import Fit, Internals
 from jexpfam.glm._sensitivity import attach_derivatives, frozen
 from jexpfam.glm._solver import Optimum, solve_null
 from jexpfam.glm._start import Census, pooled_predictor
-from jexpfam.numerics._arrays import epsilon, nan_unless
+from jexpfam.numerics._arrays import nan_unless
 from jexpfam.numerics._status import Status
 
 
@@ -110,7 +110,8 @@ def describe(source: Source, model: Model, census: Census, optimum: Optimum) -> 
         num_steps=optimum.num_steps,
         cov_type=model.cov_type,
         _internals=Internals(
-            point,
+            # Whoever uses the basis later has the raw rows, and all paths then give one pytree.
+            dataclasses.replace(point, basis=dataclasses.replace(point.basis, kind="exact")),
             objective.free,
             basis_covariance,
             model.l2,
@@ -206,9 +207,8 @@ def _sums(batch: Batch, point: Point, null: Point | None, has_deviance: Array) -
     on_limit = jnp.zeros_like(used)
     if not recipe.is_canonical and len(z) == 1:
         # A link whose range ends can put a mean on its limit with no drift to show for it.
-        nudge = 64 * epsilon(z) * jnp.max(jnp.abs(point.gamma[0]))
-        nudged = jax.vmap(lambda z: batch.map_rows(_row.loss, z))(jnp.stack([z - nudge, z + nudge]))
-        on_limit = used & ~jnp.all(jnp.isfinite(nudged), axis=0)
+        size = jnp.abs(point.gamma[0, 0] * point.basis.transform.ravel()[0]) + jnp.abs(z)
+        on_limit = used & batch.map_rows(_row.is_on_limit, z, size)
     return _Sums(*both, pearson, log_likelihood, jnp.sum(on_limit))
 
 

@@ -1,0 +1,42 @@
+"""A basis for a small design on the host, which spares compiling the search for one."""
+
+import dataclasses
+
+import numpy as np
+
+from jexpfam.glm._basis import Basis
+from jexpfam.glm._batch import Batch
+from jexpfam.glm._layouts import Dense
+from jexpfam.glm._model import Model
+
+_MAX_ENTRIES = 1 << 19
+
+
+def orthogonalize_on_host(batch: Batch, model: Model) -> tuple[Batch, Basis] | None:
+    """The batch with orthonormal columns and their basis, if the design plainly has full rank."""
+    design, layout = batch.design, model.layout
+    if not isinstance(design, Dense) or not isinstance(design.rows, np.ndarray):
+        return None
+    if not model.mixes_columns or len(layout.widths) > 1:
+        return None
+    if not 0 < design.rows.size <= _MAX_ENTRIES or design.shape[0] <= design.shape[1]:
+        return None
+
+    X, shares = design.rows.astype(np.float64), np.ones(design.shape[0])
+    for weights in (batch.weights, batch.frequencies):
+        shares *= 1 if weights is None else np.asarray(weights)
+    with np.errstate(all="ignore"):
+        shares /= shares.sum()
+        centre = (shares @ X * layout.intercept).astype(design.dtype)
+        centred = X - centre
+        root = np.linalg.qr(np.sqrt(shares)[:, None] * centred, mode="r")
+        least = np.finfo(design.dtype).eps ** 0.5 * (shares @ np.abs(X))
+    if not np.all(np.abs(np.diagonal(root)) > least):
+        return None
+
+    transform = np.zeros((layout.num_rows, layout.num_rows), design.dtype)
+    transform[0, 0], transform[1:, 1:] = layout.intercept, np.linalg.inv(root)
+    aliased = np.arange(layout.num_rows) < 1 - layout.intercept
+    columns = (centred @ transform[1:, 1:]).astype(design.dtype)
+    basis = Basis(centre, transform, aliased, "applied")  # type: ignore[arg-type]
+    return dataclasses.replace(batch, design=Dense(columns)), basis
