@@ -155,7 +155,7 @@ def pool(family: Family, weights: Array) -> Family:
     shape, structure = family.param_shape, jax.tree.structure(family)
 
     def over_rows(function: Any, eta: Array, args: tuple[Array, ...]) -> Array:
-        return broadcast_over(function, structure.unflatten(args), {"eta": (eta, shape)})
+        return broadcast_over(function, jax.tree.unflatten(structure, args), {"eta": (eta, shape)})
 
     def log_partition(eta: Array, shares: Array, *args: Array) -> Array:
         return inner(shares, over_rows(_single.partition, eta, args))
@@ -165,7 +165,7 @@ def pool(family: Family, weights: Array) -> Family:
 
     def shared_point(shares: Array, *args: Array) -> Array:
         return broadcast_over(
-            lambda row: interior_point(row, shares.dtype), structure.unflatten(args), {}
+            lambda row: interior_point(row, shares.dtype), jax.tree.unflatten(structure, args), {}
         )[0]
 
     args = (weights / jnp.sum(weights), *family.args)

@@ -210,9 +210,11 @@ def _fit(
     change = only_derivative(_em.expect(rows, params, prior_count).log_likelihood)
     log_likelihood = run.expectation.log_likelihood + change
     answer = jnp.exp(params.log_weights), eta, log_likelihood
-    answer = nan_unless(valid & (status != Status.NON_FINITE.value), answer)
-    num_steps = jnp.maximum(run.num_steps, 0)
-    return Fit(family, *answer, jnp.sum(weights), run.collapsed, run.history, status, num_steps)
+    shares, eta, log_likelihood = nan_unless(valid & (status != Status.NON_FINITE.value), answer)
+    count, num_steps = jnp.sum(weights), jnp.maximum(run.num_steps, 0)
+    return Fit(
+        family, shares, eta, log_likelihood, count, run.collapsed, run.history, status, num_steps
+    )
 
 
 def _seeds(

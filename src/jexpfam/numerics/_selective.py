@@ -33,7 +33,9 @@ def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Pure, list[Any]
     tree = jax.tree.structure(shapes)
 
     def pure(constants: list[Any], *args: Any) -> Any:
-        return tree.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))
+        return jax.tree.unflatten(
+            tree, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
+        )
 
     return pure, list(closed.consts)
 
