@@ -143,7 +143,7 @@ def _update(_: Family, mu: Array, statistic: Array, count: Array, added: Array) 
 def _checked(family: Family, mu: Array, count: Array) -> tuple[Array, Array, Array]:
     status = match_moments(*jax.lax.stop_gradient((family, mu))).status
     proper = (status == Status.CONVERGED.value) & (count > 0)
-    return *nan_unless(proper, (mu, count)), status
+    return nan_unless(proper, mu), nan_unless(proper, count), status
 
 
 def _explain_improper(family: Family, mean_params: Data, status: np.ndarray) -> None:

@@ -183,7 +183,8 @@ def _assess(integrand: Integrand, panel: Panel) -> Record:
     peak = jnp.max(jnp.where(density == 1, values.x, -jnp.inf))
     log_unit = top + jnp.log(panel.width)
 
-    incomplete, exact, inside = jnp.isinf(panel.width), False, np.ones(len(t), bool)
+    incomplete, exact = jnp.isinf(panel.width), jnp.asarray(False)
+    inside: Any = np.ones(len(t), bool)
     jitter: Any = 0
     if isinstance(chart, IntegerChart):
         exact = panel.width == NUM_NODES
