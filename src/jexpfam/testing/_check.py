@@ -49,7 +49,7 @@ def check_family(family: Family, eta: Data) -> CheckReport:
         >>> family = jef.Family(lambda x: x, lambda x: 0.0, lambda eta: jnp.log(-eta))
         >>> jef.testing.check_family(family, -2.0)
         Traceback (most recent call last):
-        AssertionError: ... `log_partition` is not convex ...
+        AssertionError: ... `log_partition` is not convex: ...
     """
     require_family(family)
     eta = as_numbers("eta", eta)
