@@ -114,7 +114,7 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
     added = np.round(-np.diff(df_residual, prepend=np.nan))
     gain = -np.diff(misfit, prepend=np.nan) * np.sign(added)
     rounding = _tolerance(*fits) * np.max(np.abs(misfit))
-    for i in np.flatnonzero((added == 0) | (gain < -rounding)):
+    for i in np.flatnonzero((added == 0) | (gain < -rounding)).tolist():
         reason = "they are equally large" if added[i] == 0 else "the larger one fits worse"
         raise ValueError(f"Fits {i - 1} and {i} are not nested: {reason}. Compare them by `aic`.")
 
@@ -172,7 +172,7 @@ def _difference(a: Fit, b: Fit) -> str | None:
     # These depend on `y` and the weights, and not on the columns.
     if not a.response.estimate_dispersion and not np.isnan(a.deviance + a.log_likelihood):
         saturated = [float(fit.log_likelihood) + float(fit.deviance) / 2 for fit in (a, b)]
-        if differ(saturated[0], saturated[1], -min(a.log_likelihood, b.log_likelihood, 0)):
+        if differ(saturated[0], saturated[1], abs(float(a.log_likelihood))):
             return "different saturated likelihoods, so `y` or the weights differ"
     nulls = {(fit._internals.layout.intercept, fit._internals.has_offset) for fit in (a, b)}
     if len(nulls) == 1 and differ(a.null_deviance, b.null_deviance):

@@ -106,7 +106,7 @@ def fit_path(
         if not 0 < min_ratio < 1:
             raise ValueError(f"`min_ratio` must lie between 0 and 1, not {min_ratio!r}.")
         shares = np.geomspace(1, min_ratio, ranges.require_size("num_penalties", num_penalties))
-        grid = _largest_penalty(batch, rows, model, l1_ratio) * shares
+        grid: Any = _largest_penalty(batch, rows, model, l1_ratio) * shares
     else:
         grid = np.asarray(as_numbers("penalties", penalties), float)
         if grid.ndim != 1 or not grid.size or not np.all(np.isfinite(grid) & (grid >= 0)):
@@ -118,9 +118,20 @@ def fit_path(
     _require_valid(batch, full.status[0])
     report(full.status, "glm.fit_path", _ADVICE)
     scores = _cross_validate(rows, model, grid, num_folds) if num_folds else (None, None)
-    arrays = (grid, full.params, full.arg, *scores, full.status, full.num_steps)
     schema = Schema(layout, offset is not None, column_names(X))
-    return Path(batch.response, *jax.device_put(arrays), float(l1_ratio), schema)
+    grid, full, (mean, error) = jax.device_put((grid, full, scores))
+    return Path(
+        batch.response,
+        grid,
+        full.params,
+        full.arg,
+        mean,
+        error,
+        full.status,
+        full.num_steps,
+        float(l1_ratio),
+        schema,
+    )
 
 
 class _Solution(NamedTuple):
@@ -136,7 +147,7 @@ def _require_valid(batch: Batch, status: Any) -> None:
         report(status, "glm.fit_path", _ADVICE)
 
 
-def _assign_folds(batch: Batch, folds: Any, seed: int) -> tuple[np.ndarray, int]:
+def _assign_folds(batch: Batch, folds: Any, seed: int) -> tuple[Any, int]:
     """Each row's fold, counted from 0, and their number."""
     codes, used = np.zeros(len(batch.y), np.int32), np.ones(len(batch.y), bool)
     if folds is None:
@@ -181,14 +192,14 @@ def _largest_penalty(batch: Batch, rows: Batch, model: Model, l1_ratio: float) -
 def _follow(rows: Batch, model: Model, grid: np.ndarray, fold: int) -> _Solution:
     """Solve for each penalty without the rows of `fold`, and stack the results on the host."""
     last = before = np.zeros(model.layout.params_shape, grid.dtype)
-    solutions = []
+    solutions, held = [], np.int32(fold)
     for i, penalty in enumerate(grid):
         # Between two changes of sign the path is nearly straight, so extrapolate it.
         is_known = i > 1 and grid[i - 1] != grid[i - 2]
         reach = (penalty - grid[i - 1]) / (grid[i - 1] - grid[i - 2]) if is_known else 0.0
         guess = last + grid.dtype.type(min(reach, 1)) * (last - before)
         guess = np.where(guess * last > 0, guess, 0)
-        solutions.append(jax.device_get(_solve(rows, model, penalty, guess, np.int32(fold))))
+        solutions.append(jax.device_get(_solve(rows, model, penalty, guess, held)))
         before, last = last, solutions[-1].params
     return jax.tree.map(lambda *values: np.stack(values), *solutions)
 
@@ -204,7 +215,7 @@ def _cross_validate(
         # A fit on the boundary still predicts as well as any.
         scores.append(np.where(np.isin(solutions.status, (0, Status.BOUNDARY)), score, np.nan))
         sizes.append(size)
-        num_failed += np.count_nonzero(solutions.status)
+        num_failed += int(np.count_nonzero(solutions.status))
     if num_failed:
         warn(
             f"glm.fit_path: {num_failed} of {num_folds * len(grid)} fits to the folds did not "
@@ -217,7 +228,7 @@ def _cross_validate(
     return mean, np.sqrt(variance / (num_folds - 1))
 
 
-def _with_rows(batch: Batch, chosen: Array) -> Batch:
+def _with_rows(batch: Batch, chosen: Any) -> Batch:
     batch = in_working_dtype(batch)
     repeats = (
         jnp.ones(len(chosen), batch.design.dtype)

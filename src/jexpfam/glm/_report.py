@@ -3,7 +3,7 @@
 import html
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, SupportsFloat
 
 Table = Sequence[Sequence[str]]
 
@@ -29,7 +29,7 @@ class Report(str):
         return self._html
 
 
-def number(value: float, digits: int = 6, blank: str = "NaN") -> str:
+def number(value: SupportsFloat, digits: int = 6, blank: str = "NaN") -> str:
     """A number to `digits` significant digits, and a count in full."""
     value = float(value)
     if math.isnan(value):

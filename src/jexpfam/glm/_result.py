@@ -241,14 +241,11 @@ class Fit(HasStatus):
                 fit, fit.response if response is None else as_response(response), rows.X, offset
             )
 
-        is_shared = np.ndim(rows.offset) <= 1 + len(layout.predictor_shape)
-        if (
-            batch_shape
-            and not is_shared
-            and np.shape(rows.offset)[: len(batch_shape)] != batch_shape
-        ):
+        offset_shape = () if rows.offset is None else np.shape(rows.offset)
+        is_shared = len(offset_shape) <= 1 + len(layout.predictor_shape)
+        if not is_shared and offset_shape[: len(batch_shape)] != batch_shape:
             raise ValueError(
-                f"`offset` has shape {np.shape(rows.offset)}. Give one for all fits, or one for "
+                f"`offset` has shape {offset_shape}. Give one for all fits, or one for "
                 f"each along leading axes of shape {batch_shape}."
             )
         function: Callable[..., Array] = mapped

@@ -98,7 +98,7 @@ def _facts(fit: "Fit") -> list[tuple[str, str]]:
         "AIC": fit.aic,
         "BIC": fit.bic,
     }
-    return facts + [(k, number(float(v), 7)) for k, v in measures.items() if not math.isnan(v)]
+    return facts + [(k, number(v, 7)) for k, v in measures.items() if not math.isnan(v)]
 
 
 def to_frame(fit: "Fit", level: float, backend: str) -> Any:

@@ -1,7 +1,6 @@
 """From evaluated expressions to the columns of a design, with factors kept as codes."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -189,14 +188,11 @@ def _products(
     codes: Mapping[str, np.ndarray],
     levels: Mapping[str, Levels],
 ) -> list[np.ndarray]:
-    def columns_of(name: str, reduced: bool) -> list[np.ndarray]:
+    def columns_of(name: str, reduced: bool) -> list[Any]:
         if name in numbers:
             return list(numbers[name].values())
         coding = levels[name].contrasts.get_coding_matrix(levels[name].labels, reduced_rank=reduced)
         return [column[codes[name]] for column in np.asarray(coding).T]
 
     parts = [columns_of(name, reduced) for name, reduced in reversed(block.factors)]
-    return [
-        functools.reduce(np.multiply, product, float(block.scale))
-        for product in itertools.product(*parts)
-    ]
+    return [math.prod(product, start=float(block.scale)) for product in itertools.product(*parts)]
