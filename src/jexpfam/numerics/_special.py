@@ -1,5 +1,6 @@
 """Elementary special functions whose values and derivatives hold at the extremes."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -22,10 +23,24 @@ def is_double(x: Array) -> bool:
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     """`Σ c_k x^k`, written out so that it fuses with the code around it."""
-    value = coefficients[-1] * x
-    for coefficient in coefficients[-2:0:-1]:
-        value = (value + coefficient) * x
-    return value + coefficients[0]
+    return _horner(tuple(coefficients), x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _horner(coefficients: tuple[float, ...], x: Array) -> Array:
+    value = jnp.full_like(x, coefficients[-1] if coefficients else 0)
+    for coefficient in coefficients[-2::-1]:
+        value = value * x + coefficient
+    return value
+
+
+@_horner.defjvp
+def _horner_jvp(
+    coefficients: tuple[float, ...], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    # Differentiating the steps one by one gives a program that takes minutes to compile at order 3.
+    slopes = tuple(k * c for k, c in enumerate(coefficients))[1:]
+    return _horner(coefficients, *primals), _horner(slopes, *primals) * tangents[0]
 
 
 def softplus(x: Array) -> Array:
