@@ -195,4 +195,5 @@ def _products(
         return [column[codes[name]] for column in np.asarray(coding).T]
 
     parts = [columns_of(name, reduced) for name, reduced in reversed(block.factors)]
-    return [math.prod(product, start=float(block.scale)) for product in itertools.product(*parts)]
+    scale: Any = float(block.scale)  # a float, so that booleans and integers multiply as floats
+    return [math.prod(product, start=scale) for product in itertools.product(*parts)]
