@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 OURS = "jexpfam"
+_PAUSE = 0.03
 
 
 @dataclasses.dataclass
@@ -76,6 +77,8 @@ def race(
 
 
 def _time(run: Callable[[], Any]) -> tuple[float, Any]:
+    # Thread pools spin for a while after their work, which would be charged to the next in turn.
+    time.sleep(_PAUSE)
     start = time.perf_counter()
     answer = jax.block_until_ready(run())
     return time.perf_counter() - start, answer

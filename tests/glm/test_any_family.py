@@ -27,8 +27,15 @@ def assert_is_maximum(fit, log_likelihood):
         assert abs(log_likelihood(params + step) - log_likelihood(params - step)) / 2e-6 < 1e-4
 
 
-def test_three_lambdas_give_the_poisson_regression():
-    family = jef.Family(lambda x: x, lambda x: -gammaln(x + 1), jnp.exp)
+@pytest.mark.parametrize(
+    "family",
+    [
+        jef.Family(lambda x: x, lambda x: -gammaln(x + 1), jnp.exp),
+        jef.Family.from_support(lambda x: x, lambda x: -gammaln(x + 1), jef.supports.integers()),
+    ],
+    ids=["three functions", "two functions"],
+)
+def test_a_declared_family_gives_the_poisson_regression(family):
     fit, expected = (
         glm.fit(family, X, COUNTS),
         sm.GLM(COUNTS, FULL, sm.families.Poisson()).fit(tol=1e-13),

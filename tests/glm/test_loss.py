@@ -102,9 +102,9 @@ def test_second_derivatives_and_derivatives_in_the_data_of_the_fused_loss(large)
 
 def test_bad_rows_raise_unless_their_weight_is_zero():
     bad_X, bad_y, weights = np.vstack([[np.nan, 0], X[1:]]), np.r_[-1, Y[1:]], np.arange(30) > 0
-    with pytest.raises(ValueError, match="`X` holds .* in row 0"):
+    with pytest.raises(ValueError, match=r"`X` holds .* in row 0"):
         glm.log_loss(glm.poisson(), PARAMS, bad_X, Y)
-    with pytest.raises(ValueError, match="`y` holds -1.* in row 0"):
+    with pytest.raises(ValueError, match=r"`y` holds -1.* in row 0"):
         glm.log_loss(glm.poisson(), PARAMS, X, bad_y)
     with pytest.raises(ValueError, match=r"`params` has shape \(2,\).*the intercept"):
         glm.log_loss(glm.poisson(), PARAMS[1:], X, Y)

@@ -40,7 +40,7 @@ def test_the_fast_path_and_what_it_must_hand_over():
     fit = glm.fit(glm.poisson(), X, y)
     assert_matches(fit, poisson_oracle(X, y))
 
-    far = glm.fit(glm.poisson(), X + [1.7e9, 0, 0], y)
+    far = glm.fit(glm.poisson(), X + np.array([1.7e9, 0, 0]), y)
     np.testing.assert_allclose(far.std_errors[1:], fit.std_errors[1:], rtol=1e-6)
     X[:, 2] = 0
     X[[7, 8], 2] = 1  # rows with no events, which a sample is unlikely to hold
@@ -49,7 +49,7 @@ def test_the_fast_path_and_what_it_must_hand_over():
     y[8] = 1
     assert_matches(glm.fit(glm.poisson(), X, y), poisson_oracle(X, y), 1e-6)
     X[50_001, 1] = np.nan
-    with pytest.raises(ValueError, match="`X` holds .* in row 50001"):
+    with pytest.raises(ValueError, match=r"`X` holds .* in row 50001"):
         glm.fit(glm.poisson(), X, y)
 
 
@@ -87,7 +87,7 @@ def test_a_wide_problem_is_solved_without_its_hessian():
     rng = np.random.default_rng(2)
     X = scipy.sparse.random_array((20_000, 100_000), density=1e-4, rng=rng, format="csr")
     y = rng.logistic(size=20_000) < X @ rng.normal(size=100_000)
-    with pytest.raises(ValueError, match="100001 coefficients.*cov_type=None"):
+    with pytest.raises(ValueError, match=r"100001 coefficients.*cov_type=None"):
         glm.fit(glm.binomial(), X, y, l2=1e-5)
     fit = glm.fit(glm.binomial(), X, y, l2=1e-5, cov_type=None)
     error = np.asarray(fit.predict(X)) - y
@@ -123,7 +123,7 @@ def test_no_small_negative_binomial_fit_stops_below_the_true_likelihood():
 
 def test_a_stream_of_uneven_batches_gives_the_exact_fit(capsys):
     rng = np.random.default_rng(5)
-    X, trials = rng.normal(size=(70_000, 2)) + [2000, 0], rng.integers(1, 9, 70_000)
+    X, trials = rng.normal(size=(70_000, 2)) + np.array([2000, 0]), rng.integers(1, 9, 70_000)
     y = rng.binomial(trials, 1 / (1 + np.exp(-X[:, 1])))
     edges = [0, 1, 1, 40_000, 69_990, 70_000]
 
@@ -141,5 +141,5 @@ def test_a_stream_of_uneven_batches_gives_the_exact_fit(capsys):
     with pytest.raises(ValueError, match="fresh iterator"):
         glm.fit_stream(glm.binomial(), lambda: used_up)
     y[40_002] = 99
-    with pytest.raises(ValueError, match="In batch 3: `y` holds 99.* in row 2"):
+    with pytest.raises(ValueError, match=r"In batch 3: `y` holds 99.* in row 2"):
         glm.fit_stream(glm.binomial(), batches)

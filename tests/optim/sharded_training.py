@@ -51,7 +51,6 @@ def check(optimizer, batch_size, is_local):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_disable_most_optimizations", True)
     assert jax.device_count() == 4
     check(jef.optim.model_natural_gradient(FAMILY, natural_fn, 0.5), 200, is_local=True)
     check(optax.adam(0.01), 333, is_local=False)

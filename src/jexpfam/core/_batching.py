@@ -27,6 +27,12 @@ def map_examples(
     `function` must be defined once, at module level or by `bind`, or each call compiles anew.
     """
     require_family(family)
+    for name, value in params.items():
+        if isinstance(value, Mapping) or hasattr(value, "natural_params"):
+            raise TypeError(
+                f"`{name}` must be an array of parameters, not {type(value).__name__}. Pass an "
+                "estimate's `natural_params`, or convert textbook ones with `from_standard`."
+            )
     groups = (params, observations, scalars)
     values = [[as_numbers(name, value) for name, value in group.items()] for group in groups]
     return _map_examples(function, tuple(map(tuple, groups)), family, values)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,16 @@ from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
 from jexpfam.core._family import Family
 from jexpfam.numerics._arrays import epsilon, float_dtype
-from jexpfam.numerics._linalg import Whitening, matmul, whiten
+from jexpfam.numerics._linalg import Whitening, matmul, total, whiten
 from jexpfam.numerics._selective import compute_where
 from jexpfam.numerics._status import is_concrete
 
 # Whole numbers come first: they are poles of `gammaln`, which is finite elsewhere below zero.
 _SCALES = (1.0, 2.0, 4.0, 1 / 4, 16.0, 1 / 32, 256.0, 1 / 1024, 65536.0)
 _MAX_SIZE_FOR_ALL_SIGNS = 5
-_MAX_SAFE_STEPS = 2000
+# A walk gives up when its stride is this small a part of both the way done and the way left.
+_STALLED_STRIDE = 1 / 512
+_MAX_STRIDES = 1024
 
 
 def interior_point(family: Family, dtype: Any) -> Array:
@@ -65,34 +67,72 @@ def safe_step_size(family: Family, eta: Array, direction: Array, whitening: Whit
     diagonal = jnp.diagonal(change)
     # Gershgorin's bound on the largest eigenvalue.
     growth = jnp.max(diagonal - jnp.abs(diagonal) + jnp.sum(jnp.abs(change), axis=1))
-    # Half a unit in the Fisher metric is safe too, and holds where the third derivative is noise.
+    # A tiny step in the Fisher metric is safe too, and holds where the third derivative is noise.
+    # It must be tiny, since a pole can be faint: that of `b` in a beta(0.001, b).
     length = jnp.sqrt(jnp.sum(direction * _single.fisher_product(family, eta, direction)))
-    return jnp.nan_to_num(jnp.fmax(0.9 / jnp.maximum(growth, 0), 0.5 / length), nan=1.0)
+    return jnp.nan_to_num(
+        jnp.fmax(0.9 / jnp.abs(jnp.maximum(growth, 0)), epsilon(eta) ** 0.5 / length), nan=1.0
+    )
 
 
 def can_reach(family: Family, start: Array, end: Array, needed: Array) -> Array:
     """Whether no pole of `A` lies between a valid `start` and an `end` at which `A` is finite.
 
-    It walks there in safe steps, which shrink to nothing before a pole. True unless `needed`.
+    It is true unless `needed`.
     """
     if family.domain is not None:
         return jnp.asarray(True)
     family, start, end = jax.lax.stop_gradient((family, start, end))
-    gap = jnp.where(jnp.isinf(start), 0, end - start)
-    resolution = 16 * epsilon(start) * (jnp.abs(start) + jnp.abs(end))
+    end = jnp.where(jnp.isinf(start), start, end)
+    return compute_where(needed, lambda: walk_to(family, start, end, needed), jnp.asarray(True))
 
-    def walk(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        position, count, _ = state
-        eta = start + position * gap
-        size = safe_step_size(family, eta, gap, whiten(_single.fisher(family, eta)))
-        moving = jnp.any(size * jnp.abs(gap) > resolution) & (count < _MAX_SAFE_STEPS)
-        return position + size, count + 1, moving & (position + size < 1)
 
-    def arrives() -> Array:
-        state = jnp.zeros((), start.dtype), jnp.int32(0), needed
-        return jax.lax.while_loop(lambda state: state[2], walk, state)[0] >= 1
+class _Walk(NamedTuple):
+    """Lengths are in units of the way left, which keeps their precision close to a pole."""
 
-    return compute_where(needed, arrives, jnp.asarray(True))
+    point: Array
+    travelled: Array
+    longest: Array
+    num_strides: Array
+    arrived: Array
+    running: Array
+
+
+def walk_to(family: Family, eta: Array, end: Array, inside: Array) -> Array:
+    """Whether safe strides, which shrink to nothing before a pole, reach an `end` that is `inside`."""
+
+    def stride(walk: _Walk) -> _Walk:
+        gap = jnp.where(walk.point == end, 0, end - walk.point)
+        fisher = _single.fisher(family, walk.point)
+        size = jnp.minimum(
+            jnp.fmin(safe_step_size(family, walk.point, gap, whiten(fisher)), walk.longest), 1
+        )
+        step = size * gap
+        ahead = jnp.where(size == 1, end, walk.point + step)
+
+        # Midway between two poles the curvature is level and warns of neither. The slope of a
+        # smooth `A`, though, rises by the integral of the curvature.
+        mean, product = jax.jvp(lambda eta: _single.mean_map(family, eta), (ahead,), (step,))
+        rise = total((mean - _single.mean_map(family, walk.point)) * step)
+        curvature = total(step.reshape(-1) * matmul(fisher, step.reshape(-1)))
+        trapezoid = (curvature + total(step * product)) / 2
+        smooth = jnp.abs(rise - trapezoid) <= jnp.maximum(rise, 0) / 2 + 1 / 8
+
+        stalled = size < _STALLED_STRIDE * jnp.minimum(walk.travelled, 1)
+        blocked = ~_single.in_domain(family, ahead) | ~jnp.isfinite(rise + trapezoid) | stalled
+        arrived = smooth & ~blocked & (size == 1)
+        return _Walk(
+            point=jnp.where(smooth, ahead, walk.point),
+            travelled=jnp.where(smooth, (walk.travelled + size) / (1 - size), walk.travelled),
+            longest=jnp.where(smooth, 4 * size, size / 2),
+            num_strides=walk.num_strides + 1,
+            arrived=arrived,
+            running=~arrived & ~blocked & (walk.num_strides < _MAX_STRIDES),
+        )
+
+    zero = jnp.zeros((), eta.dtype)
+    start = _Walk(eta, zero, zero + 1, jnp.int32(0), jnp.asarray(False), inside)
+    return jax.lax.while_loop(lambda walk: walk.running, stride, start).arrived
 
 
 def _has_interior_point(family: Family) -> Array:

@@ -24,6 +24,7 @@ from jexpfam.core._summary import (
 )
 from jexpfam.numerics._arrays import Data, nan_unless
 from jexpfam.numerics._linalg import inner, pseudo_inverse
+from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._status import HasStatus, Status, describe_status, is_concrete, report
 
 _ADVICE = {
@@ -66,6 +67,13 @@ class Estimate(HasStatus):
     log_likelihood: Array
     status: Array
     num_steps: Array
+
+    @property
+    def std_errors(self) -> Array:
+        """The roots of the diagonal of `covariance`, in the shape of `natural_params`."""
+        if self.covariance.ndim == self.natural_params.ndim:
+            return jnp.sqrt(self.covariance)
+        return jnp.sqrt(jnp.diagonal(self.covariance, axis1=-2, axis2=-1))
 
     def __repr__(self) -> str:
         return (
@@ -138,6 +146,7 @@ def _estimate(family: Family, count: Array, mu: Array, measure: Array) -> tuple[
 
 
 @jax.jit
+@with_auto_axes
 def _fit_rows(family: Family, x: Array, weights: Array | None) -> Estimate:
     summary = summarize_rows(family, x, weights)
     row_family, x, weights = clean_rows(family, x, weights)

@@ -236,10 +236,15 @@ def with_args(family: Family, args: Sequence[Any]) -> Family:
 def require_family(family: Any) -> None:
     """Refuse anything but a `Family`, with a hint for the usual slip."""
     if not isinstance(family, Family):
-        hint = (
-            f" Did you mean to call it, as `{family.__name__}(...)`?" if _is_named(family) else ""
+        if callable(family) and hasattr(family, "__name__"):
+            raise TypeError(
+                f"`family` must be a Family, not a function. Did you mean to call it, as "
+                f"`{family.__name__}(...)`?"
+            )
+        raise TypeError(
+            f"`family` must be a Family, not {type(family).__name__}. It is the first argument, "
+            "after the key if there is one; make one with `jexpfam.families` or `jexpfam.Family`."
         )
-        raise TypeError(f"`family` must be a Family, not a {type(family).__name__}.{hint}")
 
 
 def _flat_measure(x: Any, *args: Any) -> float:
@@ -248,10 +253,6 @@ def _flat_measure(x: Any, *args: Any) -> float:
 
 def _wherever_finite(eta: Any, *args: Any) -> bool:
     return True
-
-
-def _is_named(value: Any) -> bool:
-    return callable(value) and hasattr(value, "__name__")
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -64,7 +64,7 @@ def require(name: str, value: Data, allowed: Range) -> Array:
         # A constant inside someone's `jit` can still be refused in words.
         with jax.ensure_compile_time_eval():
             _, ok = _check(value, allowed)
-    if is_concrete(value, ok) and not np.all(ok):
+    if is_concrete(value, ok) and not np.asarray(ok).all():
         index = tuple(int(i) for i in np.argwhere(~np.asarray(ok))[0])
         where = f" at index {index[0] if len(index) == 1 else index}" if index else ""
         found = np.asarray(value)[index]

@@ -42,8 +42,7 @@ def renyi_divergence(family: Family, eta_p: Data, eta_q: Data, alpha: Data) -> A
         >>> jef.renyi_divergence(jef.families.exponential(), -1.0, -2.0, [0.5, 1, 2]).tolist()
         [0.117783, 0.306853, inf]
     """
-    with jax.ensure_compile_time_eval():
-        alpha = ranges.require("alpha", alpha, ranges.NON_NEGATIVE)
+    alpha = ranges.require("alpha", alpha, ranges.NON_NEGATIVE)
     return map_examples(_renyi, family, {"eta_p": eta_p, "eta_q": eta_q}, {}, {"alpha": alpha})
 
 

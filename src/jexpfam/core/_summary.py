@@ -27,6 +27,7 @@ from jexpfam.numerics._arrays import (
     nan_unless,
     warn_if_truncated,
 )
+from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._status import is_concrete
 
 
@@ -139,6 +140,7 @@ def clean_rows(family: Family, x: Array, weights: Array | None) -> tuple[Family,
 
 
 @jax.jit
+@with_auto_axes
 def summarize_rows(family: Family, x: Array, weights: Array | None) -> Summary:
     """The traced part of `summarize`; it also takes per-row `args`."""
     row_family, x, weights = clean_rows(family, x, weights)

@@ -142,8 +142,7 @@ def _as_binary(x: Data, name: str = "x") -> Array:
     x = as_numbers(name, x)
     if np.ndim(x) != 2 or not np.size(x):
         raise ValueError(f"`{name}` must have shape (N, units) with N ≥ 1, not {np.shape(x)}.")
-    with jax.ensure_compile_time_eval():
-        return ranges.require(name, x, _BINARY)
+    return ranges.require(name, x, _BINARY)
 
 
 @jax.jit

@@ -32,11 +32,17 @@ COUPLINGS = ranges.Range("symmetric or upper triangular, without NaN or +inf", _
 
 
 def boltzmann(num_units: int) -> Family:
-    """`s = (x, x_i x_j for i < j)`, `M = 0`, `A = log Σ_x e^{η·s(x)}` on {0, 1}ⁿ; any `η`.
+    """Binary units that interact in pairs: `log p = bias·x + Σ_{i<j} couplings_ij x_i x_j − A`.
 
-    Standard: `bias`, and `couplings` of shape `(n, n)` whose entries above the diagonal count, so
-    that `log p = bias·x + Σ_{i<j} couplings_ij x_i x_j − A`. The sum has `2ⁿ` terms, and is taken
-    in bounded memory for up to 24 units. Larger machines are in `jexpfam.energy`.
+    The sum in `A` has `2ⁿ` terms, and is taken in bounded memory for up to 24 units. Larger
+    machines are in `jexpfam.energy`.
+
+    - Observation: `n` zeros and ones
+    - s: `(x, x_i x_j for i < j)`
+    - M: `0`
+    - A: `log Σ_x exp(η·s(x))`
+    - Domain: any `η`
+    - Standard: `bias`, and `couplings` of shape `(n, n)`, whose entries above the diagonal count
     """
     if (size := ranges.require_size("num_units", num_units)) > MAX_UNITS:
         raise ValueError(

@@ -24,7 +24,7 @@ def inverse_root(objective: Objective, point: Point, observed: bool = False) -> 
     observed &= not objective.source.example.response._recipe.is_canonical
     weight, free = objective.total_weight, objective.free
     plain = objective.source.total(bind(information, observed=observed), point) / weight
-    factor = factorize(objective.with_ridge(plain, point.basis), free, ridge=0.0)
+    factor = factorize(objective.with_ridge(plain, point.basis), free, 0.0, differentiable=True)
     identity = jnp.eye(free.size, dtype=plain.dtype)
     inverse = solve_triangular(factor.root, identity, lower=True, trans="T")
     root = factor.scale[:, None] * inverse * free.ravel()
@@ -56,12 +56,12 @@ def predictor_covariance(view: View, root: Array, num_predictors: int) -> Array:
         z = z.reshape(num_predictors, -1, z.shape[-1])
         return jnp.sum(z[:, None] * z, axis=2)
 
-    chunks = _in_chunks(root)
+    chunks = column_chunks(root)
     start = jnp.zeros_like(jax.eval_shape(of_columns, chunks[0]))
     return jax.lax.scan(lambda total, chunk: (total + of_columns(chunk), None), start, chunks)[0]
 
 
-def _in_chunks(matrix: Array) -> Array:
+def column_chunks(matrix: Array) -> Array:
     """Groups of columns along a new leading axis, padded with zero columns."""
     width = min(_CHUNK, matrix.shape[1])
     padded = jnp.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width)))
@@ -107,7 +107,7 @@ def _cluster_meat(batch: Batch, point: Point, max_clusters: int) -> Array:
         return segment_sum(jnp.moveaxis(products, -1, 0), clusters, max_clusters)
 
     size = len(point.gamma)
-    sums = jax.lax.map(by_cluster, _in_chunks(jnp.eye(size, dtype=z.dtype))).swapaxes(0, 1)
+    sums = jax.lax.map(by_cluster, column_chunks(jnp.eye(size, dtype=z.dtype))).swapaxes(0, 1)
     sums = sums.reshape(max_clusters, -1)[:, : point.gamma.size]
     count = jnp.sum(segment_sum(batch.weights_or_ones(), clusters, max_clusters) > 0, dtype=z.dtype)
     return matmul(sums.T, sums) * jnp.where(count > 1, count / (count - 1), jnp.nan)

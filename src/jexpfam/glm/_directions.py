@@ -11,11 +11,12 @@ from jax.scipy.sparse.linalg import cg
 
 from jexpfam.glm import _row
 from jexpfam.glm._batch import Batch, Largest
-from jexpfam.glm._objective import Objective, Point, restrict
+from jexpfam.glm._objective import Objective, Point, diagonal_of, restrict
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import matmul
 
 _MAX_CG_STEPS = 2000
+_SMALL = 16
 
 
 class Factor(NamedTuple):
@@ -40,24 +41,47 @@ class Factor(NamedTuple):
         return jnp.max(jnp.maximum(probed**2, diagonal_of(self.root) ** -2))
 
 
-def diagonal_of(matrix: Array) -> Array:
-    """The diagonal as a strided slice, which XLA fuses; `jnp.diagonal` is a gather."""
-    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
-
-
 def ridge_floor(hessian: Array) -> float:
     """What is added to a unit diagonal so that a singular matrix still has a factor."""
     return 4 * len(hessian) ** 0.5 * epsilon(hessian)
 
 
-def factorize(hessian: Array, free: Array, ridge: Array | float | None = None) -> Factor:
+def _library_cholesky(matrix: Array) -> Array:
+    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def _cholesky_by_columns(matrix: Array) -> Array:
+    def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        rest, transposed = state
+        column = jnp.where(jnp.arange(len(rest)) >= j, rest[j] * jax.lax.rsqrt(rest[j, j]), 0)
+        return rest - column[:, None] * column, transposed.at[j].set(column)
+
+    return jax.lax.fori_loop(0, len(matrix), eliminate, (matrix, jnp.zeros_like(matrix)))[1].T
+
+
+_cholesky = jax.custom_batching.custom_vmap(_library_cholesky)
+
+
+@_cholesky.def_vmap
+def _many_choleskys(_: int, batched: list[bool], matrices: Array) -> tuple[Array, bool]:
+    """For small matrices on a CPU, a loop over columns beats one LAPACK call for each."""
+    library = jax.vmap(_library_cholesky)
+    if matrices.shape[-1] > _SMALL:
+        return library(matrices), True
+    by_columns = jax.vmap(_cholesky_by_columns)
+    return jax.lax.platform_dependent(matrices, cpu=by_columns, default=library), True
+
+
+def factorize(
+    hessian: Array, free: Array, ridge: Array | float | None = None, differentiable: bool = False
+) -> Factor:
     """Factor the block of the `free` coefficients."""
     hessian = restrict(hessian, free)
     diagonal = diagonal_of(hessian)
     scale = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), 1)
     lift = ridge_floor(hessian) if ridge is None else ridge
     unit = hessian * scale * scale[:, None] + lift * jnp.eye(len(scale), dtype=scale.dtype)
-    return Factor(jax.lax.linalg.cholesky(unit, symmetrize_input=False), scale)
+    return Factor((_library_cholesky if differentiable else _cholesky)(unit), scale)
 
 
 def factorize_semidefinite(hessian: Array, free: Array) -> Factor:

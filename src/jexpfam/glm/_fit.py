@@ -28,7 +28,7 @@ from jexpfam.glm._routes import fit_by_size, fit_concrete
 from jexpfam.numerics._arrays import Data, warn_if_truncated
 from jexpfam.numerics._status import Status, is_concrete, report, warn
 
-_ADVICE = {
+ADVICE = {
     Status.BOUNDARY: (
         "The likelihood has no interior maximum: a combination of columns separates the outcomes, "
         "or a fitted mean or variance is on its limit, as in a group of all-zero counts. The "
@@ -173,7 +173,7 @@ def report_fit(result: Fit, caller: str) -> None:
     """Warn or raise for a concrete fit's status and its aliased columns."""
     if np.any(np.asarray(result.status) == Status.NON_FINITE) and not result.status.ndim:
         require_interior_point(result.response.family)
-    report(result.status, caller, _ADVICE)
+    report(result.status, caller, ADVICE)
     aliased = np.asarray(result.aliased)
     if aliased.any():
         rows = (

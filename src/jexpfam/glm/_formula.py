@@ -19,10 +19,10 @@ from jexpfam.glm._batch import Batch
 from jexpfam.glm._fit import fit, report_fit, warn_if_rounded
 from jexpfam.glm._inputs import in_working_dtype, read_batch
 from jexpfam.glm._new_rows import Rows
-from jexpfam.glm._orthogonalize import _eliminate
+from jexpfam.glm._orthogonalize import dependent_columns
 from jexpfam.glm._response import Response, as_response
 from jexpfam.glm._result import Fit
-from jexpfam.numerics._arrays import Data, as_numbers, epsilon
+from jexpfam.numerics._arrays import Data, as_numbers
 from jexpfam.numerics._status import is_concrete
 
 if TYPE_CHECKING:
@@ -163,6 +163,4 @@ def _aliased_in_order(batch: Batch, basis: Basis, places: Array) -> Array:
     batch = in_working_dtype(batch)
     gram = View(batch, basis).gram(batch.weights_or_ones())[places][:, places]
     known = basis.aliased.at[len(basis.transform) :].set(False)[places]
-    identity, no_sizes = jnp.eye(len(gram), dtype=gram.dtype), jnp.zeros_like(gram[0])
-    kept = _eliminate(gram, identity, known, no_sizes, epsilon(gram) ** 0.6)[1]
-    return jnp.zeros_like(kept).at[places].set(~kept)
+    return jnp.zeros_like(known).at[places].set(dependent_columns(gram, known))

@@ -10,7 +10,7 @@ from jexpfam.core import _single
 from jexpfam.glm import _row
 from jexpfam.glm._basis import View
 from jexpfam.glm._batch import Batch
-from jexpfam.glm._covariance import _in_chunks
+from jexpfam.glm._covariance import column_chunks
 from jexpfam.glm._inputs import in_working_dtype
 from jexpfam.glm._layouts import Design
 from jexpfam.glm._response import Response
@@ -53,7 +53,10 @@ def _quadratic_form(view: View, covariance: Array, size: int) -> Array:
     def of_chunk(chunk: tuple[Array, Array]) -> Array:
         return jnp.sum(product(chunk[0])[:, None] * product(chunk[1]), axis=2)
 
-    chunks = _in_chunks(covariance), _in_chunks(jnp.eye(len(covariance), dtype=covariance.dtype))
+    chunks = (
+        column_chunks(covariance),
+        column_chunks(jnp.eye(len(covariance), dtype=covariance.dtype)),
+    )
     start = jnp.zeros_like(jax.eval_shape(of_chunk, (chunks[0][0], chunks[1][0])))
     return jax.lax.scan(lambda sums, chunk: (sums + of_chunk(chunk), None), start, chunks)[0]
 

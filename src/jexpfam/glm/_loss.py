@@ -17,8 +17,8 @@ from jexpfam.glm._batch import Batch, InMemory
 from jexpfam.glm._inputs import explain_invalid, in_working_dtype, read_batch, read_params
 from jexpfam.glm._model import Layout
 from jexpfam.glm._response import Response, as_response, with_response_args
-from jexpfam.glm._sharding import with_auto_axes
 from jexpfam.numerics._arrays import Data, nan_unless
+from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._static import bind
 from jexpfam.numerics._status import is_concrete
 

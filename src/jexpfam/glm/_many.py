@@ -1,6 +1,8 @@
 """Many responses on one design, fitted together."""
 
 import dataclasses
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jexpfam.core._family import Family, Shape
 from jexpfam.core._rows import check_weights
 from jexpfam.glm._batch import Batch
-from jexpfam.glm._design import check_design, column_names, is_sharded
+from jexpfam.glm._design import check_design, column_names, is_on_cpu, is_sharded
 from jexpfam.glm._fit import finish, is_eager, read_model, report_fit, warn_if_rounded
 from jexpfam.glm._inputs import read_design
 from jexpfam.glm._layouts import Dense, Design
@@ -20,13 +22,15 @@ from jexpfam.glm._model import Model
 from jexpfam.glm._response import Response, as_response, with_response_args
 from jexpfam.glm._result import Fit
 from jexpfam.glm._routes import solve_and_describe
-from jexpfam.glm._sharding import with_auto_axes
 from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._status import is_concrete
 
 # Rows times responses in one chunk: what a CPU's cache holds, and what keeps an accelerator busy.
-_CPU_CHUNK = 1 << 17
+_CPU_CHUNK = 1 << 15
 _ACCELERATOR_CHUNK = 1 << 24
+# Rows times responses below which another thread does not pay.
+_LEAST_PER_CORE = 1 << 17
 # The most entries in the table of the rows' outer products.
 _MAX_OUTER_PRODUCTS = 1 << 24
 
@@ -99,7 +103,7 @@ def fit_many(
     model = read_model(batch, layout, l1, l2, init, cov_type, firth, max_steps)
     model = dataclasses.replace(model, differentiable=not is_eager(batch, model))
 
-    fits, is_rough = _fit_lanes(batch, dataclasses.replace(model, reweights=False))
+    fits, is_rough = _fit_on_all_cores(batch, dataclasses.replace(model, reweights=False))
     if model.reweights:
         fits = _refit(fits, is_rough, batch, model)
     fits = finish(fits, fits.response, column_names(X))
@@ -180,22 +184,18 @@ def _in_chunks(batch: Batch, model: Model) -> tuple[Fit, Array]:
             own, rebuild = _split(dataclasses.replace(batch, design=Dense(batch.design.rows)))
     cost += 0 if model.is_wide else (width * model.layout.num_predictors) ** 2
     budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
-    num_chunks = -(-count // max(budget // cost, 1))
-    size = -(-count // num_chunks)
+    size, starts = _equal_parts(count, -(-count // max(budget // cost, 1)))
     fit_chunk = jax.vmap(lambda values: solve_and_describe(rebuild(values), model))
-    if num_chunks == 1:
+    if size == count:
         return fit_chunk(own)
 
-    # The last chunk reaches back, so that one compiled body serves all.
-    starts = np.minimum(np.arange(num_chunks) * size, count - size)
-    place = np.arange(count) + (np.arange(count) >= (num_chunks - 1) * size) * (-count % size)
     stacked = jax.lax.map(
         lambda start: fit_chunk(
             jax.tree.map(lambda v: jax.lax.dynamic_slice_in_dim(v, start, size), own)
         ),
         starts,
     )
-    return jax.tree.map(lambda v: v.reshape(num_chunks * size, *v.shape[2:])[place], stacked)
+    return _merge_parts(stacked, count)
 
 
 @jax.jit
@@ -228,6 +228,52 @@ def _fit_lanes(batch: Batch, model: Model) -> tuple[Fit, Array]:
     return with_auto_axes(on_each_device, lanes)(batch, model)
 
 
+def _fit_on_all_cores(batch: Batch, model: Model) -> tuple[Fit, Array]:
+    """XLA runs a chunk's small kernels on one core, so on a CPU each core gets its own responses."""
+    count = len(batch.y)
+    workers = min(os.cpu_count() or 1, count * batch.design.shape[0] // _LEAST_PER_CORE, count // 2)
+    if workers < 2 or model.differentiable or not is_on_cpu(batch.y):
+        return _fit_lanes(batch, model)
+    size, starts = _equal_parts(count, workers)
+    x64 = jax.config.jax_enable_x64
+
+    def work(start: int) -> tuple[Fit, Array]:
+        with jax.enable_x64(x64):  # the caller's setting may be local to its thread
+            return jax.block_until_ready(
+                _fit_lanes(_take(batch, slice(start, start + size)), model)
+            )
+
+    with ThreadPoolExecutor(workers) as pool:
+        return _stack_parts(list(pool.map(work, starts)), count)
+
+
+def _equal_parts(count: int, parts: int) -> tuple[int, np.ndarray]:
+    """The size and starts of parts of one shape, which compile once. The last one reaches back."""
+    size = -(-count // parts)
+    return size, np.minimum(np.arange(0, count, size), count - size)
+
+
+def _merge_parts(stacked: Any, count: int) -> Any:
+    """Undo `_equal_parts` on results with a leading axis of parts."""
+
+    def merge(values: Array) -> Array:
+        head = values[:-1].reshape((len(values) - 1) * values.shape[1], *values.shape[2:])
+        return jnp.concatenate([head, values[-1, len(head) - count :]])
+
+    return jax.tree.map(merge, stacked)
+
+
+@jax.jit(static_argnums=1)
+def _stack_parts(parts: list[Any], count: int) -> Any:
+    return _merge_parts(jax.tree.map(lambda *values: jnp.stack(values), *parts), count)
+
+
+def _take(batch: Batch, index: slice | np.ndarray) -> Batch:
+    """Some of the responses."""
+    own, rebuild = _split(batch)
+    return rebuild({i: values[index] for i, values in own.items()}, lambda shared: shared)
+
+
 def _refit(fits: Fit, is_rough: Array, batch: Batch, model: Model) -> Fit:
     """Fit again, each in a basis of its own, the responses whose Fisher weights vary too widely."""
     if not is_concrete(is_rough):
@@ -239,9 +285,7 @@ def _refit(fits: Fit, is_rough: Array, batch: Batch, model: Model) -> Fit:
         return fits
     # Repeats round the count up to a power of two, so that few shapes are compiled.
     chosen = np.resize(chosen, max(2, 1 << (chosen.size - 1).bit_length()))
-    own, rebuild = _split(batch)
-    again, _ = _fit_lanes(rebuild({i: v[chosen] for i, v in own.items()}, lambda leaf: leaf), model)
-    return _put(fits, chosen, again)
+    return _put(fits, chosen, _fit_lanes(_take(batch, chosen), model)[0])
 
 
 @jax.jit

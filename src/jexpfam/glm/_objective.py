@@ -1,7 +1,7 @@
 """The objective of a fit and its derivatives, as sums over rows in a basis."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jexpfam.glm._batch import Batch, Source
 from jexpfam.glm._model import Model
 from jexpfam.glm._response import Response, with_response_args
 from jexpfam.numerics._linalg import matmul, total
+from jexpfam.numerics._static import bind
 
 
 @jax.tree_util.register_dataclass
@@ -50,20 +51,29 @@ class Terms(NamedTuple):
     observed: Array | None = None
 
 
-def _first_order_row(response: Response, z: Array, y: Array) -> tuple[Array, ...]:
+def _row_terms(response: Response, z: Array, y: Array, observed: bool) -> tuple[Any, ...]:
     (value, size), residual = jax.value_and_grad(_row.loss_and_size, 1, has_aux=True)(
         response, z, y
     )
-    curvature = total(jnp.diagonal(_row.information(response, z, y)))
-    return value, size, total(residual**2), curvature, residual
+    expected = _row.information(response, z, y)
+    scalars = value, size, total(residual**2), total(diagonal_of(expected))
+    return (
+        scalars,
+        residual,
+        expected,
+        _row.observed_information(response, z, y) if observed else None,
+    )
 
 
-def first_order(batch: Batch, point: Point) -> Terms:
-    """The summed loss and its gradient."""
+def summed_terms(batch: Batch, point: Point, hessian: bool) -> Terms:
+    """The summed loss and gradient; with `hessian` the expected information, and the observed one
+    if that differs."""
     batch, view, z = point.on(batch)
-    *scalars, residual = batch.map_rows(_first_order_row, z)
+    observed = hessian and not batch.response._recipe.is_canonical
+    scalars, residual, *weights = batch.map_rows(bind(_row_terms, observed=observed), z)
     value, size, squares, curvature = batch.sum(scalars)
-    return Terms(value, size, view.pull_back(batch.weigh(residual)), squares, curvature)
+    hessians = jax.tree.map(view.block_gram, batch.weigh(weights)) if hessian else ()
+    return Terms(value, size, view.pull_back(batch.weigh(residual)), squares, curvature, *hessians)
 
 
 def information(batch: Batch, point: Point, observed: bool = False, rough: bool = False) -> Array:
@@ -72,12 +82,6 @@ def information(batch: Batch, point: Point, observed: bool = False, rough: bool 
     of_row = _row.observed_information if observed else _row.information
     weights = batch.weigh(batch.map_rows(of_row, z))
     return view.block_gram(weights.astype(jnp.float32) if rough else weights)
-
-
-def second_order(batch: Batch, point: Point) -> Terms:
-    """`first_order` with the expected information, and the observed one if that differs."""
-    observed = None if batch.response._recipe.is_canonical else information(batch, point, True)
-    return first_order(batch, point)._replace(expected=information(batch, point), observed=observed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Objective:
 
     def terms(self, point: Point, hessian: bool, light: bool = False) -> Terms:
         """The smooth part of the objective: all but the lasso."""
-        sums = self.source.total(second_order if hessian else first_order, point, light=light)
+        sums = self.source.total(bind(summed_terms, hessian=hessian), point, light=light)
         terms = jax.tree.map(lambda value: value / self.total_weight, sums)
         if self.model.l2 is not None:
             beta = point.basis.expand(point.gamma)
@@ -147,6 +151,11 @@ class Objective:
         curvature = jax.lax.map(product, directions).reshape(self.free.size, -1)
         base = terms.expected if terms.observed is None else terms.observed
         return terms._replace(observed=base + curvature)
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """The diagonal as a strided slice, which XLA fuses; `jnp.diagonal` is a gather."""
+    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
 def restrict(hessian: Array, free: Array) -> Array:

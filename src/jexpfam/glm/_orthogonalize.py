@@ -93,18 +93,16 @@ def orthogonalize(
 def alias_indicators(source: Source, model: Model, basis: Basis, total_weight: Array) -> Basis:
     """Find the aliased among the columns of factors or of a sparse matrix, from the Gram matrix."""
     gram = source.total(_gram, basis) / total_weight
-    identity = jnp.eye(len(gram), dtype=gram.dtype)
-    gram += _ridge(model, basis.expand(identity))
-    no_sizes = jnp.zeros(len(gram), gram.dtype)
-    kept = _eliminate(gram, identity, basis.aliased, no_sizes, epsilon(gram) ** 0.6)[1]
+    gram += _ridge(model, basis.expand(jnp.eye(len(gram), dtype=gram.dtype)))
+    dependent = dependent_columns(gram, basis.aliased)
     size = len(basis.transform)
-    return dataclasses.replace(basis, aliased=basis.aliased.at[size:].set(~kept[size:]))
+    return dataclasses.replace(basis, aliased=basis.aliased.at[size:].set(dependent[size:]))
 
 
-def dependent_columns(gram: Array) -> Array:
-    """Which columns of a small Gram matrix are combinations of earlier ones."""
-    none, identity = jnp.zeros(len(gram), gram.dtype), jnp.eye(len(gram), dtype=gram.dtype)
-    return ~_eliminate(gram, identity, none > 0, none, 64 * epsilon(gram))[1]
+def dependent_columns(gram: Array, known: Array) -> Array:
+    """The columns that are `known` to be, or that the Gram matrix shows to be, dependent."""
+    no_sizes, identity = jnp.zeros_like(gram[0]), jnp.eye(len(gram), dtype=gram.dtype)
+    return ~_eliminate(gram, identity, known, no_sizes, epsilon(gram) ** 0.6)[1]
 
 
 def _ridge(model: Model, transform: Array) -> Array | float:

@@ -14,17 +14,17 @@ from jexpfam.glm import _row
 from jexpfam.glm._basis import View
 from jexpfam.glm._batch import Batch, InMemory, per_row_args
 from jexpfam.glm._design import column_names
-from jexpfam.glm._fit import _ADVICE, read_model, warn_if_rounded
+from jexpfam.glm._fit import ADVICE, read_model, warn_if_rounded
 from jexpfam.glm._inputs import explain_invalid, in_working_dtype, read_batch, read_penalty
 from jexpfam.glm._model import Model, in_internal_shapes
 from jexpfam.glm._new_rows import Schema
 from jexpfam.glm._padding import on_host, pad
 from jexpfam.glm._path_result import Path
 from jexpfam.glm._response import Response, with_response_args
-from jexpfam.glm._sharding import with_auto_axes
 from jexpfam.glm._solver import solve
 from jexpfam.glm._start import take_census
 from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._status import ConvergenceWarning, Status, is_concrete, report, warn
 
 # No ridge penalty zeroes a coefficient, so its path starts where this share of lasso would.
@@ -116,7 +116,7 @@ def fit_path(
 
     full = _follow(rows, model, grid, _NO_FOLD)
     _require_valid(batch, full.status[0])
-    report(full.status, "glm.fit_path", _ADVICE)
+    report(full.status, "glm.fit_path", ADVICE)
     scores = _cross_validate(rows, model, grid, num_folds) if num_folds else (None, None)
     schema = Schema(layout, offset is not None, column_names(X))
     grid, full, (mean, error) = jax.device_put((grid, full, scores))
@@ -144,7 +144,7 @@ class _Solution(NamedTuple):
 def _require_valid(batch: Batch, status: Any) -> None:
     if status == Status.INVALID_DATA:
         explain_invalid(batch)
-        report(status, "glm.fit_path", _ADVICE)
+        report(status, "glm.fit_path", ADVICE)
 
 
 def _assign_folds(batch: Batch, folds: Any, seed: int) -> tuple[Any, int]:

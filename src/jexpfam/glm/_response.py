@@ -32,6 +32,9 @@ class Recipe:
     # (y, φ) to log p(y) at a mean of y, for a response with an estimated dispersion.
     saturated_log_density: Function | None = None
     has_density: bool = True
+    # False where M = 0 and the loss is already accurate, which spares evaluating A twice.
+    has_base_measure: bool = True
+
     # Whether a saturated model exists; None leaves it to be found from the data.
     has_deviance: bool | None = None
     # Whether the family's one positive argument is fitted too.

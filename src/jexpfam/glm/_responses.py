@@ -41,7 +41,8 @@ def binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
     else:
         family = families.binomial(ranges.require("trials", trials, ranges.COUNT))
     advice = "`y` counts successes in `trials`. For proportions use `glm.quasi_binomial()`."
-    return ready_made("binomial", family, as_link(link), _binomial(as_link(link), advice=advice))
+    recipe = _binomial(as_link(link), advice=advice, has_base_measure=bool(family.args))
+    return ready_made("binomial", family, as_link(link), recipe)
 
 
 def quasi_binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
@@ -137,6 +138,7 @@ def _softmax(size: int) -> Response:
         predictor_shape=(size - 1,),
         predictor_names=tuple(f"class {k}" for k in range(1, size)),
         is_canonical=True,
+        has_base_measure=False,
         has_deviance=True,
         advice="`y` holds class indices, counted from 0.",
     )

@@ -11,15 +11,18 @@ from jexpfam.glm._inputs import in_working_dtype
 from jexpfam.glm._model import Model, in_internal_shapes
 from jexpfam.glm._padding import on_host, pad
 from jexpfam.glm._result import Fit
-from jexpfam.glm._sharding import with_auto_axes
 from jexpfam.glm._shortcut import sample_stride, try_shortcut
 from jexpfam.glm._solver import Optimum, solve
 from jexpfam.glm._start import take_census
 from jexpfam.glm._statistics import describe
+from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._status import Status, is_concrete
 
 # Up to this many entries of X, optimising the machine code takes longer than thousands of fits.
 _TINY = 1 << 13
+_QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+if jax.__version_info__ < (0, 11):
+    _QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False  # later releases have no such option
 
 
 def solve_and_describe(batch: Batch, model: Model, basis: Basis | None = None) -> tuple[Fit, Array]:
@@ -70,9 +73,7 @@ def _prepared(batch: Batch, model: Model) -> tuple[Batch, Model]:
 
 
 _solve = jax.jit(solve_and_describe)
-_solve_unoptimized = jax.jit(
-    solve_and_describe, compiler_options={"xla_backend_optimization_level": 0}
-)
+_solve_unoptimized = jax.jit(solve_and_describe, compiler_options=_QUICK_COMPILE)
 _fit_safely = jax.jit(with_auto_axes(fit_safely))
 
 

@@ -75,9 +75,7 @@ def loss_and_size(response: Response, z: Array, y: Array) -> tuple[Array, Array]
     """`A(η) − η·s(y)`, and the size of its terms. It is not finite outside the domain."""
     family, (eta, y) = response.family, _pair(response, z, y)
     partition, terms = _single.partition(family, eta), eta * _single.statistic(family, y)
-    value = partition - total(terms)
-    if family.domain is not None:
-        value = nan_unless(jnp.all(family.domain(eta, *family.args)), value)
+    value = _within_domain(family, eta, partition - total(terms))
     return value, jnp.abs(partition) + total(jnp.abs(terms))
 
 
@@ -105,8 +103,18 @@ def information(response: Response, z: Array, y: Array) -> Array:
 
 
 def log_prob(response: Response, z: Array, y: Array) -> Array:
-    """`log p(y | η(z))` at dispersion 1."""
-    return _single.log_prob(response.family, *_pair(response, z, y))
+    """`log p(y | η(z))` at dispersion 1, for a valid `y`."""
+    if not response._recipe.has_base_measure:
+        return -loss(response, z, y)
+    family, (eta, y) = response.family, _pair(response, z, y)
+    return _within_domain(family, eta, _single.unchecked_log_prob(family, eta, y))
+
+
+def _within_domain(family: Family, eta: Array, value: Array) -> Array:
+    """Apply `domain`. Where `A` is not finite neither is `value`, so that needs no second look."""
+    if family.domain is None:
+        return value
+    return nan_unless(jnp.all(family.domain(eta, *family.args)), value)
 
 
 def is_valid(response: Response, y: Array) -> Array:
@@ -141,7 +149,13 @@ def has_saturated_model(response: Response, y: Array) -> Array:
     return ~diverges(response.family, match, statistic) & ~jnp.any(jnp.isnan(match.eta))
 
 
-def deviance(response: Response, z: Array, y: Array) -> Array:
+def saturated(response: Response, z: Array, y: Array) -> Array:
+    """The `η` that fits the recentred `y` exactly. It is a maximiser, so its derivative drops out."""
+    statistic = _single.statistic(response.family, _pair(response, z, y)[1])
+    return from_mean(*jax.lax.stop_gradient((response.family, statistic)))
+
+
+def deviance(response: Response, z: Array, y: Array, best: Array | None = None) -> Array:
     """The unit deviance `2 B_A*(s(y), μ)`, where a saturated model exists.
 
     Where the direct formula cancels, `η` is close to the saturated one, and a two-point rule for
@@ -149,8 +163,7 @@ def deviance(response: Response, z: Array, y: Array) -> Array:
     """
     family, (eta, y) = response.family, _pair(response, z, y)
     statistic = _single.statistic(family, y)
-    # The saturated η is a maximiser, so its own derivative drops out.
-    best = from_mean(*jax.lax.stop_gradient((family, statistic)))
+    best = saturated(response, z, y) if best is None else best
     is_limit = total(jnp.isinf(best) | jnp.isinf(eta)) > 0
     best, eta = (jnp.where(value == jnp.inf, _CERTAIN, value) for value in (best, eta))
     # A's derivative in `args` may be NaN at an infinite η, where the term is constant anyway.

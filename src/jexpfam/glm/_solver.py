@@ -174,7 +174,9 @@ def _redundant(model: Model, census: Census) -> Array:
     if response.link is not None or shape[1] == 1:
         return jnp.zeros(shape, bool)
     reference = interior_point(response.family, census.weight.dtype)
-    ignored = _orthogonalize.dependent_columns(_single.fisher(response.family, reference))
+    ignored = _orthogonalize.dependent_columns(
+        _single.fisher(response.family, reference), jnp.zeros(shape[1], bool)
+    )
     redundant = jnp.broadcast_to(ignored, shape)
     for penalty in (model.l1, model.l2):
         if penalty is not None:

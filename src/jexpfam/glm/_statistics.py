@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jexpfam.core import _single
 from jexpfam.glm import _row
 from jexpfam.glm._basis import null_basis
 from jexpfam.glm._batch import Batch, Source, per_row_args
@@ -136,8 +137,14 @@ def _expand(point: Point, covariance: Array, unidentified: Array) -> Array:
     return jnp.where(missing | missing[:, None], jnp.nan, covariance)
 
 
+def _known_deviance(response: Response) -> bool | None:
+    """Whether a saturated model exists, if that needs no search. A probability is always bounded."""
+    known = response._recipe.has_deviance
+    return True if known is None and _single.is_discrete(response.family) else known
+
+
 def _has_deviance(source: Source, census: Census) -> Array:
-    known = census.typical._recipe.has_deviance
+    known = _known_deviance(census.typical)
     return (
         jnp.asarray(known)
         if known is not None
@@ -194,10 +201,10 @@ def _sums(batch: Batch, point: Point, null: Point | None, has_deviance: Array) -
             values = jax.tree.map(lambda value: jnp.where(informative, value, 0), values)
         return batch.sum(values)
 
-    if recipe.has_deviance is None:
+    if (known := _known_deviance(response)) is None:
         both = jax.lax.cond(has_deviance, deviances, lambda: (nan, nan))
     else:
-        both = deviances() if recipe.has_deviance else (nan, nan)
+        both = deviances() if known else (nan, nan)
     pearson = (
         batch.sum(batch.map_rows(_row.pearson_square, z)) if response.estimate_dispersion else nan
     )
@@ -213,7 +220,8 @@ def _sums(batch: Batch, point: Point, null: Point | None, has_deviance: Array) -
 
 
 def _both_deviances(response: Response, z: Array, null_z: Array, y: Array) -> tuple[Array, Array]:
-    return _row.deviance(response, z, y), _row.deviance(response, null_z, y)
+    best = _row.saturated(response, z, y)
+    return _row.deviance(response, z, y, best), _row.deviance(response, null_z, y, best)
 
 
 def _saturated_log_likelihood(batch: Batch, dispersion: Array) -> Array:

@@ -1,6 +1,7 @@
 """The exact fit from batches that do not fit in memory together."""
 
 import dataclasses
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from jexpfam.core._family import Family
 from jexpfam.core._rows import refuse_rows
@@ -71,6 +71,8 @@ def fit_stream(
     response = as_response(response)
     if response.family.batch_shape:
         raise ValueError('A stream has no per-row `args`. Put `"trials"` in each batch instead.')
+    # The automatic kind warns on import in a notebook without widgets, so it is loaded on demand.
+    tqdm = importlib.import_module("tqdm.auto" if progress else "tqdm").tqdm
     with tqdm(unit=" rows", unit_scale=True, disable=not progress) as bar:
         stream = _Stream(response, batches, intercept, bar)
         if math.prod(stream.layout.params_shape) > MAX_DENSE_COEFFICIENTS or cov_type == "cluster":

@@ -161,8 +161,7 @@ def fit(
 def _require_scalar(name: str, value: Any) -> Any:
     if np.ndim(value):
         raise ValueError(f"`{name}` must be one number, but it has shape {np.shape(value)}.")
-    with jax.ensure_compile_time_eval():
-        return ranges.require(name, value, ranges.NON_NEGATIVE)
+    return ranges.require(name, value, ranges.NON_NEGATIVE)
 
 
 @jax.jit(static_argnums=(7, 8, 9))

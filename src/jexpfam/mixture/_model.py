@@ -72,8 +72,7 @@ def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
             f"`{name}` must have `weights` of shape (C,) and `natural_params` of shape (C,) + "
             f"{shape}, not {np.shape(weights)} and {np.shape(eta)}. Use `jax.vmap` for a batch."
         )
-    with jax.ensure_compile_time_eval():
-        weights = ranges.require("weights", weights, ranges.DISTRIBUTION)
+    weights = ranges.require("weights", weights, ranges.DISTRIBUTION)
     dtype = float_dtype(eta)
     return Mixture(mixture.family, cast(weights, dtype), cast(eta, dtype))
 

@@ -76,6 +76,11 @@ def epsilon(value: Any) -> float:
     return float(jnp.finfo(jnp.result_type(value)).eps)
 
 
+def _one_or_nan(ok: Array, dtype: np.dtype) -> Array:
+    # Typed constants, since under x64 Python's would make a float64 mask in a float32 program.
+    return jnp.where(ok, *np.array([1, np.nan]).astype(dtype))
+
+
 def nan_unless(ok: Array, tree: Any) -> Any:
     """Make values, and their gradients, NaN where `ok` is false. `where` would zero the latter."""
-    return jax.tree.map(lambda v: v * jnp.where(ok, 1, jnp.nan).astype(v.dtype), tree)
+    return jax.tree.map(lambda v: v * _one_or_nan(ok, v.dtype), tree)

@@ -13,11 +13,18 @@ from jexpfam.numerics._arrays import epsilon
 
 # Up to this length a sum is written out, so that XLA fuses it with the code around it.
 _UNROLLED_LENGTH = 4
+# From this many entries on, the kernel that a product gets matters more than the time to trace it.
+_LIBRARY_SIZE = 2048
 
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` in full precision; accelerators round float32 factors by default."""
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+    highest = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+    if max(a.size, b.size) < _LIBRARY_SIZE:
+        return highest(a, b)
+    # A CPU's default is exact too, and asking for more takes XLA off its fast kernels.
+    default = functools.partial(jnp.matmul, precision=jax.lax.Precision.DEFAULT)
+    return jax.lax.platform_dependent(a, b, cpu=default, default=highest)
 
 
 def total(values: Array) -> Array:

@@ -1,7 +1,7 @@
 """Shortening a step that would leave the domain, and no other."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,10 @@ from jax import Array
 
 from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
-from jexpfam.core._domain import curvature_change
+from jexpfam.core._domain import walk_to
 from jexpfam.core._family import Family, require_family
-from jexpfam.numerics._arrays import epsilon
-from jexpfam.numerics._linalg import matmul, total, whiten
 from jexpfam.numerics._status import is_concrete
 from jexpfam.optim._transformation import like, over_members, require_params
-
-# A walk gives up when its stride is this small a part of both the way done and the way left.
-_STALLED_STRIDE = 1 / 512
-_MAX_STRIDES = 1024
 
 
 def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
@@ -95,7 +89,7 @@ def is_reachable(family: Family, eta: Array, end: Array) -> Array:
     """
     overflowed = jnp.any(jnp.isfinite(eta) & ~jnp.isfinite(end))
     inside = _single.in_domain(family, end) & ~overflowed
-    return inside if family.domain is not None else _walk(family, eta, end, inside)
+    return inside if family.domain is not None else walk_to(family, eta, end, inside)
 
 
 def _step_size(family: Family, eta: Array, step: Array) -> Array:
@@ -103,62 +97,6 @@ def _step_size(family: Family, eta: Array, step: Array) -> Array:
     return allowed_size(
         lambda size: is_reachable(family, eta, eta + size * step), is_valid, eta.dtype
     )
-
-
-class _Walk(NamedTuple):
-    """Lengths are in units of the way left, which keeps their precision close to a pole."""
-
-    point: Array
-    travelled: Array
-    longest: Array
-    num_strides: Array
-    arrived: Array
-    running: Array
-
-
-def _walk(family: Family, eta: Array, end: Array, inside: Array) -> Array:
-    def stride(walk: _Walk) -> _Walk:
-        gap = jnp.where(walk.point == end, 0, end - walk.point)
-        fisher = _single.fisher(family, walk.point)
-        size = jnp.minimum(jnp.fmin(_safe_stride(family, walk.point, gap, fisher), walk.longest), 1)
-        step = size * gap
-        ahead = jnp.where(size == 1, end, walk.point + step)
-
-        # Midway between two poles the curvature is level and warns of neither. The slope of a
-        # smooth `A`, though, rises by the integral of the curvature.
-        mean, product = jax.jvp(lambda eta: _single.mean_map(family, eta), (ahead,), (step,))
-        rise = total((mean - _single.mean_map(family, walk.point)) * step)
-        curvature = total(step.reshape(-1) * matmul(fisher, step.reshape(-1)))
-        trapezoid = (curvature + total(step * product)) / 2
-        smooth = jnp.abs(rise - trapezoid) <= jnp.maximum(rise, 0) / 2 + 1 / 8
-
-        stalled = size < _STALLED_STRIDE * jnp.minimum(walk.travelled, 1)
-        blocked = ~_single.in_domain(family, ahead) | ~jnp.isfinite(rise + trapezoid) | stalled
-        arrived = smooth & ~blocked & (size == 1)
-        return _Walk(
-            point=jnp.where(smooth, ahead, walk.point),
-            travelled=jnp.where(smooth, (walk.travelled + size) / (1 - size), walk.travelled),
-            longest=jnp.where(smooth, 4 * size, size / 2),
-            num_strides=walk.num_strides + 1,
-            arrived=arrived,
-            running=~arrived & ~blocked & (walk.num_strides < _MAX_STRIDES),
-        )
-
-    zero = jnp.zeros((), eta.dtype)
-    start = _Walk(eta, zero, zero + 1, jnp.int32(0), jnp.asarray(False), inside)
-    return jax.lax.while_loop(lambda walk: walk.running, stride, start).arrived
-
-
-def _safe_stride(family: Family, eta: Array, gap: Array, fisher: Array) -> Array:
-    """A multiple of `gap` over which the curvature grows too slowly for a pole to be in reach.
-
-    This is stricter than `safe_step_size`, because a faint pole, such as that of `b` in a
-    beta(0.001, b), is only a small fraction of a unit away in the Fisher metric.
-    """
-    change = curvature_change(family, eta, gap, whiten(fisher))
-    growth = jnp.max(jnp.sum(jnp.abs(change), axis=1) + 2 * jnp.minimum(jnp.diagonal(change), 0))
-    squared_length = total(gap.reshape(-1) * matmul(fisher, gap.reshape(-1)))
-    return jnp.fmax(0.9 / jnp.abs(jnp.maximum(growth, 0)), jnp.sqrt(epsilon(eta) / squared_length))
 
 
 def _require_in_domain(family: Family, eta: Array) -> None:

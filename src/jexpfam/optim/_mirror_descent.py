@@ -96,8 +96,7 @@ def exponentiated_gradient(learning_rate: Rate) -> optax.GradientTransformationE
     def to_dual(weights: Array) -> Array:
         if np.ndim(weights) == 0:
             raise ValueError("Each leaf of `params` must be an array of weights, not a scalar.")
-        with jax.ensure_compile_time_eval():
-            return jnp.log(ranges.require("params", weights, ranges.DISTRIBUTION))
+        return jnp.log(ranges.require("params", weights, ranges.DISTRIBUTION))
 
     return _descent("exponentiated_gradient", learning_rate, to_dual, _advance_on_simplex)
 

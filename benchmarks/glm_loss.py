@@ -1,0 +1,112 @@
+"""Loss and gradient beside plain JAX, scikit-learn, PyTorch and one plain read of X.
+
+With `--sweep` it covers responses, precisions and widths, each with 256 MiB of X.
+"""
+
+import itertools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from harness import OURS, Timing, installed, race
+
+from jexpfam import glm
+
+RESPONSES = {"logistic": glm.binomial, "Poisson": glm.poisson, "softmax": lambda: glm.softmax(10)}
+
+
+def plain_loss(kind, params, X, y):
+    z = X @ params[1:] + params[0]
+    if kind == "logistic":
+        return optax.sigmoid_binary_cross_entropy(z, y).mean()
+    if kind == "Poisson":
+        return jnp.mean(jnp.exp(z) - y * z)
+    logits = jnp.pad(z, ((0, 0), (1, 0)))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+
+def scikit_learn(params, X, y):
+    from sklearn._loss.loss import HalfBinomialLoss
+    from sklearn.linear_model._linear_loss import LinearModelLoss
+
+    loss = LinearModelLoss(HalfBinomialLoss(), fit_intercept=True)
+
+    def run():
+        value, gradient = loss.loss_gradient(np.roll(params, -1), X, y, n_threads=2)
+        return value, np.roll(gradient, 1)
+
+    return run
+
+
+def pytorch(params, X, y):
+    import torch
+
+    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+    params, X, y = (torch.tensor(value, device=device) for value in (params, X, y))
+
+    def run():
+        leaf = params.detach().requires_grad_()
+        value = torch.nn.functional.binary_cross_entropy_with_logits(X @ leaf[1:] + leaf[0], y)
+        value.backward()
+        return value.item(), leaf.grad.cpu().numpy()
+
+    return run
+
+
+def compare(kind: str, dtype: type, columns: int, peers: bool, rounds: int) -> list[Timing]:
+    rng, response = np.random.default_rng(0), RESPONSES[kind]()
+    rows = 2**28 // np.dtype(dtype).itemsize // columns
+    X = rng.standard_normal((rows, columns), dtype)
+    params = rng.standard_normal((1 + columns, *response.predictor_shape), dtype) / columns**0.5
+    y = (
+        rng.integers(0, 10, rows, np.int32)
+        if kind == "softmax"
+        else rng.integers(0, 2, rows).astype(dtype)
+    )
+    prepared, (on_params, on_X, on_y) = glm.design(X), jax.device_put((params, X, y))
+    plain = jax.jit(jax.value_and_grad(plain_loss, 1), static_argnums=0)
+    read = jax.jit(jnp.sum)
+
+    def ours(design):
+        # The plain Poisson loss leaves out log y!, as training does.
+        return lambda: glm.log_loss_and_grad(
+            response, on_params, design, on_y, base_measure=kind != "Poisson"
+        )
+
+    def read_once():
+        read(on_X).block_until_ready()
+
+    contenders = {
+        OURS: ours(prepared),
+        "jexpfam, plain X": ours(on_X),
+        "plain JAX with optax": lambda: plain(kind, on_params, on_X, on_y),
+        "one read of X": read_once,
+    }
+    if peers and installed("torch"):
+        contenders["PyTorch"] = pytorch(params, X, y)
+    if peers and installed("sklearn"):
+        contenders["scikit-learn"] = scikit_learn(params, X, y)
+    workload = f"{kind} loss and gradient, {rows} × {columns}, {np.dtype(dtype)}"
+    timings = race(
+        workload, contenders, tolerance=1e-4 if dtype == np.float32 else 1e-10, rounds=rounds
+    )
+    seconds = next(timing.seconds for timing in timings if timing.contender == "one read of X")
+    print(f"  memory bandwidth: {X.nbytes / seconds / 1e9:.1f} GB/s")
+    return timings
+
+
+def run() -> list[Timing]:
+    jax.config.update("jax_enable_x64", True)
+    return compare("logistic", np.float32, 64, peers=True, rounds=21)
+
+
+def sweep() -> list[Timing]:
+    jax.config.update("jax_enable_x64", True)
+    cases = itertools.product(RESPONSES, (np.float32, np.float64), (16, 64, 1024))
+    return [timing for case in cases for timing in compare(*case, peers=False, rounds=5)]
+
+
+if __name__ == "__main__":
+    sweep() if "--sweep" in sys.argv else run()

@@ -1,0 +1,58 @@
+"""The main entry points lower for accelerators as pure float32 programs in full precision."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jexpfam as jef
+from jexpfam import families, glm
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def distributions(eta, x):
+    family = families.multivariate_normal(2)
+    return (
+        jef.log_prob(family, eta, x),
+        jef.kl_divergence(family, eta, 2 * eta),
+        jef.fit(family, x),
+        jef.fit(families.gamma(), x[:, 0]),
+    )
+
+
+PROGRAMS = {
+    "distributions": (distributions, floats(5), floats(9, 2)),
+    "fit": (lambda X, y: glm.fit(glm.binomial(), X, y), floats(10**6, 8), floats(10**6)),
+    "fit_many": (lambda X, Y: glm.fit_many(glm.poisson(), X, Y), floats(50, 3), floats(7, 50)),
+    "loss": (
+        lambda *args: glm.log_loss_and_grad(glm.softmax(3), *args),
+        floats(9, 2),
+        floats(10**6, 8),
+        floats(10**6),
+    ),
+}
+
+
+def lowered(name, platforms):
+    function, *inputs = PROGRAMS[name]
+    flat = jax.jit(lambda *args: jax.tree.leaves(function(*args)))
+    return jax.export.export(flat, platforms=platforms)(*inputs).mlir_module()
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_lowers_for_cuda_and_tpu(name):
+    text = lowered(name, ["cuda", "tpu"])
+    assert "callback" not in text
+    # x64 is on, so Python's own numbers appear as float64 scalars until they meet an array.
+    assert not re.search(r"tensor<(\d+x)+f64>", text)
+    products = re.findall(r"stablehlo.dot_general.*", text)
+    assert products and all("HIGHEST, HIGHEST" in product for product in products)
+
+
+def test_blocks_sized_for_a_cpu_cache_do_not_reach_a_gpu():
+    assert "stablehlo.while" in lowered("loss", ["cpu"])
+    assert "stablehlo.while" not in lowered("loss", ["cuda"])
