@@ -76,6 +76,10 @@ def test_restricted_fit_reaches_the_likelihood_of_the_truth_in_float32():
     assert independent + 0.05 < true < found + 0.003
 
 
+def test_a_machine_prints_as_its_shapes():
+    assert repr(VISIBLE) == "BoltzmannMachine(bias=float64[5], couplings=float64[5, 5])"
+
+
 def test_refusals():
     options = {"optimizer": optax.sgd(0.1), "batch_size": 2, "num_epochs": 1}
     with pytest.raises(ValueError, match=r"`x` must be 0 or 1.*\(1, 0\) it is -1"):
@@ -88,6 +92,8 @@ def test_refusals():
         VISIBLE.log_density([0, 1])
     with pytest.raises(ValueError, match=r"`couplings` must have shape \[5, 5\]"):
         energy.sample(KEY, energy.BoltzmannMachine(VISIBLE.bias, np.zeros(5)), 1)
+    with pytest.raises(TypeError, match="`key` must be a PRNG key"):
+        energy.sample(0, VISIBLE, 1)
     with pytest.raises(TypeError, match="`params` of its result"):
         energy.sample(KEY, {}, 1)
     with pytest.raises(ValueError, match="estimate_log_partition"):

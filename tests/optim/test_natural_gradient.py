@@ -98,6 +98,12 @@ def test_refusals():
         optim.natural_gradient(GAMMA, 1.0).init(jnp.ones(3))
     with pytest.raises(ValueError, match="model_natural_gradient"):
         optim.natural_gradient(families.categorical(5000), 1.0)
+    with pytest.raises(ValueError, match="Make a list into an array"):
+        optim.natural_gradient(GAMMA, 1.0).init([1.0, -1.0])
+    with pytest.raises(TypeError, match="a number or a schedule"):
+        optim.natural_gradient(GAMMA, optax.adam(0.1))
+    with pytest.raises(TypeError, match=r"function of `\(params, batch\)`"):
+        optim.model_natural_gradient(GAMMA, lambda params: params, 1.0)
     with pytest.raises(ValueError, match="batch=batch"):
         first_update(optim.model_natural_gradient(GAMMA, linear, 1.0), jnp.ones(2), jnp.ones(2))
     with pytest.raises(ValueError, match="`solver` must be"):

@@ -129,6 +129,8 @@ def test_training_is_differentiable():
         ({"batch_size": 0}, ValueError, "`batch_size` must be at least 1"),
         ({"num_epochs": 1.5}, TypeError, "`num_epochs`.*int"),
         ({"optimizer": optax.adam}, TypeError, "must be an optax optimizer"),
+        ({"loss_fn": lambda p, batch: 0.0}, TypeError, r"function of `\(params, batch, key\)`"),
+        ({"state": 0.0}, TypeError, r"function of `\(params, batch, key, state\)`"),
         ({"loss_fn": lambda p, batch, key: batch[0] @ p}, ValueError, "must return a scalar"),
     ],
 )

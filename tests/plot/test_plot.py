@@ -92,6 +92,8 @@ def test_refusals(ax):
         plot.density(families.dirichlet(3), [1.0, 1.0, 1.0], ax=ax)
     with pytest.raises(ValueError, match="outside the domain"):
         plot.density(families.exponential(), 1.0, ax=ax)
+    with pytest.raises(TypeError, match="mixture_density"):
+        plot.density(jef.mixture.Mixture(families.poisson(), [0.5, 0.5], [0.0, 1.0]), [1], ax=ax)
     with pytest.raises(ValueError, match="pass `x` or `limits`"):
         plot.density(jef.Family(lambda x: x, lambda x: 0.0, jnp.exp), 1.0, ax=ax)
     with pytest.raises(ValueError, match="sum of 1"):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.core._ranges import require_size
+from jexpfam.core._sampling import as_key
 from jexpfam.energy._learning import Kernel, LogDensity, step_chains
 from jexpfam.numerics._arrays import float_dtype
 from jexpfam.numerics._status import HasStatus, Status, describe_status, first_status, report
@@ -88,7 +89,7 @@ def annealed_importance_sampling(
         log_density,
         kernel,
         require_size("num_steps", num_steps),
-        key,
+        as_key(key),
         (base_params, params),
         as_rows(base_samples),
         base_log_partition,

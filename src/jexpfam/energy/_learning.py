@@ -9,9 +9,11 @@ import optax
 from jax import Array
 
 from jexpfam.core._ranges import require_size
+from jexpfam.core._sampling import as_key
 from jexpfam.numerics._static import bind
 from jexpfam.optim._batches import as_rows
 from jexpfam.optim._train import TrainResult, train
+from jexpfam.optim._transformation import require_arguments
 
 LogDensity = Callable[[Any, Any], Array]
 Kernel = Callable[[Array, Any, Any], Any]
@@ -62,7 +64,8 @@ def run_chains(key: Array, kernel: Kernel, params: Any, chains: Any, num_steps: 
             `kernel` returns.
         num_steps: How often to apply `kernel`.
     """
-    return _run_chains(kernel, require_size("num_steps", num_steps), key, params, as_rows(chains))
+    num_steps = require_size("num_steps", num_steps)
+    return _run_chains(kernel, num_steps, as_key(key), params, as_rows(chains))
 
 
 def fit(
@@ -103,12 +106,11 @@ def fit(
         The result of `optim.train`, whose `losses` are the `contrastive_loss` and whose `state`
         holds the persistent chains.
     """
-    for name, function in (("log_density", log_density), ("kernel", kernel)):
-        if not callable(function):
-            raise TypeError(f"`{name}` must be a function, not {function!r}.")
+    require_arguments("log_density", log_density, "params", "x")
+    require_arguments("kernel", kernel, "key", "params", "x")
     if chains is not None and not persistent:
         raise ValueError("`chains` need `persistent=True`; otherwise they start at each batch.")
-    data, (chain_key, train_key) = as_rows(data), jax.random.split(key)
+    data, (chain_key, train_key) = as_rows(data), jax.random.split(as_key(key))
     if persistent and chains is None:
         chains = _random_rows(chain_key, data, require_size("batch_size", batch_size))
     loss_fn = bind(

@@ -21,7 +21,7 @@ _BLOCK_SIZE = 256
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class BoltzmannMachine:
     """`log p(x) = bias·x + Σ_{i<j} couplings_ij x_i x_j − A` for `x` in {0, 1}ⁿ. A pytree.
 
@@ -34,6 +34,9 @@ class BoltzmannMachine:
 
     bias: Array
     couplings: Array
+
+    def __repr__(self) -> str:
+        return _describe(self)
 
     @classmethod
     def independent(cls, logits: Data) -> Self:
@@ -84,7 +87,7 @@ class BoltzmannMachine:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RestrictedBoltzmannMachine:
     """`log p(x, h) = visible_bias·x + hidden_bias·h + xᵀ weights h − A`, all binary. A pytree.
 
@@ -97,6 +100,9 @@ class RestrictedBoltzmannMachine:
     visible_bias: Array
     hidden_bias: Array
     weights: Array
+
+    def __repr__(self) -> str:
+        return _describe(self)
 
     @classmethod
     def init(cls, key: Array, logits: Data, num_hidden: int, scale: float = 0.01) -> Self:
@@ -160,6 +166,15 @@ def as_machine(machine: Any) -> Machine:
             f"{type(machine).__name__}. A fitted machine is the `params` of its result."
         )
     return machine._checked()
+
+
+def _describe(machine: Machine) -> str:
+    """The fields by shape, since their entries would fill a screen."""
+    fields = (
+        f"{name}={value.dtype}{list(value.shape)}" if hasattr(value, "shape") else f"{name}={value}"
+        for name, value in vars(machine).items()
+    )
+    return f"{type(machine).__name__}({', '.join(fields)})"
 
 
 @jax.jit

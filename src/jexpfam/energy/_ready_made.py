@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from jexpfam.core import _ranges as ranges
+from jexpfam.core._sampling import as_key
 from jexpfam.energy._annealing import AnnealingResult, annealed_importance_sampling
 from jexpfam.energy._learning import fit, run_chains
 from jexpfam.energy._machines import (
@@ -69,10 +70,12 @@ def fit_rbm(
 
     The default start has the frequencies of the data and small random weights.
     """
-    x, (init_key, fit_key) = _as_binary(x), jax.random.split(key)
+    x, (init_key, fit_key) = _as_binary(x), jax.random.split(as_key(key))
     if init is None:
         init = RestrictedBoltzmannMachine.init(init_key, _smoothed_logits(x), num_hidden)
-    elif np.shape(getattr(init, "hidden_bias", None)) != (num_hidden,):
+    elif not isinstance(init, RestrictedBoltzmannMachine) or np.shape(init.hidden_bias) != (
+        num_hidden,
+    ):
         raise ValueError(f"`init` must be a restricted machine with {num_hidden} hidden units.")
     return _fit(
         fit_key, init, x, optimizer, batch_size=batch_size, num_epochs=num_epochs, **options
@@ -89,7 +92,7 @@ def sample(key: Array, machine: Machine, num_samples: int, num_steps: int = 1000
 
     They follow the machine only as far as `num_steps` sweeps mix.
     """
-    machine, (start_key, chain_key) = as_machine(machine), jax.random.split(key)
+    machine, (start_key, chain_key) = as_machine(machine), jax.random.split(as_key(key))
     logits = jnp.zeros(machine.num_visible, float_dtype(*jax.tree.leaves(machine)))
     start = _draw(start_key, logits, ranges.require_size("num_samples", num_samples))
     return run_chains(chain_key, gibbs_kernel, machine, start, num_steps)
@@ -110,7 +113,10 @@ def estimate_log_partition(
         >>> print(f"{result.log_partition:.1f} {machine.exact_log_partition():.1f}")
         1.6 1.6
     """
-    machine, (pilot_key, base_key, chain_key) = as_machine(machine), jax.random.split(key, 3)
+    machine, (pilot_key, base_key, chain_key) = (
+        as_machine(machine),
+        jax.random.split(as_key(key), 3),
+    )
     num_chains = ranges.require_size("num_chains", num_chains, least=2)
     logits = _smoothed_logits(sample(pilot_key, machine, num_chains, _PILOT_SWEEPS))
     base, base_log_partition = machine._decoupled(logits)

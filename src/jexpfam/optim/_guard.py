@@ -14,7 +14,7 @@ from jexpfam.core._batching import map_examples
 from jexpfam.core._domain import walk_to
 from jexpfam.core._family import Family, require_family
 from jexpfam.numerics._status import is_concrete
-from jexpfam.optim._transformation import like, over_members, require_params
+from jexpfam.optim._transformation import like, over_members, require_leaves, require_params
 
 
 def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
@@ -38,6 +38,7 @@ def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
     require_family(family)
 
     def init(params: optax.Params) -> optax.EmptyState:
+        require_leaves(family, params)
         for eta in jax.tree.leaves(params):
             _require_in_domain(family, eta)
         return optax.EmptyState()
@@ -105,5 +106,6 @@ def _require_in_domain(family: Family, eta: Array) -> None:
         raise ValueError(
             f"`params` must be natural parameters in the domain of the {family.name} family, but "
             f"{np.size(inside) - np.sum(inside)} of {np.size(inside)} are not. Make them with "
-            "`jexpfam.from_standard` or `jexpfam.from_mean`."
+            "`jexpfam.from_standard` or `jexpfam.from_mean`. For the weights of a model, use "
+            "`model_natural_gradient`."
         )

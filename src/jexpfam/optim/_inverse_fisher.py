@@ -181,7 +181,7 @@ def _conjugate_gradients(
     """
     first = jnp.sum(target**2)
 
-    def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def iterate(state: Any) -> Any:
         solution, residual, direction, square, stiffest, count, _ = state
         image = product(direction)
         curvature, length = jnp.sum(direction * image), jnp.sum(direction**2)

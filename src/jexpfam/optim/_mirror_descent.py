@@ -17,9 +17,7 @@ from jexpfam.core._family import Family, require_family
 from jexpfam.numerics._arrays import epsilon, nan_unless
 from jexpfam.numerics._status import is_concrete
 from jexpfam.optim._guard import shorten
-from jexpfam.optim._transformation import like, require_params
-
-Rate = optax.ScalarOrSchedule | optax.GradientTransformation
+from jexpfam.optim._transformation import like, require_leaves, require_params, scale_by_rate
 
 
 class MirrorDescentState(NamedTuple):
@@ -35,7 +33,9 @@ class MirrorDescentState(NamedTuple):
     inner_state: optax.OptState
 
 
-def mirror_descent(family: Family, learning_rate: Rate) -> optax.GradientTransformationExtraArgs:
+def mirror_descent(
+    family: Family, learning_rate: optax.ScalarOrSchedule | optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
     """`μ ← ∇A(∇A*(μ) − γ ∇f)`, which minimises `γ ∇f·μ' + KL(μ' ‖ μ)` over `μ'`.
 
     It visits the same distributions as `natural_gradient` does in natural parameters, with no
@@ -57,6 +57,7 @@ def mirror_descent(family: Family, learning_rate: Rate) -> optax.GradientTransfo
     require_family(family)
 
     def to_dual(mu: Array) -> Array:
+        require_leaves(family, mu)
         batch = leading_shape("params", mu, family.param_shape)
         if np.broadcast_shapes(batch, family.batch_shape) != batch:
             raise ValueError(
@@ -74,7 +75,9 @@ def mirror_descent(family: Family, learning_rate: Rate) -> optax.GradientTransfo
     return _descent("mirror_descent", learning_rate, to_dual, lambda *x: _advance(family, *x))
 
 
-def exponentiated_gradient(learning_rate: Rate) -> optax.GradientTransformationExtraArgs:
+def exponentiated_gradient(
+    learning_rate: optax.ScalarOrSchedule | optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
     """`w_k ← w_k exp(−γ ∂f/∂w_k) / Z`, which is mirror descent on the simplex.
 
     The last axis of each leaf of the parameters must be non-negative and sum to 1. A weight that
@@ -95,7 +98,10 @@ def exponentiated_gradient(learning_rate: Rate) -> optax.GradientTransformationE
 
     def to_dual(weights: Array) -> Array:
         if np.ndim(weights) == 0:
-            raise ValueError("Each leaf of `params` must be an array of weights, not a scalar.")
+            raise ValueError(
+                "Each leaf of `params` must be an array of weights, not a scalar. Make a list into "
+                "an array."
+            )
         return jnp.log(ranges.require("params", weights, ranges.DISTRIBUTION))
 
     return _descent("exponentiated_gradient", learning_rate, to_dual, _advance_on_simplex)
@@ -103,14 +109,14 @@ def exponentiated_gradient(learning_rate: Rate) -> optax.GradientTransformationE
 
 def _descent(
     name: str,
-    learning_rate: Rate,
+    learning_rate: optax.ScalarOrSchedule | optax.GradientTransformation,
     to_dual: Callable[[Array], Array],
     advance: Callable[[Array, Array], tuple[Array, Array]],
 ) -> optax.GradientTransformationExtraArgs:
     """`advance(η, step)` returns the next dual point and its mean."""
     is_optimizer = hasattr(learning_rate, "init") and hasattr(learning_rate, "update")
     inner = optax.with_extra_args_support(
-        learning_rate if is_optimizer else optax.scale_by_learning_rate(learning_rate)
+        learning_rate if is_optimizer else scale_by_rate(learning_rate)
     )
 
     def init(params: optax.Params) -> MirrorDescentState:

@@ -19,7 +19,14 @@ from jexpfam.core._family import Family, require_family
 from jexpfam.numerics._arrays import cast, float_dtype, nan_unless
 from jexpfam.optim._guard import allowed_size, is_reachable, keep_in_domain, without_overflow
 from jexpfam.optim._inverse_fisher import Prepare, Product, precondition, solve_dense
-from jexpfam.optim._transformation import like, over_members, require_non_negative, require_params
+from jexpfam.optim._transformation import (
+    like,
+    over_members,
+    require_arguments,
+    require_non_negative,
+    require_params,
+    scale_by_rate,
+)
 
 NaturalFn = Callable[[Any, Any], Array]
 
@@ -68,7 +75,7 @@ def natural_gradient(
 
     return optax.chain(
         optax.GradientTransformationExtraArgs(optax.init_empty_state, update),
-        optax.scale_by_learning_rate(learning_rate),
+        scale_by_rate(learning_rate),
         keep_in_domain(family),
     )
 
@@ -101,8 +108,7 @@ def model_natural_gradient(
         tolerance: See `scale_by_inverse_fisher`.
     """
     require_family(family)
-    if not callable(natural_fn):
-        raise TypeError("`natural_fn` must be a function from `(params, batch)` to `eta`.")
+    require_arguments("natural_fn", natural_fn, "params", "batch")
 
     def product_at(params: optax.Params, extra: Mapping[str, Any]) -> Prepare:
         if "batch" not in extra:
@@ -119,7 +125,7 @@ def model_natural_gradient(
         precondition(
             "model_natural_gradient", product_at, damping, solver, max_cg_steps, tolerance
         ),
-        optax.scale_by_learning_rate(learning_rate),
+        scale_by_rate(learning_rate),
         optax.GradientTransformationExtraArgs(optax.init_empty_state, guard),
     )
 

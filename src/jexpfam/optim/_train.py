@@ -25,6 +25,7 @@ from jexpfam.numerics._status import (
 )
 from jexpfam.optim import _progress
 from jexpfam.optim._batches import as_rows, take_batch, unshuffled_order
+from jexpfam.optim._transformation import require_arguments
 
 
 @jax.tree_util.register_dataclass
@@ -85,7 +86,7 @@ def train(
         loss_fn: From `(params, batch, key)` to a scalar, usually a mean over the rows of `batch`.
         params: Any pytree of floats.
         data: An array, or a pytree of arrays, with rows along the first axis. `batch` has the same
-            structure.
+            structure. A data frame counts as one array; `dict(frame)` keeps its columns by name.
         optimizer: Any optax optimizer. Its `update` is offered the extra arguments `batch`,
             `value`, `grad` and `value_fn`.
         batch_size: Rows in a batch; at most all of them are taken.
@@ -110,6 +111,9 @@ def train(
             "`loss_fn` must be a function of `(params, batch, key)`. The arguments of `train` are "
             "`(key, loss_fn, params, data, optimizer)`."
         )
+    require_arguments(
+        "loss_fn", loss_fn, "params", "batch", "key", *["state"] * (state is not None)
+    )
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"`optimizer` must be an optax optimizer, such as `optax.sgd(0.1)`, not {optimizer!r}."
@@ -214,7 +218,9 @@ def _loop(
 
     start = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), start)
     epochs = jnp.arange(plan.num_epochs, dtype=jnp.int32)
-    carry, losses = jax.lax.scan(epoch_unless_stopped, _Carry(start, start, np.True_), epochs)
+    carry, losses = jax.lax.scan(
+        epoch_unless_stopped, _Carry(start, start, jnp.bool_(True)), epochs
+    )
 
     batch = take_batch(data, runs, 0, plan.batch_size, plan.batch_size)
     last_key = jax.random.fold_in(loss_key, total)

@@ -1,5 +1,7 @@
-"""What the transformations share: the check for `params`, and maps over a batch of them."""
+"""What the transformations share: checks of their arguments, and maps over a batch of them."""
 
+import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,6 +30,39 @@ def require_non_negative(**settings: Any) -> None:
     for name, value in settings.items():
         if np.ndim(value) or (is_concrete(value) and not 0 <= np.asarray(value) < np.inf):
             raise ValueError(f"`{name}` must be one finite number, at least 0, but it is {value}.")
+
+
+def scale_by_rate(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """`optax.scale_by_learning_rate`, which would take anything and fail only at an update."""
+    is_number = isinstance(learning_rate, numbers.Real | Array | np.ndarray)
+    if not (is_number or callable(learning_rate)):
+        raise TypeError(
+            "`learning_rate` must be a number or a schedule, not of type "
+            f"{type(learning_rate).__name__}."
+        )
+    return optax.scale_by_learning_rate(learning_rate)
+
+
+def require_arguments(name: str, function: Any, *arguments: str) -> None:
+    """Refuse anything that cannot be called with these positional arguments."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except ValueError:
+        return  # Some compiled functions have no signature to read.
+    except TypeError as error:
+        raise TypeError(
+            f"`{name}` must be a function of `({', '.join(arguments)})`, but: {error}."
+        ) from None
+
+
+def require_leaves(family: Family, params: optax.Params) -> None:
+    """Refuse a list or a dict of single numbers where each leaf is to be a whole vector."""
+    if family.param_shape and any(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(params)):
+        raise ValueError(
+            f"Each leaf of `params` is a parameter of the {family.name} family, so its last axes "
+            f"must be {family.param_shape}, but one is a scalar. Make a list into an array, and "
+            "textbook parameters into one with `jexpfam.from_standard`."
+        )
 
 
 def like(tree: Any, params: optax.Params) -> Any:

@@ -45,6 +45,11 @@ def density(
         ax: Where to draw; by default the current axes.
         **style: Passed to `ax.plot`, such as `label` or `color`.
     """
+    if hasattr(family, "natural_params") or hasattr(eta, "natural_params"):
+        raise TypeError(
+            "Draw a fit as `density(fit.family, fit.natural_params, x)`, or a mixture as "
+            "`mixture_density(fit, x)`."
+        )
     _require_scalars(family)
     eta = np.asarray(as_numbers("eta", eta))
     leading_shape("eta", eta, family.param_shape)
@@ -98,7 +103,7 @@ def _draw_data(
     ax: Axes,
     family: Family,
     x: Data | None,
-    weights: Data | None,
+    weights: Any,
     limits: tuple[float, float] | None,
     draw: Callable[[jax.Array, tuple[int]], jax.Array],
 ) -> np.ndarray:
@@ -128,7 +133,7 @@ def _draw_data(
             grid = grid if limits is None else grid[(low <= grid) & (grid <= high)]
         else:
             grid = np.arange(np.floor(low), high + 1, max(1, (high - low) // _NUM_POINTS))
-            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+            ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         if x is not None and high - low > _MAX_BINS and not isinstance(support, Finite):
             width = np.ceil((high - low + 1) / min(_MAX_BINS, 2 * len(x) ** (1 / 3)))
             _draw_bins(ax, x, weights, np.arange(np.floor(low), high + width + 1, width) - 0.5)

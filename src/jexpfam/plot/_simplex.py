@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
@@ -39,15 +40,21 @@ def simplex_contours(
         **style: Passed to `ax.tricontour`, such as `levels` or `colors`.
     """
     points = _interior_points()
-    values = np.asarray(jax.vmap(function)(points))
+    values = np.asarray(jax.vmap(function)(jnp.asarray(points)))
     if values.shape != (len(points),) or not np.isfinite(values).all():
         raise ValueError("`function` must return one finite number at each point of the simplex.")
     # Quantiles, since a loss that is infinite on the edges would put even levels all there.
     levels = np.unique(np.quantile(values, np.linspace(0.01, 0.95, _NUM_LEVELS)))
     colors = {} if "cmap" in style else {"colors": "0.7"}
-    defaults = {"levels": levels, "linewidths": 0.8, "linestyles": "solid", **colors}
+    defaults: dict[str, Any] = {
+        "levels": levels,
+        "linewidths": 0.8,
+        "linestyles": "solid",
+        **colors,
+    }
     ax = _frame(ax, labels)
-    ax.tricontour(*(points @ _CORNERS).T, values, **defaults | style)
+    across, up = (points @ _CORNERS).T
+    ax.tricontour(across, up, values, **defaults | style)
     return ax
 
 
@@ -82,15 +89,17 @@ def simplex_density(
         total = max(int(support.total), 1)
         counts = _lattice(total)
         probs, size = np.exp(log_prob(family, eta, counts)), min((150 / total) ** 2, 300)
-        ax.scatter(*(counts / total @ _CORNERS).T, c=probs, **{"s": size, "vmin": 0, **style})
+        across, up = (counts / total @ _CORNERS).T
+        ax.scatter(across, up, c=probs, **{"s": size, "vmin": 0, **style})
     else:
         total, points = 1, _interior_points()
         values = np.exp(log_prob(family, eta, points))
         # A density that is unbounded on the edges would otherwise leave the inside blank.
         edge = points.min(axis=1) < 2 / _RESOLUTION
         top = values[~edge].max() if edge[values.argmax()] else values.max()
-        levels = {"levels": np.linspace(0, top, _NUM_LEVELS), "extend": "max"}
-        ax.tricontourf(*(points @ _CORNERS).T, values, **levels | style)
+        levels: dict[str, Any] = {"levels": np.linspace(0, top, _NUM_LEVELS), "extend": "max"}
+        across, up = (points @ _CORNERS).T
+        ax.tricontourf(across, up, values, **levels | style)
     if x is not None:
         ax.plot(*_positions("x", np.asarray(as_numbers("x", x)) / total), "k.", markersize=2)
     return ax
@@ -139,7 +148,7 @@ def _frame(ax: Axes | None, labels: Sequence[str] | None) -> Axes:
     if not any(text.get_gid() == "simplex" for text in ax.texts):
         ax.add_patch(Polygon(_CORNERS, fill=False, linewidth=0.8, zorder=1.5))
         for label, (x, y), offset in zip(_LABELS, _CORNERS, _LABEL_OFFSETS, strict=True):
-            place = {"textcoords": "offset points", "ha": "center", "va": "center"}
+            place: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center"}
             ax.annotate(label, (x, y), offset, gid="simplex", **place)
         ax.set(aspect="equal", xlim=(-0.06, 1.06), ylim=(-0.08, 0.95))
         ax.set_axis_off()
