@@ -33,7 +33,7 @@ def conjugate(prior: Prior) -> Conjugate:
     Raises:
         ValueError: If the family is not one of the classical pairs.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> posterior = jef.bayes.update(jef.bayes.prior(jef.families.poisson(), 2.0, 1), [3, 7])
         >>> standard = jef.to_standard(*jef.bayes.conjugate(posterior))
@@ -79,7 +79,7 @@ def log_predictive(prior: Prior, x: Data, *, method: str | None = None) -> Array
     `x` has shape `batch + event_shape` and broadcasts against the prior. For `method`, see
     `log_evidence`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jexpfam import bayes, families
         >>> posterior = bayes.update(bayes.prior(families.bernoulli(), 0.5, 2), [1, 1, 1])

@@ -59,7 +59,7 @@ def prior(family: Family, mean_params: Data, count: Data) -> Prior:
     Raises:
         ValueError: Outside `jit`, if the prior is improper. Inside, its fields are NaN.
 
-    Example:
+    Examples:
         >>> from jexpfam import bayes, families
         >>> uniform = bayes.prior(families.bernoulli(), 0.5, 2)
         >>> round(float(bayes.update(uniform, [1, 1, 1]).mean_params), 6)

@@ -44,7 +44,7 @@ def log_prob(family: Family, eta: Data, x: Data) -> Array:
     Returns:
         Shape `batch`. It is `−inf` off a known support, and NaN outside the domain.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> jef.log_prob(jef.families.exponential(), -1.0, [2.0, -3.0]).tolist()
         [-2.0, -inf]

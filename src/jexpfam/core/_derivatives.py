@@ -25,7 +25,7 @@ from jexpfam.numerics._status import is_concrete
 def to_mean(family: Family, eta: Data) -> Array:
     """Mean parameters `μ = E[s(x)] = ∇A(η)`, with the shape of `eta`.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> float(jef.to_mean(jef.families.bernoulli(), 0.0))
         0.5
@@ -113,7 +113,7 @@ def is_minimal(family: Family) -> bool | Array:
 
     The answer is a Python bool, or a boolean array under `jit`.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> jef.is_minimal(jef.families.normal()), jef.is_minimal(jef.families.categorical(3))
         (True, False)

@@ -22,7 +22,7 @@ def bregman_divergence(f: Callable[[Array], Array], a: Data, b: Data) -> Array:
     `a` and `b` broadcast. `f` must reduce the trailing axes of one point and keep any batch axes,
     as `lambda v: jnp.sum(v**2, axis=-1)` does; the result has the shape of its output.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> float(jef.bregman_divergence(lambda v: v @ v, [1.0, 2.0], [0.0, 0.0]))
         5.0
@@ -40,7 +40,7 @@ def kl_divergence(family: Family, eta_p: Data, eta_q: Data) -> Array:
     It is never negative, and `inf` if `q` rules out an outcome of `p`. Pairs for which the terms
     of the Bregman formula cancel, such as close ones, get `∫ (1 − t) δᵀF(η_p + tδ) δ dt` instead.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> float(jef.kl_divergence(jef.families.bernoulli(), 0.0, 1e-9))
         1.250000e-19

@@ -21,7 +21,7 @@ def from_mean(family: Family, mu: Data) -> Array:
     They are NaN for a mean that no member has. For a mean on the boundary they reproduce it to
     rounding, and may be infinite. A family that is not minimal gets one of its many solutions.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> jef.from_mean(jef.families.poisson(), [1.0, 0.0, -1.0]).tolist()
         [0.0, -inf, nan]
@@ -45,7 +45,7 @@ def log_prob_mean(family: Family, mu: Data, x: Data) -> Array:
 
     `mu` has shape `batch + param_shape`, `x` has `batch + event_shape`, and the result `batch`.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> jef.log_prob_mean(jef.families.bernoulli(), 1.0, [0, 1]).tolist()
         [-inf, 0.0]

@@ -97,7 +97,7 @@ def fit(family: Family, x: Data | Summary, weights: Data | None = None) -> Estim
     Raises:
         ValueError: Outside `jit`, for invalid data or an infeasible mean. Inside, see `status`.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> estimate = jef.fit(jef.families.exponential(), [1.0, 2.0, 3.0])
         >>> float(estimate.natural_params), bool(estimate.converged)

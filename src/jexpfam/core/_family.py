@@ -88,7 +88,7 @@ class Family:
         closed_forms: Formulas that replace derived quantities.
         name: Shown in messages and summaries.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jexpfam as jef
         >>> rayleigh = jef.Family(
@@ -167,7 +167,7 @@ class Family:
                 small grid of integer vectors. It may be a function of `args`.
             **fields: Any other keyword of `Family`. A finite set gives its own `event_shape`.
 
-        Example:
+        Examples:
             >>> import jexpfam as jef
             >>> exponential = jef.Family.from_support(lambda x: x, None, jef.supports.positive())
             >>> round(float(jef.to_mean(exponential, -0.25)), 6)

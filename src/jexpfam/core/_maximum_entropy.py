@@ -57,7 +57,7 @@ def maximum_entropy(
         ValueError: Outside `jit`, if the moments are impossible or have no maximiser. Inside, the
             status is `INFEASIBLE`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jexpfam as jef
         >>> die = jef.maximum_entropy(lambda x: x, 4.5, jef.supports.integers(1, 6))

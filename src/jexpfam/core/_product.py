@@ -35,7 +35,7 @@ def product(*families: Family) -> Family:
     An observation is one vector, of the factors' observations flattened and concatenated. The
     standard parameters are the factors', each with its position as a suffix.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> pair = jef.product(jef.families.poisson(), jef.families.normal())
         >>> eta = jef.from_standard(pair, rate_0=1.0, loc_1=3.0, scale_1=1.0)

@@ -37,7 +37,7 @@ def renyi_divergence(family: Family, eta_p: Data, eta_q: Data, alpha: Data) -> A
         Shape `batch`. It is `inf` where the integral diverges, which for `α > 1` happens when
         `α η_p + (1 − α) η_q` leaves the domain.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> jef.renyi_divergence(jef.families.exponential(), -1.0, -2.0, [0.5, 1, 2]).tolist()
         [0.117783, 0.306853, inf]
@@ -59,7 +59,7 @@ def chernoff_information(family: Family, eta_p: Data, eta_q: Data) -> Array:
 
     The error of the best test between `p` and `q` from `N` observations falls as `exp(−N C)`.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> float(jef.chernoff_information(jef.families.normal_known_scale(1.0), 0.0, 2.0))
         0.5

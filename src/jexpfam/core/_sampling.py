@@ -35,7 +35,7 @@ def sample(key: Array, family: Family, eta: Data, sample_shape: int | Sequence[i
         ValueError: Outside `jit`, for an integer draw whose `eta` is outside the domain or which
             overflows. Inside, such a draw is the most negative integer.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jexpfam as jef
         >>> jef.sample(jax.random.key(0), jef.families.poisson(), [0.0, 1.0], (5,)).shape

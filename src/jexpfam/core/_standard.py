@@ -21,7 +21,7 @@ def to_standard(family: Family, eta: Data) -> dict[str, Array]:
 
     A family with alternatives, such as `logits` or `probs`, gives them all.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> float(jef.to_standard(jef.families.exponential(), -2.0)["rate"])
         2.0
@@ -35,7 +35,7 @@ def from_standard(family: Family, **params: Data) -> Array:
     A value out of its range raises outside `jit`, and gives NaN inside. Alternatives that are given
     together, as `to_standard` returns them, must agree.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> jef.from_standard(jef.families.normal(), loc=1.0, scale=0.5).tolist()
         [4.0, -2.0]

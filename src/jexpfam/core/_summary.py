@@ -69,7 +69,7 @@ def summarize(family: Family, x: Data, weights: Data | None = None) -> Summary:
         x: Observations, `(N,) + event_shape`.
         weights: Shape `(N,)`; they count as repeated rows, and may all be zero.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> poisson = jef.families.poisson()
         >>> both = jef.summarize(poisson, [1, 2]) + jef.summarize(poisson, [6])

@@ -62,7 +62,7 @@ def transform(
             family's support.
         name: Shown in messages and summaries.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jexpfam as jef
         >>> log_normal = jef.transform(jef.families.normal(), jnp.exp, jnp.log)

@@ -45,7 +45,7 @@ def log_likelihood_gradient(log_density: LogDensity, params: Any, data: Any, sam
 
     The arguments are those of `contrastive_loss`. This gradient points uphill.
 
-    Example:
+    Examples:
         >>> from jexpfam import energy
         >>> float(energy.log_likelihood_gradient(lambda w, x: w * x, 0.0, [1.0, 1.0], [0.0, 1.0]))
         0.5

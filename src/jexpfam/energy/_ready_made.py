@@ -105,7 +105,7 @@ def estimate_log_partition(
 
     The chains start from independent units, with the frequencies of a short pilot run.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jexpfam import energy
         >>> machine = energy.BoltzmannMachine([0.0, -1.0], [[0.0, 2.0], [2.0, 0.0]])

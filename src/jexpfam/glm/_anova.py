@@ -82,7 +82,7 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
         ValueError: If a fit is penalised or did not converge, or if the fits visibly differ in
             their rows or response, or are not nested.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
         >>> small, large = glm.fit(glm.poisson(), [[]] * 4, y), glm.fit(glm.poisson(), X, y)

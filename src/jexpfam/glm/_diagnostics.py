@@ -64,7 +64,7 @@ def diagnostics(
     Raises:
         ValueError: Outside `jit`, if the rows or their weights are visibly not the fit's.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
         >>> glm.diagnostics(glm.fit(glm.poisson(), X, y), X, y).leverage.round(6).tolist()

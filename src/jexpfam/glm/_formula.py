@@ -62,7 +62,7 @@ def fit_formula(
         context: Functions and constants that the formula refers to, by name.
         **options: Passed to `fit`. Per-coefficient `l1`, `l2` and `init` follow `Fit.names`.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> frame = {"visits": [1, 3, 5, 7], "plan": ["free", "free", "paid", "paid"]}
         >>> model = glm.fit_formula(glm.poisson(), "visits ~ plan", frame)

@@ -67,7 +67,7 @@ def fit_path(
             cross-validation. The repeats of a row with a frequency stay in one fold.
         seed: Seeds the random folds.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
         >>> path = glm.fit_path(glm.poisson(), X, y, num_penalties=3, min_ratio=0.25, folds=None)

@@ -43,7 +43,7 @@ def predict(
             one per class for softmax) and `E[s(y)]` otherwise. `"natural_params"` is `η`, NaN
             outside the domain, and `"linear"` is `z`.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> glm.predict(glm.binomial(), [0.0, 1.0], [[0.0]]).tolist()
         [0.5]

@@ -57,7 +57,7 @@ def fit_stream(
             `"X"`, `"y"` and any of `"weights"`, `"frequencies"`, `"offset"` and `"trials"`.
         progress: Whether to show a progress bar.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> parts = [([[0], [0], [1]], [1, 3, 5]), ([[1]], [7])]
         >>> glm.fit_stream(glm.poisson(), lambda: iter(parts)).predict([[1]]).round(6).tolist()

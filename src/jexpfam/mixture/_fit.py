@@ -121,7 +121,7 @@ def fit(
     Raises:
         ValueError: Outside `jit`, for invalid data. Inside, see `status`.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jexpfam as jef
         >>> counts = [0, 1, 2, 1, 40, 50]

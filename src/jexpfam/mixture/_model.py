@@ -36,7 +36,7 @@ class Mixture:
 def log_prob(mixture: Mixture, x: Data) -> Array:
     """`log Σ_k π_k p(x | η_k)`, from shape `batch + event_shape` to `batch`.
 
-    Example:
+    Examples:
         >>> import jexpfam as jef
         >>> coins = jef.mixture.Mixture(jef.families.bernoulli(), [0.5, 0.5], [-3.0, 3.0])
         >>> float(jef.mixture.log_prob(coins, 1))

@@ -27,7 +27,7 @@ def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
     Args:
         family: The family. Each leaf of the parameters has shape `batch + param_shape`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax
         >>> from jexpfam import families, optim
         >>> optimizer = optax.chain(optax.sgd(1.0), optim.keep_in_domain(families.exponential()))

@@ -60,7 +60,7 @@ def scale_by_inverse_fisher(
             that is cut short still points downhill, and its state shows the residual.
         tolerance: The relative residual at which it stops. The default is `eps^⅔` of the dtype.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jexpfam import optim
         >>> part = optim.scale_by_inverse_fisher(lambda params, v: jnp.array([4.0, 0.25]) * v)

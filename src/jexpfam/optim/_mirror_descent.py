@@ -46,7 +46,7 @@ def mirror_descent(
         family: The family. Each leaf of the parameters is a mean, `batch + param_shape`.
         learning_rate: `γ`, a schedule, or an optax optimizer to run in the dual space.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax
         >>> from jexpfam import families, optim
         >>> optimizer, rate = optim.mirror_descent(families.poisson(), 1.0), jnp.array(6.0)
@@ -87,7 +87,7 @@ def exponentiated_gradient(
     Args:
         learning_rate: `γ`, a schedule, or an optax optimizer to run on the logarithms.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax
         >>> from jexpfam import optim
         >>> optimizer, w = optim.exponentiated_gradient(1.0), jnp.array([0.5, 0.5])

@@ -47,7 +47,7 @@ def natural_gradient(
         learning_rate: `γ`, or a schedule.
         damping: `λ`, at least 0.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, optax
         >>> import jexpfam as jef
         >>> family, eta = jef.families.exponential(), jnp.array(-9.0)

@@ -96,7 +96,7 @@ def train(
         state: A pytree to carry between steps, such as Markov chains or running averages. The
             loss function is then from `(params, batch, key, state)` to `(loss, state)`.
 
-    Example:
+    Examples:
         >>> import jax, optax
         >>> from jexpfam import optim
         >>> def loss_fn(centre, batch, key):

@@ -43,7 +43,7 @@ def check_family(family: Family, eta: Data) -> CheckReport:
     Raises:
         AssertionError: For the first fault found, with the likely cause.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jexpfam as jef
         >>> family = jef.Family(lambda x: x, lambda x: 0.0, lambda eta: jnp.log(-eta))
