@@ -45,14 +45,16 @@ def scale_by_rate(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransf
 
 def require_arguments(name: str, function: Any, *arguments: str) -> None:
     """Refuse anything that cannot be called with these positional arguments."""
+    wanted = f"`{name}` must be a function of `({', '.join(arguments)})`"
+    if not callable(function):
+        raise TypeError(f"{wanted}, not {function!r}.")
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+        signature = inspect.signature(function, follow_wrapped=False)
+        signature.bind(*arguments)
     except ValueError:
         return  # Some compiled functions have no signature to read.
-    except TypeError as error:
-        raise TypeError(
-            f"`{name}` must be a function of `({', '.join(arguments)})`, but: {error}."
-        ) from None
+    except TypeError:
+        raise TypeError(f"{wanted}, but it takes `({', '.join(signature.parameters)})`.") from None
 
 
 def require_leaves(family: Family, params: optax.Params) -> None:
