@@ -68,9 +68,8 @@ def race(
         error = "" if t.error is None else f"{t.error:10.0e}"
         flag = "" if t.error is None or t.error <= tolerance else "  DISAGREES"
         ratio = t.seconds / ours.seconds
-        print(
-            f"  {t.contender:34}{1e3 * t.seconds:11.2f}{1e3 * t.first:11.0f}{ratio:9.2f}{error}{flag}"
-        )
+        milliseconds = f"{1e3 * t.seconds:11.2f}{1e3 * t.first:11.0f}"
+        print(f"  {t.contender:34}{milliseconds}{ratio:9.2f}{error}{flag}")
     if ours.error is not None and not ours.error <= tolerance:
         raise AssertionError(f"{workload}: our answer is off by {ours.error:.1e}")
     return timings

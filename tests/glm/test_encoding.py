@@ -151,6 +151,8 @@ def test_new_rows_that_do_not_fit_are_named(change, message):
         ("y ~ x", {"weights": "g"}, "must hold numbers"),
         ("y ~ x", {"missing": "ignore"}, "`missing` must"),
         ("x", {}, "response on its left"),
+        ("y ~ I(k^2)", {}, "a power is"),
+        ("y ~ factor(g)", {}, "is R.s. Use `C"),
         ("y ~ x +* g", {}, "cannot be parsed"),
         ("y ~ x.mean()", {}, "one value for each"),
         ("y + k ~ x", {}, "has 2 columns"),

@@ -26,7 +26,7 @@ def mixed(X, rng):
 
 
 def has_recession_direction(X, y):
-    """Separation by linear programming: a direction that no row objects to and some row gains by."""
+    """By linear programming: is there a direction in which some row gains and none loses?"""
     signed = np.c_[np.ones(len(X)), X] * (2 * y - 1)[:, None]
     best = scipy.optimize.linprog(-signed.sum(0), -signed, np.zeros(len(X)), bounds=(-1, 1))
     return -best.fun > 1e-7

@@ -37,7 +37,7 @@ Y = RNG.integers(1, 5, 30)
         (glm.quasi_poisson(), {}, lambda z: -scipy.special.kl_div(Y, np.exp(z))),
         (families.normal_known_scale(2.0), {}, lambda z: st.norm.logpdf(Y, 4 * z, 2)),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "name", ""),
 )
 def test_loss_and_gradient_match_scipy(response, options, log_density):
     def expected(params):

@@ -99,7 +99,7 @@ class _Walk(NamedTuple):
 
 
 def walk_to(family: Family, eta: Array, end: Array, inside: Array) -> Array:
-    """Whether safe strides, which shrink to nothing before a pole, reach an `end` that is `inside`."""
+    """Whether safe strides, which vanish before a pole, reach an `end` that is `inside`."""
 
     def stride(walk: _Walk) -> _Walk:
         gap = jnp.where(walk.point == end, 0, end - walk.point)

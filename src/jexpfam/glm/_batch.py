@@ -97,8 +97,8 @@ def sum_rows(values: Any) -> Any:
     """Sum each array of a pytree over its last axis."""
     leaves, structure = jax.tree.flatten(values)
     if len(leaves) == 1 or any(leaf.ndim > 1 or len(leaf) > _STACKED_ROWS for leaf in leaves):
-        return structure.unflatten([jnp.sum(leaf, axis=-1) for leaf in leaves])
-    return structure.unflatten(list(jnp.sum(jnp.stack(leaves), axis=-1)))
+        return jax.tree.unflatten(structure, [jnp.sum(leaf, axis=-1) for leaf in leaves])
+    return jax.tree.unflatten(structure, list(jnp.sum(jnp.stack(leaves), axis=-1)))
 
 
 def per_row_args(response: Response) -> list[bool]:
@@ -161,7 +161,7 @@ class InMemory:
 
 
 def block_rows(width: int, entries: int = _CPU_BLOCK) -> int:
-    """The rows in a block of a dense design: a power of two, and enough to amortise a Gram matrix."""
+    """The rows in a dense block: a power of two, and enough to amortise a Gram matrix."""
     return max(2048, 1 << (entries // max(width, 16)).bit_length() - 1)
 
 

@@ -83,7 +83,7 @@ def _meat(batch: Batch, point: Point, root: Array, power: float) -> Array:
 
 
 def _inflate(score: Array, weight: Array, spread: Array, power: float) -> Array:
-    """`(I − weight · spread)^(−power) score`, through the symmetric matrix that is similar to it."""
+    """`(I − weight · spread)^(−power) score`, through a similar symmetric matrix."""
     if len(score) == 1:
         return score / (1 - weight[0] * spread[0]) ** power
     root = jnp.linalg.cholesky(restrict(spread, jnp.diagonal(spread) > 0))

@@ -30,7 +30,7 @@ def design(X: Data | None, categories: Sequence[tuple[Data, int]] | None = None)
             They are never expanded. Level 0 is the reference, so a factor adds `num_levels − 1`
             coefficients, after those of `X` and in the order given.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> glm.design([[0.5], [1.5], [2.0]], categories=[([0, 2, 1], 3)])
         Design(3 rows, 3 columns, float64)
@@ -62,7 +62,10 @@ def as_design(X: Any, name: str = "X") -> Design:
         return X
     if hasattr(X, "tocsr"):
         return _read_sparse(X)
-    rows = as_numbers(name, X)
+    try:
+        rows = as_numbers(name, X)
+    except ValueError as error:
+        raise ValueError(f"{error} For a formula, or to encode factors, use `glm.fit_formula`.") from None
     if np.ndim(rows) != 2:
         hint = f" For one column use `{name}[:, None]`." if np.ndim(rows) == 1 else ""
         raise ValueError(f"`{name}` must have shape (rows, columns), not {np.shape(rows)}.{hint}")
@@ -127,9 +130,10 @@ def _read_sparse(matrix: Any) -> Sparse:
     matrix = matrix.tocsr(copy=True)
     matrix.sum_duplicates()
     lengths = np.diff(matrix.indptr)
+    rows: Any = np.repeat(np.arange(matrix.shape[0], dtype=np.int32), lengths)
     return Sparse(
         matrix.data.astype(float_dtype(matrix.data)),
-        np.repeat(np.arange(matrix.shape[0], dtype=np.int32), lengths),
+        rows,
         matrix.indices.astype(np.int32),
         (int(matrix.shape[0]), int(matrix.shape[1])),
         int(lengths.max()),

@@ -64,7 +64,7 @@ def fit(
     """Fit a generalised linear model by maximum likelihood.
 
     It minimises `log_loss + l1·‖coef‖₁ + l2/2·‖coef‖²`, at dispersion 1 and with a free intercept.
-    The result is differentiable in `X`, `y`, the weights, the offset and the penalties. Under `jit`,
+    The result is differentiable in `X`, `y`, weights, offset and penalties. Under `jit`,
     `intercept`, `cov_type` and `firth` are static.
 
     Args:
@@ -82,13 +82,13 @@ def fit(
         cov_type: `"model"` (expected information), `"observed"`, `"HC0"` to `"HC3"`, `"cluster"`,
             or `None` to skip the covariance.
         clusters: A label for each row, with `cov_type="cluster"`.
-        firth: Whether to penalise by Jeffreys' prior, which keeps estimates finite under separation.
+        firth: Whether to penalise by Jeffreys' prior, which cures separation.
         max_steps: The most Newton steps to take.
 
     Raises:
         ValueError: For bad shapes, and outside `jit` for invalid data. Inside, see `Fit.status`.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> model = glm.fit(glm.poisson(), [[0], [0], [1], [1]], [1, 3, 5, 7])
         >>> model.predict([[0], [1]]).round(6).tolist()
@@ -196,6 +196,7 @@ def _with_clusters(batch: Batch, model: Model, clusters: Data | None) -> tuple[B
     num_rows = len(batch.y)
     if np.shape(clusters) != (num_rows,):
         raise ValueError(f"`clusters` must have shape ({num_rows},), not {np.shape(clusters)}.")
+    codes: Any
     if not is_concrete(clusters):
         codes, bound = jnp.unique_inverse(clusters, size=num_rows).inverse_indices, num_rows
     else:

@@ -19,6 +19,10 @@ _VARIABLE = re.compile(
 )
 
 
+_QUOTED = re.compile(r"""`[^`]*`|'[^']*'|"[^"]*\"""")
+_FROM_R = {"factor": "`C(...)`", "cbind": "the successes, with `glm.binomial(trials=...)`"}
+
+
 @dataclasses.dataclass(frozen=True)
 class Labels:
     """A categorical value, with the arguments of formulaic's `C`, for which this stands in."""
@@ -45,7 +49,7 @@ class Frame:
             if not isinstance(self._frame, nw.DataFrame):
                 raise TypeError(
                     "A formula reads a pandas or polars DataFrame, or a dict of columns, not a "
-                    f"{type(frame).__name__}. Collect a lazy frame first."
+                    f"{type(frame).__name__}. The frame comes after the formula; collect a lazy one."
                 )
         self.names = [str(name) for name in self._frame.columns]
         self.num_rows = len(self._frame)
@@ -147,12 +151,17 @@ def _complete(column: pd.Series, kept: np.ndarray) -> pd.Series:
 def _run(
     expression: str, columns: dict[str, Any], context: Mapping[str, Any], state: dict[str, Any]
 ) -> Any:
+    if "^" in _QUOTED.sub("", expression):
+        # On an integer column it would silently be a bitwise exclusive or.
+        raise ValueError(f"`{expression}` is evaluated as Python, where a power is `**`, not `^`.")
     ours = {"C": Labels, "offset": np.asarray}
     scope = LayeredMapping(LayeredMapping(columns, name="data"), context, ours, TRANSFORMS)
     try:
         with np.errstate(all="ignore"):  # what is not finite gets an error of its own
             return stateful_eval(expression, scope, None, state, None)
     except NameError as error:
+        if error.name in _FROM_R:
+            raise ValueError(f"`{error.name}` is R's. Use {_FROM_R[error.name]}.") from error
         raise ValueError(
             f"`{error.name}` in `{expression}` is not a column of the data frame. Put backticks "
             "around a name that is no identifier, and pass functions and constants as `context`."

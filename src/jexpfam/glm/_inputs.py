@@ -70,6 +70,8 @@ def read_offset(offset: Data | None, num_rows: int, layout: Layout) -> Any:
 
 def read_params(name: str, params: Data, layout: Layout) -> Any:
     """Numbers in the shape of the coefficients."""
+    if hasattr(params, "params"):
+        raise TypeError(f"`{name}` must be an array of coefficients. Pass the fit's `params`.")
     params = as_numbers(name, params)
     if np.shape(params) != layout.params_shape:
         rows = "the intercept and then a row" if layout.intercept else "a row"

@@ -26,7 +26,7 @@ def static(default: Any = dataclasses.MISSING) -> Any:
 
 
 class Design:
-    """A design matrix laid out for speed. Make one with `glm.design`, and pass it in place of `X`."""
+    """A design matrix laid out for speed. Make one with `glm.design`; it stands for `X`."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -211,7 +211,7 @@ class Dense(Design):
         return not self.sharded and not self.shared
 
     def _sample(self, stride: int) -> tuple[Design, np.ndarray]:
-        return Dense(self.rows[::stride]), np.arange(0, len(self.rows), stride, np.int32)
+        return Dense(self.rows[::stride]), np.arange(0, len(self.rows), stride, dtype=np.int32)
 
 
 @jax.tree_util.register_dataclass
@@ -263,7 +263,7 @@ class Tiled(Design):
         return True
 
     def _sample(self, stride: int) -> tuple[Design, np.ndarray]:
-        within = np.arange(0, self.tiles[0].shape[1], stride, np.int32)
+        within = np.arange(0, self.tiles[0].shape[1], stride, dtype=np.int32)
         columns = jnp.concatenate([tile[:, ::stride] for tile in self.tiles], axis=1)
         return Dense(columns.T), np.concatenate([start + within for start in self._starts])
 

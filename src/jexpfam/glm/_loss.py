@@ -57,12 +57,12 @@ def log_loss(
         dispersion: `φ`, for a response that has one.
         auxiliary: The `θ` of a negative binomial that would otherwise estimate it.
         base_measure: `False` drops the terms that do not depend on `params`, which training does
-            not need. With them, a response that has no density gives half the mean deviance over `φ`.
+            not need. With them, a response with no density gives the mean deviance over `2φ`.
 
     Raises:
         ValueError: Outside `jit`, for invalid data. Inside, they give NaN or `inf`.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> float(glm.log_loss(glm.binomial(), [0.0, 0.0], [[1.0], [2.0]], [0, 1]))
         0.693147
@@ -204,7 +204,7 @@ def _fused_loss(options: _Options, params: Array, data: tuple[Batch, Array]) -> 
 def _fused_loss_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Reverse mode through the blocks would store them all, so `params` get the fused gradient."""
     leaves, structure = jax.tree.flatten(primals)
-    dots = structure.flatten_up_to(tangents)
+    dots = jax.tree.leaves(tangents)
     moved = {i: dot for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)}
     if set(moved) == {0}:
         params, (batch, dispersion) = primals
@@ -212,8 +212,7 @@ def _fused_loss_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[Arr
         return value, jnp.sum(gradient * moved[0])
 
     def plain(changed: dict[int, Array]) -> Array:
-        params, (batch, dispersion) = structure.unflatten(
-            [changed.get(*item) for item in enumerate(leaves)]
+        params, (batch, dispersion) = jax.tree.unflatten(structure, [changed.get(*item) for item in enumerate(leaves)]
         )
         return _evaluate(options, batch, params, dispersion, gradient=False, fused=False)[0]
 

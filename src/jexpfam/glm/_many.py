@@ -54,11 +54,11 @@ def fit_many(
     """Fit the same model to each of `G` responses, such as genes, neurons or voxels.
 
     Responses are fitted in chunks, so working memory does not grow with `G`. One that is invalid or
-    has no optimum gets its own `status` and leaves the others alone; the call warns once. `Y` may be
-    sharded over its first axis. The other arguments are those of `fit`.
+    has no optimum gets its own `status` and leaves the others alone; the call warns once. `Y` may
+    be sharded over its first axis. The other arguments are those of `fit`.
 
     Args:
-        response: A `Response` or a `Family`. Its `args` broadcast against `(G, N)`, so one value for
+        response: A `Response` or a `Family`. Its `args` broadcast to `(G, N)`, so one value for
             each response has shape `(G, 1)`. An estimated `θ` is estimated for each response.
         X: The design that all responses share, of shape `(N, D)`.
         Y: Shape `(G, N) + event_shape`.
@@ -69,7 +69,7 @@ def fit_many(
     Returns:
         A `Fit` whose arrays have a leading axis of length `G`.
 
-    Example:
+    Examples:
         >>> from jexpfam import glm
         >>> fits = glm.fit_many(glm.poisson(), [[0], [0], [1], [1]], [[1, 3, 5, 7], [2, 2, 1, 1]])
         >>> fits.params.shape
@@ -166,7 +166,7 @@ def _split(batch: Batch) -> tuple[dict[int, Any], Any]:
 
     def rebuild(values: dict[int, Any], pick: Any = lambda leaf: leaf[0]) -> Batch:
         merged = [values[i] if i in values else pick(leaf) for i, leaf in enumerate(leaves)]
-        return dataclasses.replace(structure.unflatten(merged), design=batch.design)
+        return dataclasses.replace(jax.tree.unflatten(structure, merged), design=batch.design)
 
     return own, rebuild
 
@@ -211,10 +211,8 @@ def _fit_lanes(batch: Batch, model: Model) -> tuple[Fit, Array]:
     lanes = PartitionSpec(mesh.axis_names)
 
     def on_each_device(batch: Batch, model: Model) -> tuple[Fit, Array]:
-        specs = jax.tree.map(
-            lambda v: lanes if len(v) == len(batch.y) else PartitionSpec(),
-            dataclasses.replace(batch, design=None),
-        )  # type: ignore[arg-type]
+        own, rebuild = _split(batch)
+        specs: Any = rebuild(dict.fromkeys(own, lanes), lambda _: PartitionSpec())
         specs = dataclasses.replace(specs, design=PartitionSpec())
         mesh = jax.typeof(batch.y).sharding.mesh
         return jax.shard_map(
@@ -229,7 +227,7 @@ def _fit_lanes(batch: Batch, model: Model) -> tuple[Fit, Array]:
 
 
 def _fit_on_all_cores(batch: Batch, model: Model) -> tuple[Fit, Array]:
-    """XLA runs a chunk's small kernels on one core, so on a CPU each core gets its own responses."""
+    """XLA runs a chunk's small kernels on one core, so each core gets its own responses."""
     count = len(batch.y)
     workers = min(os.cpu_count() or 1, count * batch.design.shape[0] // _LEAST_PER_CORE, count // 2)
     if workers < 2 or model.differentiable or not is_on_cpu(batch.y):

@@ -52,7 +52,7 @@ class Layout:
         return np.where(groups < 0, self.intercept, own)
 
     def flat_index(self) -> np.ndarray:
-        """For each of `params`, flattened, its place in the flattened coefficients; −1 if padding."""
+        """The place of each of `params` in the coefficients, both flattened; −1 for padding."""
         size = self.num_predictors
         index = np.full((self.params_shape[0], size), -1, np.int32)
         for k, rows in enumerate(map(np.flatnonzero, self.free().T)):

@@ -56,7 +56,7 @@ class Response:
             the Pearson residuals. That is a quasi-likelihood, so it has no log-likelihood.
         name: Shown in summaries; the family's by default.
 
-    Example:
+    Examples:
         >>> from jexpfam import families, glm
         >>> glm.Response(families.exponential(), "log")
         Response(exponential, link=log)
@@ -77,8 +77,10 @@ class Response:
         name: str | None = None,
     ) -> None:
         if not isinstance(family, Family):
-            hint = " Call the factory, as in `glm.poisson()`." if callable(family) else ""
-            raise TypeError(f"The response must be a Response or a Family, not {family!r}.{hint}")
+            raise TypeError(
+                f"The response must be a Response or a Family, not {type(family).__name__}. It is "
+                "the first argument, made by a call such as `glm.poisson()`."
+            )
         vars(self).update(
             family=family,
             link=None if link is None else as_link(link),

@@ -150,7 +150,7 @@ def has_saturated_model(response: Response, y: Array) -> Array:
 
 
 def saturated(response: Response, z: Array, y: Array) -> Array:
-    """The `η` that fits the recentred `y` exactly. It is a maximiser, so its derivative drops out."""
+    """The `η` that fits the recentred `y` exactly. As a maximiser it needs no derivative."""
     statistic = _single.statistic(response.family, _pair(response, z, y)[1])
     return from_mean(*jax.lax.stop_gradient((response.family, statistic)))
 

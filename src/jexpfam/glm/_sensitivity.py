@@ -19,7 +19,7 @@ def attach_derivatives(objective: Objective, point: Point, with_arg: bool = True
     """Make an optimum a differentiable function of what `objective` holds.
 
     The equations are the gradient's, so their Jacobian is the observed Hessian. Coefficients that
-    are aliased or that the lasso holds at zero stay put. `with_arg=False` treats `point.arg` as given.
+    are aliased or that the lasso holds at zero stay put, and `point.arg` too unless `with_arg`.
     """
     model, shape = objective.model, point.gamma.shape
     if not model.differentiable:

@@ -21,6 +21,7 @@ from jexpfam.glm._solver import Optimum, solve
 from jexpfam.glm._start import Census, take_census
 from jexpfam.numerics import _newton
 from jexpfam.numerics._arrays import cast, epsilon
+from jexpfam.numerics._static import bind
 from jexpfam.numerics._status import Status, first_status
 
 _MIN_SAMPLE = 1 << 14
@@ -33,7 +34,7 @@ _STRIDES = (5, 11, 17, 23, 37, 47, 59, 83, 127, 179, 251, 359, 509, 719, 1021, 2
 class _Progress(NamedTuple):
     hessian: Array
     decrement: Array
-    count: Array
+    steps: Array
 
 
 def sample_stride(batch: Batch, model: Model) -> int | None:
@@ -71,7 +72,7 @@ def try_shortcut(batch: Batch, model: Model, census: Census, stride: int) -> Opt
     def full_hessian(gamma: Array) -> Array:
         observed = not response._recipe.is_canonical
         summed = objective.source.total(
-            lambda *args: information(*args, observed, rough=True), start.moved_to(gamma)
+            bind(information, observed=observed, rough=True), start.moved_to(gamma)
         )
         return objective.with_ridge(summed / census.weight, start.basis)
 
@@ -84,12 +85,12 @@ def try_shortcut(batch: Batch, model: Model, census: Census, stride: int) -> Opt
         unit = dispersion if response.estimate_dispersion else jnp.minimum(dispersion, 1)
         decrement = newton_step(before.hessian)[1]
         shrinking = decrement < 0.01 * before.decrement
-        done = (before.count > 1) & shrinking & (decrement < max(1e-7, 300 * eps) ** 2 * unit)
+        done = (before.steps > 1) & shrinking & (decrement < max(1e-7, 300 * eps) ** 2 * unit)
         # The full Hessian is worth most after the first step, which removes most of the error.
-        refresh = (before.count == 1) | ((before.count > 1) & ~shrinking)
+        refresh = (before.steps == 1) | ((before.steps > 1) & ~shrinking)
         hessian = jax.lax.cond(refresh, full_hessian, lambda _: before.hessian, gamma)
         step, decrement = newton_step(hessian)
-        progress = _Progress(hessian, decrement, before.count + 1)
+        progress = _Progress(hessian, decrement, before.steps + 1)
         return _newton.Step(step, -decrement, jnp.ones_like(decrement), done, progress)
 
     assert rough.hessian is not None

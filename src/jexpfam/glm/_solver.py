@@ -40,14 +40,14 @@ class _Round(NamedTuple):
     point: Point
     descent: Descent
     num_bases: Array
-    count: Array
+    number: Array
     running: Array
 
 
 def solve(source: Source, model: Model, census: Census, basis: Basis | None = None) -> Optimum:
     """Minimise the objective. Rounds renew the basis or the auxiliary argument where needed.
 
-    A given `basis` is kept. If the model `reweights`, an optimum that `is_rough` is then unfinished.
+    A given `basis` is kept. If the model `reweights`, an optimum that `is_rough` is unfinished.
     """
     weight, dtype, control = census.weight, census.weight.dtype, source.control
     possible = model.layout.free() & ~_redundant(model, census)
@@ -73,21 +73,21 @@ def solve(source: Source, model: Model, census: Census, basis: Basis | None = No
         )
 
     def one_round(state: _Round) -> _Round:
-        point, is_first = state.point, state.count == 0
+        point, is_first = state.point, state.number == 0
         may_rebase: Array | bool = model.reweights
         if renews:
             point = prepare(point, is_first, is_first | state.descent.needs_basis)
             may_rebase = state.num_bases < _MAX_BASES
         objective = objective_in(point.basis)
         steps_left = model.max_steps - (state.descent.num_steps if point.arg is None else 0)
-        descent = descend(objective, point, census.count, steps_left, may_rebase)
+        descent = descend(objective, point, census.observations, steps_left, may_rebase)
         descent = descent._replace(num_steps=state.descent.num_steps + descent.num_steps)
         point, running = point.moved_to(descent.gamma), descent.needs_basis & renews
         if point.arg is not None:
-            point, descent, moved = _alternate(objective, point, descent, state.count)
+            point, descent, moved = _alternate(objective, point, descent, state.number)
             running |= moved
         return _Round(
-            point, descent, state.num_bases + descent.needs_basis, state.count + 1, running
+            point, descent, state.num_bases + descent.needs_basis, state.number + 1, running
         )
 
     gamma = jnp.zeros(possible.shape, dtype)
@@ -153,7 +153,7 @@ def solve_null(
     dtype = census.weight.dtype
     point = Point(null_basis(dtype), jnp.zeros(objective.free.shape, dtype), arg)
     point = point.moved_to(starting_point(objective, point, starting_predictor(census)))
-    descent = descend(objective, point, census.count, jnp.maximum(model.max_steps, 100), False)
+    descent = descend(objective, point, census.observations, jnp.maximum(model.max_steps, 100), False)
     point = point.moved_to(descent.gamma)
     return objective, Optimum(
         point, objective.free, descent.status, descent.num_steps, None, descent.is_rough

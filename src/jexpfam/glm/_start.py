@@ -22,7 +22,7 @@ class Census(NamedTuple):
     """Totals that do not involve the design."""
 
     weight: Array
-    count: Array  # of observations: frequencies count, prior weights only if zero
+    observations: Array  # frequencies count, prior weights only if zero
     is_valid: Array
     mean_statistic: Array
     typical: Response  # with the mean of any `args` that differ per row

@@ -33,7 +33,7 @@ class _Sums(NamedTuple):
 
 def describe(source: Source, model: Model, census: Census, optimum: Optimum) -> Fit:
     """Compute every field of the fit, differentiably if the model asks for that."""
-    response, layout, count = source.example.response, model.layout, census.count
+    response, layout, count = source.example.response, model.layout, census.observations
     recipe, nan = response._recipe, jnp.full_like(count, jnp.nan)
     objective = Objective(source, model, census.weight, optimum.free)
     point = attach_derivatives(objective, optimum.point)
@@ -111,7 +111,7 @@ def describe(source: Source, model: Model, census: Census, optimum: Optimum) -> 
         num_steps=optimum.num_steps,
         cov_type=model.cov_type,
         _internals=Internals(
-            # Whoever uses the basis later has the raw rows, and all paths then give one pytree.
+            # Later users of the basis have the raw rows, and all routes then give one pytree.
             dataclasses.replace(point, basis=dataclasses.replace(point.basis, kind="exact")),
             objective.free,
             basis_covariance,
@@ -216,7 +216,7 @@ def _sums(batch: Batch, point: Point, null: Point | None, has_deviance: Array) -
         # A link whose range ends can put a mean on its limit with no drift to show for it.
         size = jnp.abs(point.gamma[0, 0] * point.basis.transform.ravel()[0]) + jnp.abs(z)
         on_limit = used & batch.map_rows(_row.is_on_limit, z, size)
-    return _Sums(*both, pearson, log_likelihood, jnp.sum(on_limit))
+    return _Sums(both[0], both[1], pearson, log_likelihood, jnp.sum(on_limit))
 
 
 def _both_deviances(response: Response, z: Array, null_z: Array, y: Array) -> tuple[Array, Array]:

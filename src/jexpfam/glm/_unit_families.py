@@ -19,7 +19,7 @@ from jexpfam.numerics._special import softplus
 
 
 def _unit(name: str, log_partition: Function, from_mean: Function, **fields: Any) -> Family:
-    defaults = {
+    defaults: dict[str, Any] = {
         "log_base_measure": lambda y, *_: 0.0,
         "support": supports.positive(),
         "domain": lambda *_: True,
@@ -123,7 +123,7 @@ def negative_binomial() -> Family:
 
 @functools.cache
 def categorical(size: int) -> Family:
-    """The categorical, with a log partition that is twice as fast and exact to absolute rounding."""
+    """The categorical, with a cheaper log partition that is exact to absolute rounding."""
 
     def log_partition(eta: Array) -> Array:
         largest = jax.lax.stop_gradient(jnp.max(eta))
