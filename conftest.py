@@ -1,6 +1,8 @@
 """Tests and doctests run with x64 on; float32 is tested by passing float32 arrays."""
 
 import os
+import re
+from pathlib import Path
 
 import jax
 
@@ -13,3 +15,15 @@ if not os.environ.get("JEXPFAM_TEST_OPTIMIZED"):
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
+
+
+def pytest_addoption(parser):
+    parser.addoption("--extended", action="store_true", help="also run tests/extended.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    lines = (Path(__file__).parent / "tests" / "extended.txt").read_text().splitlines()
+    extended = re.compile("|".join(line for line in lines if not line.startswith("#")))
+    if not config.getoption("--extended"):
+        config.hook.pytest_deselected(items=[i for i in items if extended.search(i.nodeid)])
+        items[:] = [item for item in items if not extended.search(item.nodeid)]

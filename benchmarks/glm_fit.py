@@ -139,9 +139,7 @@ def factors() -> list[Timing]:
 def first_fit() -> list[Timing]:
     command = [sys.executable, "-c", FIRST_FIT]
     times = sorted(float(subprocess.check_output(command)) for _ in range(5))
-    print(
-        f"\nfirst 200 × 5 fit in a process: {times[2]:.2f} s ({times[0]:.2f} to {times[-1]:.2f})"
-    )
+    print(f"\nfirst 200 × 5 fit in a process: {times[2]:.2f} s ({times[0]:.2f} to {times[-1]:.2f})")
     return [Timing("first 200 × 5 fit in a new process", OURS, times[2], times[2], None)]
 
 

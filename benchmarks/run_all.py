@@ -55,7 +55,9 @@ def speedups(timings: list[dict]) -> dict[str, float]:
         peers = [t for name, t in rows.items() if OURS not in name and t["error"] is not None]
         if peers:
             best = min(peers, key=lambda timing: timing["seconds"])
-            found[f"{workload}\nbeside {best['contender']}"] = best["seconds"] / rows[OURS]["seconds"]
+            found[f"{workload}\nbeside {best['contender']}"] = (
+                best["seconds"] / rows[OURS]["seconds"]
+            )
     return found
 
 
@@ -96,9 +98,16 @@ def main() -> None:
         return run_one(arguments.names[0], arguments.out)
     if arguments.check:
         optimized = os.environ | {"JEXPFAM_TEST_OPTIMIZED": "1"}
-        subprocess.run([sys.executable, "-m", "pytest"], cwd=HERE.parent, env=optimized, check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "--extended"],
+            cwd=HERE.parent,
+            env=optimized,
+            check=True,
+        )
     for name in arguments.names or NAMES:
-        subprocess.run([sys.executable, __file__, "--here", "--out", arguments.out, name], check=True)
+        subprocess.run(
+            [sys.executable, __file__, "--here", "--out", arguments.out, name], check=True
+        )
     draw_chart(arguments.out)
 
 

@@ -47,8 +47,9 @@ def lowered(name, platforms):
 def test_lowers_for_cuda_and_tpu(name):
     text = lowered(name, ["cuda", "tpu"])
     assert "callback" not in text
-    # x64 is on, so Python's own numbers appear as float64 scalars until they meet an array.
-    assert not re.search(r"tensor<(\d+x)+f64>", text)
+    # x64 is on, so Python's own numbers appear as float64 until they meet an array.
+    on_doubles = set(re.findall(r"stablehlo\.(\w+).*xf64>", text))
+    assert on_doubles <= {"broadcast_in_dim", "convert"}
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert products and all("HIGHEST, HIGHEST" in product for product in products)
 

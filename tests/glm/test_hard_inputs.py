@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import statsmodels.api as sm
+from jax.scipy.special import ndtr, ndtri
 
 import jexpfam as jef
 from jexpfam import Status, glm
@@ -183,7 +184,7 @@ def test_units_and_origin_of_a_gaussian_response_do_not_matter(scale, origin):
     np.testing.assert_allclose(fit.deviance / scale**2, expected.ssr, rtol=1e-6)
 
 
-@pytest.mark.parametrize("junk", [2000.0, np.nan, np.inf])
+@pytest.mark.parametrize("junk", [2000.0, 1.7e308, np.nan, np.inf])
 def test_a_row_of_weight_zero_is_a_removed_row_whatever_it_holds(junk):
     y = np.array([1, 3, 2, 2, 5, 7, 6, 6, 4, 4, 4, 4])
     X, padded_y = np.vstack([[junk, 0], GROUPS]), np.r_[-junk, y]
@@ -205,3 +206,27 @@ def test_running_out_of_steps_is_reported():
     with pytest.warns(jef.ConvergenceWarning, match="MAX_STEPS"):
         fit = glm.fit(glm.poisson(), GROUPS, [1, 3, 2, 2, 500, 700, 6, 6, 4, 4, 4, 4], max_steps=1)
     assert fit.num_steps == 1 and not fit.converged
+
+
+def test_a_users_link_may_round_the_mean_to_one():
+    rng = np.random.default_rng(6)
+    X = 3 * rng.normal(size=(500, 1))
+    y = rng.normal(size=500) < 1.5 * X[:, 0]
+    fit = glm.fit(glm.binomial(glm.Link(ndtri, ndtr)), X, y)
+    expected = sm.Probit(y * 1.0, sm.add_constant(X)).fit(disp=0, tol=1e-12)
+    np.testing.assert_allclose(fit.params, expected.params, rtol=1e-6)
+
+
+def test_a_row_of_zero_trials_is_a_removed_row():
+    trials, y = np.repeat([5, 5, 0], 4), np.array([1, 2, 3, 2, 4, 4, 3, 5, 0, 0, 0, 0])
+    with pytest.warns(UserWarning, match="x1 are aliased"):
+        fit = glm.fit(glm.binomial(trials=trials), GROUPS, y)
+    np.testing.assert_allclose(fit.params, [np.log(8 / 12), np.log(6), 0])
+    assert fit.converged and fit.df_residual == 6 and np.isfinite(fit.deviance)
+    with pytest.raises(ValueError, match="row 11"):
+        glm.fit(glm.binomial(trials=trials), GROUPS, y + (np.arange(12) == 11))
+
+
+def test_hc3_is_undefined_when_a_row_has_leverage_one():
+    fit = glm.fit(glm.poisson(), GROUPS[:9], [1, 3, 2, 2, 5, 7, 6, 6, 4], cov_type="HC3")
+    assert fit.converged and np.isnan(fit.std_errors).all()

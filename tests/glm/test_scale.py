@@ -143,3 +143,23 @@ def test_a_stream_of_uneven_batches_gives_the_exact_fit(capsys):
     y[40_002] = 99
     with pytest.raises(ValueError, match=r"In batch 3: `y` holds 99.* in row 2"):
         glm.fit_stream(glm.binomial(), batches)
+
+
+def test_a_sparse_column_of_timestamps_is_not_aliased(factors):
+    _, _, _, expanded, y = factors
+    moved = expanded * np.r_[3e4, np.ones(9)] + np.r_[1.7e9, np.zeros(9)]
+    fit = glm.fit(glm.poisson(), scipy.sparse.csc_array(moved), y)
+    np.testing.assert_allclose(fit.deviance, poisson_oracle(expanded, y).deviance)
+
+
+def test_float32_sums_over_a_level_do_not_drift():
+    design = glm.design(np.zeros((10**6, 0), np.float32), [(np.arange(10**6) % 2, 2)])
+    y = np.zeros(10**6)
+    gradient = glm.log_loss_and_grad(glm.poisson(), [np.log(0.21), 0], design, y)[1]
+    np.testing.assert_allclose(gradient, [0.21, 0.105], rtol=2e-5)
+
+
+def test_fit_many_traces_with_a_design_that_is_closed_over():
+    X = jax.numpy.ones((8, 1))
+    fits = jax.eval_shape(lambda Y: glm.fit_many(glm.poisson(), X, Y), np.ones((3, 8)))
+    assert fits.params.shape == (3, 2)

@@ -111,7 +111,8 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
     )
     by_likelihood = fits[0].auxiliary is not None or np.isnan(deviance).any()
     misfit = -2 * log_likelihood if by_likelihood else deviance
-    added = np.round(-np.diff(df_residual, prepend=np.nan))
+    # Not from `df_residual`, which in float32 loses the rank beside a large count.
+    added = np.diff([float(np.sum(fit._internals.free)) for fit in fits], prepend=np.nan)
     gain = -np.diff(misfit, prepend=np.nan) * np.sign(added)
     rounding = _tolerance(*fits) * np.max(np.abs(misfit))
     for i in np.flatnonzero((added == 0) | (gain < -rounding)).tolist():

@@ -11,6 +11,7 @@ from jexpfam.glm._basis import View
 from jexpfam.glm._batch import Batch
 from jexpfam.glm._directions import factorize
 from jexpfam.glm._objective import Objective, Point, information, restrict
+from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics._static import bind
 
@@ -82,16 +83,21 @@ def _meat(batch: Batch, point: Point, root: Array, power: float) -> Array:
     return view.block_gram(repeats * scores[:, None] * scores)
 
 
+def _spare(leverage: Array) -> Array:
+    """`1 − leverage`; NaN for a row that is fitted exactly, whose residual is only rounding."""
+    return jnp.where(1 - leverage > 256 * epsilon(leverage), 1 - leverage, jnp.nan)
+
+
 def _inflate(score: Array, weight: Array, spread: Array, power: float) -> Array:
     """`(I − weight · spread)^(−power) score`, through a similar symmetric matrix."""
     if len(score) == 1:
-        return score / (1 - weight[0] * spread[0]) ** power
+        return score / _spare(weight[0] * spread[0]) ** power
     root = jnp.linalg.cholesky(restrict(spread, jnp.diagonal(spread) > 0))
     moved = jnp.diagonal(spread) > 0
     leverages, vectors = jnp.linalg.eigh(
         matmul(root.T, matmul(weight * moved * moved[:, None], root))
     )
-    inflated = matmul(vectors, matmul(matmul(score, root), vectors) / (1 - leverages) ** power)
+    inflated = matmul(vectors, matmul(matmul(score, root), vectors) / _spare(leverages) ** power)
     return solve_triangular(root.T, inflated)
 
 

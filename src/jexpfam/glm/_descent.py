@@ -53,7 +53,11 @@ class _Progress(NamedTuple):
 
 
 def descend(
-    objective: Objective, start: Point, count: Array, max_steps: Array | int, may_rebase: Array | bool
+    objective: Objective,
+    start: Point,
+    count: Array,
+    max_steps: Array | int,
+    may_rebase: Array | bool,
 ) -> Descent:
     """Minimise from `start`, on `count` observations.
 
@@ -143,7 +147,9 @@ def descend(
     size, no = start.gamma.size, jnp.asarray(False)
     unknown = jnp.full((), jnp.nan, start.gamma.dtype)
     hessian = None if model.is_wide else jnp.zeros((size, size), unknown.dtype)
-    progress = _Progress(unknown, jnp.full(size, unknown), unknown, unknown, no, no, no, no, no, no, hessian)
+    progress = _Progress(
+        unknown, jnp.full(size, unknown), unknown, unknown, no, no, no, no, no, no, hessian
+    )
     return _verdict(
         _newton.minimize(evaluate, propose, start.gamma, progress, max_steps, source.control)
     )

@@ -65,7 +65,9 @@ def as_design(X: Any, name: str = "X") -> Design:
     try:
         rows = as_numbers(name, X)
     except ValueError as error:
-        raise ValueError(f"{error} For a formula, or to encode factors, use `glm.fit_formula`.") from None
+        raise ValueError(
+            f"{error} For a formula, or to encode factors, use `glm.fit_formula`."
+        ) from None
     if np.ndim(rows) != 2:
         hint = f" For one column use `{name}[:, None]`." if np.ndim(rows) == 1 else ""
         raise ValueError(f"`{name}` must have shape (rows, columns), not {np.shape(rows)}.{hint}")
@@ -89,7 +91,7 @@ def check_design(laid_out: Design, used: Any = True) -> None:
         check_design(laid_out.columns, used)
     elif isinstance(laid_out, Dense) and laid_out.shape[1]:
         # A sum is cheap, and it is all that can be read of rows on other hosts.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
             if not np.isfinite(laid_out.rows.sum()):
                 check_finite("X", laid_out.rows, used)
 

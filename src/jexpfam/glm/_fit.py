@@ -33,7 +33,8 @@ ADVICE = {
         "The likelihood has no interior maximum: a combination of columns separates the outcomes, "
         "or a fitted mean or variance is on its limit, as in a group of all-zero counts. The "
         "coefficients are a point on the way there, and have no standard errors. Use `firth=True` "
-        "or a penalty such as `l2=1e-3`, or drop the column that causes it."
+        "or a penalty such as `l2=1e-3`, or drop the column that causes it. In float32, "
+        "variances that differ very widely look the same: enable x64."
     ),
     Status.MAX_STEPS: "Raise `max_steps`, add a small `l2`, or enable x64 if the data are float32.",
     Status.NON_FINITE: (

@@ -17,7 +17,7 @@ from jexpfam.core._family import Family
 from jexpfam.glm._basis import Basis, View
 from jexpfam.glm._batch import Batch
 from jexpfam.glm._fit import fit, report_fit, warn_if_rounded
-from jexpfam.glm._inputs import in_working_dtype, read_batch
+from jexpfam.glm._inputs import for_fitting, read_batch
 from jexpfam.glm._new_rows import Rows
 from jexpfam.glm._orthogonalize import dependent_columns
 from jexpfam.glm._response import Response, as_response
@@ -160,7 +160,7 @@ def _reorder(
 @jax.jit
 def _aliased_in_order(batch: Batch, basis: Basis, places: Array) -> Array:
     """Which columns of the design depend on those that come before them in the formula."""
-    batch = in_working_dtype(batch)
+    batch = for_fitting(batch)
     gram = View(batch, basis).gram(batch.weights_or_ones())[places][:, places]
     known = basis.aliased.at[len(basis.transform) :].set(False)[places]
     return jnp.zeros_like(known).at[places].set(dependent_columns(gram, known))

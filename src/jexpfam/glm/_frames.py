@@ -49,7 +49,7 @@ class Frame:
             if not isinstance(self._frame, nw.DataFrame):
                 raise TypeError(
                     "A formula reads a pandas or polars DataFrame, or a dict of columns, not a "
-                    f"{type(frame).__name__}. The frame comes after the formula; collect a lazy one."
+                    f"{type(frame).__name__}. It comes after the formula; collect a lazy frame."
                 )
         self.names = [str(name) for name in self._frame.columns]
         self.num_rows = len(self._frame)

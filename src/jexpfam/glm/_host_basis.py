@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jexpfam.glm._basis import Basis
-from jexpfam.glm._batch import Batch
+from jexpfam.glm._batch import Batch, per_row_args
 from jexpfam.glm._layouts import Dense
 from jexpfam.glm._model import Model
 
@@ -22,9 +22,14 @@ def orthogonalize_on_host(batch: Batch, model: Model) -> tuple[Batch, Basis] | N
     if not 0 < design.rows.size <= _MAX_ENTRIES or design.shape[0] <= design.shape[1]:
         return None
 
+    args = zip(batch.response.family.args, per_row_args(batch.response), strict=True)
+    if not all(np.all(arg) for arg, per_row in args if per_row):
+        return None  # rows of zero trials, which do not count towards the rank
+
     X, shares = design.rows.astype(np.float64), np.ones(design.shape[0])
     for weights in (batch.weights, batch.frequencies):
         shares *= 1 if weights is None else np.asarray(weights)
+    X[shares == 0] = 0
     with np.errstate(all="ignore"):
         shares /= shares.sum()
         centre = (shares @ X * layout.intercept).astype(design.dtype)

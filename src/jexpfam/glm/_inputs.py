@@ -16,6 +16,7 @@ from jexpfam.core._rows import (
     check_weights,
     count_rows,
 )
+from jexpfam.glm import _row
 from jexpfam.glm._batch import Batch, per_row_args
 from jexpfam.glm._design import as_design, check_design, is_sharded
 from jexpfam.glm._layouts import Dense, Design
@@ -159,6 +160,22 @@ def in_working_dtype(batch: Batch) -> Batch:
         name: getattr(batch, name) for name in ("response", "y", "weights", "frequencies", "offset")
     }
     return dataclasses.replace(batch, **jax.tree.map(lambda v: cast(v, batch.design.dtype), fields))
+
+
+def for_fitting(batch: Batch) -> Batch:
+    """`in_working_dtype`, ignoring rows that leave nothing to chance, such as zero trials."""
+    batch = in_working_dtype(batch)
+    if not any(per_row_args(batch.response)):
+        return batch
+    frozen = jax.lax.stop_gradient(batch)
+    empty = ~frozen.map_rows(_row.is_informative)
+    # A bad `y` there must still show, but not in the weights, which fits under `vmap` share.
+    hides_fault = jnp.any(empty & ~frozen.map_rows(_row.is_valid) & (batch.weights_or_ones() != 0))
+    kept = (~empty).astype(batch.design.dtype)
+    frequencies = kept if batch.frequencies is None else kept * batch.frequencies
+    return dataclasses.replace(
+        batch, y=jnp.where(hides_fault, jnp.nan, batch.y), frequencies=frequencies
+    )
 
 
 def explain_invalid(batch: Batch) -> None:

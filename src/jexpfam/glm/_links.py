@@ -17,6 +17,7 @@ from jexpfam.numerics._special import logit, sigmoid
 Map = Callable[[Array], Array]
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class Link:
     """A monotone map between the mean `μ` and the linear predictor `z`.
@@ -77,6 +78,11 @@ def as_link(link: LinkLike) -> Link:
             raise ValueError(f"`link` is {link!r}, but the named links are {', '.join(_NAMED)}.")
         return _NAMED[link]
     return link if isinstance(link, Link) else Link(link)
+
+
+def is_named(link: Link) -> bool:
+    """Whether this is one of the named links, and not a user's."""
+    return _NAMED.get(link.name) is link
 
 
 def to_linear(link: Link, mu: Array) -> Array:

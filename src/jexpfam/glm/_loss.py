@@ -212,7 +212,8 @@ def _fused_loss_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[Arr
         return value, jnp.sum(gradient * moved[0])
 
     def plain(changed: dict[int, Array]) -> Array:
-        params, (batch, dispersion) = jax.tree.unflatten(structure, [changed.get(*item) for item in enumerate(leaves)]
+        params, (batch, dispersion) = jax.tree.unflatten(
+            structure, [changed.get(*item) for item in enumerate(leaves)]
         )
         return _evaluate(options, batch, params, dispersion, gradient=False, fused=False)[0]
 

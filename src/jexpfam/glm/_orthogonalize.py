@@ -102,7 +102,7 @@ def alias_indicators(source: Source, model: Model, basis: Basis, total_weight: A
 def dependent_columns(gram: Array, known: Array) -> Array:
     """The columns that are `known` to be, or that the Gram matrix shows to be, dependent."""
     no_sizes, identity = jnp.zeros_like(gram[0]), jnp.eye(len(gram), dtype=gram.dtype)
-    return ~_eliminate(gram, identity, known, no_sizes, epsilon(gram) ** 0.6)[1]
+    return ~_eliminate(gram, identity, known, no_sizes, epsilon(gram) ** 0.75)[1]
 
 
 def _ridge(model: Model, transform: Array) -> Array | float:

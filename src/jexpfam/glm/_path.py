@@ -12,10 +12,10 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core._family import Family
 from jexpfam.glm import _row
 from jexpfam.glm._basis import View
-from jexpfam.glm._batch import Batch, InMemory, per_row_args
+from jexpfam.glm._batch import Batch, InMemory
 from jexpfam.glm._design import column_names
 from jexpfam.glm._fit import ADVICE, read_model, warn_if_rounded
-from jexpfam.glm._inputs import explain_invalid, in_working_dtype, read_batch, read_penalty
+from jexpfam.glm._inputs import explain_invalid, for_fitting, read_batch, read_penalty
 from jexpfam.glm._model import Model, in_internal_shapes
 from jexpfam.glm._new_rows import Schema
 from jexpfam.glm._padding import on_host, pad
@@ -229,7 +229,7 @@ def _cross_validate(
 
 
 def _with_rows(batch: Batch, chosen: Any) -> Batch:
-    batch = in_working_dtype(batch)
+    batch = for_fitting(batch)
     repeats = (
         jnp.ones(len(chosen), batch.design.dtype)
         if batch.frequencies is None
@@ -263,7 +263,7 @@ def _at(batch: Batch, model: Model, solution: _Solution) -> tuple[Batch, View, A
 @with_auto_axes
 def _steepest_slope(batch: Batch, model: Model, solution: _Solution) -> Array:
     """The largest gradient of the mean loss, relative to its coefficient's penalty."""
-    batch, view, z = _at(in_working_dtype(batch), model, solution)
+    batch, view, z = _at(for_fitting(batch), model, solution)
     model = in_internal_shapes(model, z.dtype)
     gradient = view.pull_back(batch.weigh(batch.map_rows(_row.residual, z)))
     factors = model.l2 if model.l1 is None else model.l1
@@ -284,8 +284,7 @@ def _held_out(batch: Batch, model: Model, solutions: _Solution, fold: Array) -> 
         if not recipe.has_deviance or recipe.estimates_arg:
             return -2 * rows.sum(rows.map_rows(_row.log_prob, z))
         deviances = rows.map_rows(_row.deviance, z)
-        if any(per_row_args(rows.response)):
-            deviances = jnp.where(rows.map_rows(_row.is_informative), deviances, 0)
+
         return rows.sum(deviances)
 
     return jax.lax.map(score, solutions) / weight, weight

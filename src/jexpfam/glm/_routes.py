@@ -7,7 +7,7 @@ from jax import Array
 from jexpfam.glm._basis import Basis
 from jexpfam.glm._batch import Batch, InMemory
 from jexpfam.glm._host_basis import orthogonalize_on_host
-from jexpfam.glm._inputs import in_working_dtype
+from jexpfam.glm._inputs import for_fitting
 from jexpfam.glm._model import Model, in_internal_shapes
 from jexpfam.glm._padding import on_host, pad
 from jexpfam.glm._result import Fit
@@ -69,7 +69,7 @@ def fit_by_size(batch: Batch, model: Model) -> Fit:
 
 
 def _prepared(batch: Batch, model: Model) -> tuple[Batch, Model]:
-    return in_working_dtype(batch), in_internal_shapes(model, batch.design.dtype)
+    return for_fitting(batch), in_internal_shapes(model, batch.design.dtype)
 
 
 _solve = jax.jit(solve_and_describe)

@@ -34,6 +34,23 @@ def from_mean(family: Family, mu: Array) -> Array:
 
 def natural(response: Response, z: Array) -> Array:
     """`η(z)`."""
+    recipe, link, family = response._recipe, response.link, response.family
+    is_bounded = recipe.recentre is not None or _single.is_discrete(family)
+    if (
+        link is None
+        or family.param_shape
+        or not is_bounded
+        or (recipe.natural and _links.is_named(link))
+    ):
+        return _natural(response, z)
+    # Far out, a user's link rounds the mean onto its limit. That must not act as a wall.
+    rough, precision = _natural(*jax.lax.stop_gradient((response, z))), jnp.finfo(z.dtype)
+    eta = _natural(response, jnp.where(jnp.isinf(rough), jax.lax.stop_gradient(z), z))
+    limit = jnp.where(rough > 0, -jnp.log(precision.epsneg), jnp.log(precision.tiny))
+    return jnp.where(jnp.isinf(rough), limit, eta)
+
+
+def _natural(response: Response, z: Array) -> Array:
     family, z = response.family, z.reshape(response.predictor_shape)
     if response._recipe.natural is not None:
         return response._recipe.natural(z, *family.args)

@@ -153,7 +153,9 @@ def solve_null(
     dtype = census.weight.dtype
     point = Point(null_basis(dtype), jnp.zeros(objective.free.shape, dtype), arg)
     point = point.moved_to(starting_point(objective, point, starting_predictor(census)))
-    descent = descend(objective, point, census.observations, jnp.maximum(model.max_steps, 100), False)
+    descent = descend(
+        objective, point, census.observations, jnp.maximum(model.max_steps, 100), False
+    )
     point = point.moved_to(descent.gamma)
     return objective, Optimum(
         point, objective.free, descent.status, descent.num_steps, None, descent.is_rough

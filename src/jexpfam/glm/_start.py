@@ -64,8 +64,7 @@ def _row_totals(batch: Batch) -> tuple[Any, ...]:
     for given in (batch.weights, batch.frequencies):
         if given is not None:
             bad |= ~(given >= 0)
-    counted = used & batch.map_rows(_row.is_informative) if any(per_row) else used
-    count = jnp.where(counted, 1 if batch.frequencies is None else batch.frequencies, 0)
+    count = jnp.where(used, 1 if batch.frequencies is None else batch.frequencies, 0)
     # These two are summed apart, so that under `vmap` over `y` they stay shared, and the basis too.
     shared = sum_rows((weights, count.astype(weights.dtype)))
     return *shared, *sum_rows((bad.astype(weights.dtype), *batch.weigh((statistic, args))))

@@ -80,7 +80,8 @@ def describe(source: Source, model: Model, census: Census, optimum: Optimum) -> 
 
     unidentified = layout.free() & ~optimum.free
     for penalty in (model.l1, model.l2):
-        if penalty is not None:
+        if penalty is not None and not model.mixes_columns:
+            # There only constant columns are held, and a penalty sets theirs to zero anyway.
             unidentified &= penalty == 0
     covariance = basis_covariance = None
     if model.cov_type is not None:
@@ -111,7 +112,7 @@ def describe(source: Source, model: Model, census: Census, optimum: Optimum) -> 
         num_steps=optimum.num_steps,
         cov_type=model.cov_type,
         _internals=Internals(
-            # Later users of the basis have the raw rows, and all routes then give one pytree.
+            # Later users have the raw rows, and all routes then give one pytree.
             dataclasses.replace(point, basis=dataclasses.replace(point.basis, kind="exact")),
             objective.free,
             basis_covariance,
@@ -138,7 +139,7 @@ def _expand(point: Point, covariance: Array, unidentified: Array) -> Array:
 
 
 def _known_deviance(response: Response) -> bool | None:
-    """Whether a saturated model exists, if that needs no search. A probability is always bounded."""
+    """Whether a saturated model exists, if that needs no search: probabilities are bounded."""
     known = response._recipe.has_deviance
     return True if known is None and _single.is_discrete(response.family) else known
 
@@ -156,8 +157,6 @@ def _unsaturated_rows(batch: Batch) -> Array:
     """Count rows with no saturated model. One such row spares the search in all the others."""
     batch = jax.lax.stop_gradient(batch)
     used = batch.weights_or_ones() != 0
-    if any(per_row_args(batch.response)):
-        used &= batch.map_rows(_row.is_informative)
     is_first = jnp.arange(len(used)) == jnp.argmax(used)
 
     def first_row(values: Array) -> Array:
@@ -195,11 +194,7 @@ def _sums(batch: Batch, point: Point, null: Point | None, has_deviance: Array) -
 
     def deviances() -> tuple[Array, Array]:
         assert null is not None
-        values = batch.map_rows(_both_deviances, z, null.on(batch)[2])
-        if any(per_row_args(response)):
-            informative = batch.map_rows(_row.is_informative)
-            values = jax.tree.map(lambda value: jnp.where(informative, value, 0), values)
-        return batch.sum(values)
+        return batch.sum(batch.map_rows(_both_deviances, z, null.on(batch)[2]))
 
     if (known := _known_deviance(response)) is None:
         both = jax.lax.cond(has_deviance, deviances, lambda: (nan, nan))

@@ -16,7 +16,7 @@ from jexpfam.glm import _responses
 from jexpfam.glm._batch import Batch, InMemory, block_rows, combine, per_row_args
 from jexpfam.glm._design import column_names
 from jexpfam.glm._fit import finish, read_model, report_fit, warn_if_rounded
-from jexpfam.glm._inputs import explain_invalid, in_working_dtype, read_batch
+from jexpfam.glm._inputs import explain_invalid, for_fitting, read_batch
 from jexpfam.glm._layouts import Dense
 from jexpfam.glm._model import MAX_DENSE_COEFFICIENTS, Layout, in_internal_shapes
 from jexpfam.glm._padding import on_host, pad_to
@@ -111,7 +111,7 @@ class _Stream:
         if first is None:
             raise ValueError("`batches()` gave no rows.")
         self.size = block_rows(first[1].design.shape[1], _CHUNK_ENTRIES)
-        self.example = in_working_dtype(pad_to(_rows(first[1], 0, 1), 2))
+        self.example = for_fitting(pad_to(_rows(first[1], 0, 1), 2))
 
     def total(self, function: Callable[..., Any], *operands: Any, light: bool = False) -> Any:
         self.num_passes += 1
@@ -223,4 +223,4 @@ def _join(pieces: list[Batch], size: int) -> Batch:
 
 @jax.jit(static_argnums=(0, 1))
 def _run(function: Callable[..., Any], light: bool, chunk: Batch, operands: tuple[Any, ...]) -> Any:
-    return InMemory(in_working_dtype(chunk)).total(function, *operands, light=light)
+    return InMemory(for_fitting(chunk)).total(function, *operands, light=light)

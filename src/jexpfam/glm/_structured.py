@@ -12,6 +12,19 @@ from jax.ops import segment_sum
 
 from jexpfam.glm._layouts import Dense, Design, static, with_ones, without_junk
 
+_RUN_LENGTH = 1024
+_MAX_PARTIAL_SUMS = 1 << 20
+
+
+def _sum_by(values: Array, groups: Array, count: int) -> Array:
+    """`segment_sum`, in float32 by way of partial sums, since a long running sum drifts."""
+    parts = min(len(values) // _RUN_LENGTH, _MAX_PARTIAL_SUMS // count)
+    if values.dtype != jnp.float32 or parts < 2:
+        return segment_sum(values, groups, count)
+    part = jnp.arange(len(values), dtype=jnp.int32) // -(-len(values) // parts)
+    partial = segment_sum(values, part * count + groups, parts * count)
+    return jnp.sum(partial.reshape(parts, count, *values.shape[1:]), axis=0)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +55,7 @@ class Coded(Design):
 
     def _by_level(self, values: Array) -> list[Array]:
         factors = zip(self.codes, self.levels, strict=True)
-        return [segment_sum(values, codes, count)[1:] for codes, count in factors]
+        return [_sum_by(values, codes, count)[1:] for codes, count in factors]
 
     def _rmatvec(self, values: Array) -> Array:
         if len(values) == 1:
@@ -57,7 +70,7 @@ class Coded(Design):
         factors = range(len(self.codes))
         for a, b in itertools.combinations(factors, 2):
             cells = self.codes[a] * self.levels[b] + self.codes[b]
-            table = segment_sum(weights, cells, self.levels[a] * self.levels[b])
+            table = _sum_by(weights, cells, self.levels[a] * self.levels[b])
             blocks[a, b] = table.reshape(self.levels[a], self.levels[b])[1:, 1:]
             blocks[b, a] = blocks[a, b].T
         top = [self.columns._gram(weights), *(sums.T for sums in with_dense)]
@@ -106,7 +119,7 @@ class Sparse(Design):
 
     def _rmatvec(self, values: Array) -> Array:
         products = self.values[:, None] * values.T[self.row_index]
-        return segment_sum(products, self.column_index, self.size[1])
+        return _sum_by(products, self.column_index, self.size[1])
 
     def _gram(self, weights: Array) -> Array:
         weighted = self.values * weights[self.row_index]

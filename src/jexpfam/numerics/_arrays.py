@@ -78,7 +78,8 @@ def epsilon(value: Any) -> float:
 
 def _one_or_nan(ok: Array, dtype: np.dtype) -> Array:
     # Typed constants, since under x64 Python's would make a float64 mask in a float32 program.
-    return jnp.where(ok, *np.array([1, np.nan]).astype(dtype))
+    one, nan = np.array([1, np.nan]).astype(dtype)
+    return jnp.where(ok, one, nan)
 
 
 def nan_unless(ok: Array, tree: Any) -> Any:
