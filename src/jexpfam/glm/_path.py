@@ -283,8 +283,6 @@ def _held_out(batch: Batch, model: Model, solutions: _Solution, fold: Array) -> 
         rows, _, z = _at(held, model, solution)
         if not recipe.has_deviance or recipe.estimates_arg:
             return -2 * rows.sum(rows.map_rows(_row.log_prob, z))
-        deviances = rows.map_rows(_row.deviance, z)
-
-        return rows.sum(deviances)
+        return rows.sum(rows.map_rows(_row.deviance, z))
 
     return jax.lax.map(score, solutions) / weight, weight

@@ -127,7 +127,9 @@ def _carefully(f: Convex, a: Array, b: Array, change: Any = 0) -> tuple[Array, A
     value, size = _three_terms(f, a, b)
     integral, eps = _integrate(f, a, b, _is_spoilt(value, size)), epsilon(value)
     # A narrow peak between the nodes would show as a gap that rounding cannot explain.
-    agrees = jnp.abs(integral.divergence - value) <= eps ** (2 / 3) * size + eps**0.5
+    agrees = (
+        jnp.abs(integral.divergence - value) <= min(eps ** (2 / 3), 1024 * eps) * size + eps**0.5
+    )
     trusted = agrees & (integral.position >= 1)
     value = jnp.maximum(jnp.where(trusted, integral.divergence, value), 0)
     return value, jnp.where(trusted, integral.gradient_change, change)
