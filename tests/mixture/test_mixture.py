@@ -148,3 +148,37 @@ def test_errors_name_the_cause():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def two_normals(first, second, scale):
+    noise = np.random.default_rng(0).normal(size=400)
+    return np.float32(np.repeat([first, second], 200) + scale * noise)
+
+
+@pytest.mark.parametrize("case", [(1000, 1010, 2), (0, 500, 1), (200, 202.5, 1)])
+def test_normals_far_from_zero_in_float32(case):
+    x = two_normals(*case)
+    result = mixture.fit(KEY, families.normal(), x, 2)
+    column = x.astype(float)[:, None]
+    theirs = GaussianMixture(2, tol=1e-9, max_iter=1000, random_state=0).fit(column)
+    assert result.converged
+    assert_allclose(result.log_likelihood / len(x), theirs.score(column), atol=1e-3)
+    locs = jef.to_standard(result.family, result.natural_params)["loc"]
+    # Overlapping components stop short on a flat likelihood; their standard errors are about 0.2.
+    assert_allclose(np.sort(locs), np.sort(theirs.means_[:, 0]), atol=0.1)
+
+
+@pytest.mark.parametrize("case", [(1000, 1010, 1), (0, 5000, 1), (1e5, 1e5 + 10, 1)])
+def test_what_float32_cannot_resolve_warns(case):
+    with pytest.warns(jef.ConvergenceWarning, match="centre"):
+        assert mixture.fit(KEY, families.normal(), two_normals(*case), 2).collapsed.any()
+
+
+def test_large_counts_in_float32():
+    x = np.float32(np.random.default_rng(0).poisson([[20000], [40000]], (2, 200)))
+    result = mixture.fit(KEY, families.poisson(), x.ravel(), 2)
+    rates = x.mean(axis=1, dtype=float)
+    assert result.converged
+    assert_allclose(np.sort(np.exp(result.natural_params)), rates, rtol=1e-5)
+    expected = stats.poisson.logpmf(x.astype(float), rates[:, None]).sum() - 400 * np.log(2)
+    assert_allclose(result.log_likelihood, expected, rtol=1e-4)

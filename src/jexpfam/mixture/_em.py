@@ -15,12 +15,14 @@ from jexpfam.core._family import Family, with_args
 from jexpfam.core._moment_matching import match_moments
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import matmul, total
-from jexpfam.numerics._selective import piece_size
+from jexpfam.numerics._selective import compute_where, piece_size
 from jexpfam.numerics._status import Status, first_status
 
 # Statistics are formed anew for each block of rows, so they stay in the cache and are never stored.
 _BLOCK_ENTRIES = 2**16
 _MIN_BLOCK_ROWS = 256
+# An error of this size in each row's log-likelihood hides the steps that EM has left to take.
+COARSE = 1e-3
 
 
 class Rows(NamedTuple):
@@ -51,6 +53,7 @@ class Run(NamedTuple):
     params: Params
     expectation: Expectation
     collapsed: Array
+    unseeded: Array  # components whose seed was already too narrow
     history: Array
     num_steps: Array
     status: Array
@@ -72,8 +75,29 @@ def map_rows(function: Any, rows: Rows) -> Rows:
     return Rows(with_args(family, args), *map(function, rows[1:]))
 
 
-def expect(rows: Rows, params: Params, prior_count: Array) -> Expectation:
-    """The E step. The prior gives each component `prior_count` rows' worth of all the data."""
+def rounding(eta: Array, means: Array) -> Array:
+    """The largest error in any component's `η·s(x)`, which grows with its distance from zero."""
+    return epsilon(eta) * jnp.max(jnp.nansum(jnp.abs(eta * means), axis=-1), axis=-1)
+
+
+def expect_accurately(rows: Rows, params: Params, prior_count: Array) -> Expectation:
+    """The E step, with a second pass if the first lost half its digits. It has no derivative."""
+    rough = expect(rows, params, prior_count)
+    return compute_where(
+        rounding(params.eta, rough.means) > epsilon(params.eta) ** 0.5,
+        lambda: expect(rows, params, prior_count, jnp.nan_to_num(rough.means)),
+        rough,
+    )
+
+
+def expect(
+    rows: Rows, params: Params, prior_count: Array, centres: Array | None = None
+) -> Expectation:
+    """The E step. The prior gives each component `prior_count` rows' worth of all the data.
+
+    Given rough means as `centres`, it sums around them and uses the family's own `log_prob`. That
+    is slower than two matrix products, but does not cancel.
+    """
     prior_share = prior_count / jnp.sum(rows.weights)
 
     def visit(block: Rows) -> tuple[Any, ...]:
@@ -81,8 +105,15 @@ def expect(rows: Rows, params: Params, prior_count: Array) -> Expectation:
             operand = eta.reshape(block.family.param_shape), block.family.param_shape
             return broadcast_over(_single.partition, block.family, {"eta": operand}).reshape(-1)
 
+        def log_prob(eta: Array) -> Array:
+            member = {"eta": eta.reshape(block.family.param_shape)}
+            return map_examples(_single.unchecked_log_prob, block.family, member, {"x": block.x})
+
         s = statistics(block.family, block.x)
-        log_probs = matmul(params.eta, s.T) - jax.vmap(partition)(params.eta) + block.measure
+        if centres is None:
+            log_probs = matmul(params.eta, s.T) - jax.vmap(partition)(params.eta) + block.measure
+        else:
+            log_probs = jax.vmap(log_prob)(params.eta)
         joint = log_probs + params.log_weights[:, None]
         largest = jax.lax.stop_gradient(jnp.max(joint, axis=0))
         odds = jnp.exp(joint - largest)
@@ -91,7 +122,11 @@ def expect(rows: Rows, params: Params, prior_count: Array) -> Expectation:
         shares = members + prior_share * block.weights
         log_likelihood = jnp.sum(block.weights * (largest + jnp.log(evidence)))
         log_prior = prior_share * jnp.sum(block.weights * log_probs)
-        sums = log_prior, log_likelihood, jnp.sum(members, axis=1), matmul(shares, s)
+        if centres is None:
+            totals = matmul(shares, s)
+        else:
+            totals = jnp.sum(shares[:, :, None] * (s - centres[:, None]), axis=1)
+        sums = log_prior, log_likelihood, jnp.sum(members, axis=1), totals
         return sums, shares if rows.family.batch_shape else None
 
     sums, shares = _map_blocks(visit, rows)
@@ -100,6 +135,7 @@ def expect(rows: Rows, params: Params, prior_count: Array) -> Expectation:
         whole = jnp.moveaxis(shares[:-1], 0, 1).reshape(len(counts), -1)
         shares = jnp.concatenate([whole, shares[-1, :, whole.shape[1] - len(rows.x) :]], axis=1)
     means = totals / (counts + prior_count)[:, None]
+    means = means if centres is None else centres + means
     return Expectation(log_likelihood + log_prior, log_likelihood, counts, means, shares)
 
 
@@ -150,6 +186,11 @@ def maximize(
     eps, shape = epsilon(before), family.param_shape
     low, high = bounds
     extent = jnp.maximum(jnp.abs(low), jnp.abs(high))
+    extent = jnp.where(extent == 0, 1, extent)
+    # A probability is at most 1, so narrowing gains a discrete component nothing unbounded.
+    can_narrow = ~jnp.all(
+        broadcast_over(lambda row: jnp.bool(_single.is_discrete(row)), family, {})
+    )
 
     def component(mu: Array, shares: Array | None) -> tuple[Array, Array]:
         model = family if shares is None else pool(family, shares)
@@ -161,9 +202,10 @@ def maximize(
         gain = _single.dual_value(model, further, mu) - _single.dual_value(model, eta, mu)
         collapsed = gain > 0.1  # unlike a logit, such an η raises the likelihood without bound
         # Narrowing onto a point makes η·s large, until rounding spoils the density. At the origin
-        # that shows only against the extent of the data.
-        collapsed |= total(jnp.abs(eta * mu)) > eps**-0.75
-        collapsed |= total(jnp.abs(eta).reshape(-1) * extent) > eps**-1.5
+        # that shows only against the extent of the data. A formula gets further than a solver.
+        limit = eps**-0.75 if model.closed_forms.from_mean is None else 1 / (16 * eps)
+        collapsed |= can_narrow & (total(jnp.abs(eta * mu)) > limit)
+        collapsed |= can_narrow & (total(jnp.abs(eta).reshape(-1) * extent) > eps**-1.5)
         if (model.closed_forms.from_mean or model.closed_forms.guess_from_mean) is None:
             # Newton's method alone stops short of such sizes.
             collapsed |= diverges(model, match, mu)
@@ -190,7 +232,10 @@ def iterate(
 
     def step(run: Run) -> Run:
         params, collapsed = maximize(rows.family, run.expectation, run.params.eta, bounds)
-        after = expect(rows, params, prior_count)
+        # Without their seeds, components start alike and would settle on one shared answer.
+        unseeded = jnp.where(run.num_steps < 0, collapsed, run.unseeded)
+        collapsed |= unseeded
+        after = expect_accurately(rows, params, prior_count)
         gain = (after.objective - run.expectation.objective) / count
         num_steps = run.num_steps + 1
         history = run.history.at[num_steps].set(after.objective)
@@ -200,17 +245,20 @@ def iterate(
             (params, after, history, num_steps),
             (run.params, run.expectation, run.history, run.num_steps),
         )
+        blurred = gain < -min(eps**0.25, COARSE)
+        if rows.family.closed_forms.log_prob is None:
+            blurred |= rounding(params.eta, after.means) > COARSE
         status = first_status(
             (jnp.isnan(gain), Status.NON_FINITE),
             (jnp.any(collapsed), Status.BOUNDARY),
-            ((gain > tolerance) | (gain < -(eps**0.25)), Status.MAX_STEPS),
+            ((gain > tolerance) | blurred, Status.MAX_STEPS),
         )
         running = (gain > tolerance) & (num_steps < max_steps)
-        return Run(params, after, collapsed, history, num_steps, status, running)
+        return Run(params, after, collapsed, unseeded, history, num_steps, status, running)
 
     is_seed = expectation.objective == -jnp.inf
     history = jnp.full(max_steps + 1, jnp.nan, count.dtype).at[0].set(expectation.objective)
-    none_collapsed = jnp.zeros(len(params.eta), bool)
+    none = jnp.zeros(len(params.eta), bool)
     num_steps = -is_seed.astype(jnp.int32)
-    run = Run(params, expectation, none_collapsed, history, num_steps, first_status(), jnp.bool(1))
+    run = Run(params, expectation, none, none, history, num_steps, first_status(), jnp.bool(1))
     return jax.lax.while_loop(lambda run: run.running, step, run)

@@ -27,13 +27,14 @@ from jexpfam.numerics._status import HasStatus, Status, describe_status, is_conc
 
 _ADVICE = {
     Status.BOUNDARY: (
-        "In every restart a component emptied or narrowed onto a few points, where the likelihood "
+        "A component emptied or narrowed onto a few points, where the likelihood "
         "has no maximum; see `collapsed`. Use fewer components or set `prior_count=1`. If the data "
         "lie far from zero for their spread, centre them or enable x64."
     ),
     Status.MAX_STEPS: (
         "EM is slow when components overlap. Raise `max_steps` or `tolerance`, or go on from this "
-        "result with `init=`."
+        "result with `init=`. If it stopped short of `max_steps`, rounding hid its progress: "
+        "centre the data or enable x64."
     ),
     Status.NON_FINITE: "The likelihood was not finite. Check `init`, or rescale the data.",
 }
@@ -201,7 +202,7 @@ def _fit(
     else:
         eta = init.natural_params.reshape(num_components, -1).astype(weights.dtype)
         start = _em.Params(jnp.log(init.weights).astype(weights.dtype), _em.finite_logits(eta))
-        run = iterate(start, _em.expect(frozen, start, frozen_prior))
+        run = iterate(start, _em.expect_accurately(frozen, start, frozen_prior))
 
     params = _attach_derivative(rows, run.params, prior_count)
     status = jnp.where(valid, run.status, Status.INVALID_DATA.value)
@@ -241,9 +242,16 @@ def _seeds(
 
 
 def _best(runs: _em.Run) -> Array:
-    """The likeliest run, leaving out those that collapsed or failed unless all did."""
+    """The likeliest run, leaving out those that collapsed or failed unless all did.
+
+    Far from zero a better run may be flagged only for want of digits. It then wins, and warns.
+    """
     sound = (runs.status == Status.CONVERGED.value) | (runs.status == Status.MAX_STEPS.value)
-    return jnp.argmax(jnp.where(sound | ~jnp.any(sound), runs.expectation.objective, -jnp.inf))
+    objective = runs.expectation.objective
+    objective = jnp.where(jnp.isnan(objective), -jnp.inf, objective)
+    best = jnp.argmax(jnp.where(sound, objective, -jnp.inf))
+    is_far = _em.rounding(runs.params.eta, runs.expectation.means)[best] > _em.COARSE
+    return jnp.where(jnp.any(sound) & ~is_far, best, jnp.argmax(objective))
 
 
 def _attach_derivative(rows: _em.Rows, params: _em.Params, prior_count: Array) -> _em.Params:
