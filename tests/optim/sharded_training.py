@@ -32,7 +32,9 @@ def check(optimizer, batch_size, is_local):
 
     rng = np.random.default_rng(0)
     data = rng.normal(size=(NUM_ROWS, 7)), rng.poisson(1.0, NUM_ROWS).astype(float)
-    expected = run(data)
+    # Local batches are stratified on any mesh, even one whose devices each hold all the rows.
+    copied = NamedSharding(jax.make_mesh((2,), ("rows",), (AxisType.Auto,)), jax.P())
+    expected = run(jax.device_put(data, copied) if is_local else data)
     for axis_type in (AxisType.Auto, AxisType.Explicit):
         mesh = jax.make_mesh((4,), ("rows",), (axis_type,))
         sharded = jax.device_put(data, NamedSharding(mesh, jax.P("rows")))

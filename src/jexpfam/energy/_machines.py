@@ -51,13 +51,14 @@ class BoltzmannMachine:
 
     def log_density(self, x: Data) -> Array:
         """`log p(x) + A`, from shape `batch + (n,)` to `batch`."""
-        x = _as_units(self, x)
-        return jnp.sum(x * (self.bias + matmul(x, jnp.triu(self.couplings, 1))), axis=-1)
+        machine, x = _as_arrays(self, x)
+        return jnp.sum(x * (machine.bias + matmul(x, jnp.triu(machine.couplings, 1))), axis=-1)
 
     def gibbs(self, key: Array, x: Data) -> Array:
         """Draw each unit in turn given all others, for states of shape `batch + (n,)`."""
-        x, couplings = _as_units(self, x), self._symmetric()
-        thresholds = jax.random.logistic(key, x.shape, x.dtype) - self.bias.astype(x.dtype)
+        machine, x = _as_arrays(self, x)
+        couplings = machine._symmetric()
+        thresholds = jax.random.logistic(key, x.shape, x.dtype) - machine.bias
 
         def draw(unit: Array, x: Array) -> Array:
             on = matmul(x, couplings[unit]) > thresholds[..., unit]
@@ -118,19 +119,21 @@ class RestrictedBoltzmannMachine:
 
     def log_density(self, x: Data) -> Array:
         """`log p(x) + A`, with the hidden units summed out, from `batch + (n,)` to `batch`."""
-        x = _as_units(self, x)
-        return matmul(x, self.visible_bias) + jnp.sum(softplus(self._hidden_logits(x)), axis=-1)
+        machine, x = _as_arrays(self, x)
+        hidden = jnp.sum(softplus(machine._hidden_logits(x)), axis=-1)
+        return matmul(x, machine.visible_bias) + hidden
 
     def hidden_probs(self, x: Data) -> Array:
         """`P(h = 1 | x)`, the learned features, from `batch + (n,)` to `batch + (m,)`."""
-        return jax.nn.sigmoid(self._hidden_logits(_as_units(self, x)))
+        machine, x = _as_arrays(self, x)
+        return jax.nn.sigmoid(machine._hidden_logits(x))
 
     def gibbs(self, key: Array, x: Data) -> Array:
         """Draw the hidden units and then the visible ones, for states of shape `batch + (n,)`."""
-        x, size = _as_units(self, x), self.num_visible
+        (machine, x), size = _as_arrays(self, x), self.num_visible
         noise = jax.random.uniform(key, (*x.shape[:-1], size + len(self.hidden_bias)), x.dtype)
         hidden = (noise[..., size:] < self.hidden_probs(x)).astype(x.dtype)
-        return (noise[..., :size] < self._mirrored().hidden_probs(hidden)).astype(x.dtype)
+        return (noise[..., :size] < machine._mirrored().hidden_probs(hidden)).astype(x.dtype)
 
     def exact_log_partition(self) -> Array:
         """`A`, by enumeration of the smaller layer, for up to 24 units in it."""
@@ -198,13 +201,17 @@ def _as_logits(logits: Data) -> Array:
     return logits
 
 
-def _as_units(machine: Machine, x: Data) -> Array:
-    x = jnp.asarray(as_numbers("x", x), float_dtype(*jax.tree.leaves(machine)))
+def _as_arrays(machine: Any, x: Data) -> tuple[Any, Array]:
+    """The machine and its states as float arrays of one dtype, with the values unchecked."""
+    fields = [as_numbers(name, value) for name, value in vars(machine).items()]
+    dtype = float_dtype(*fields)
+    machine = type(machine)(*(jnp.asarray(field, dtype) for field in fields))
+    x = jnp.asarray(as_numbers("x", x), dtype)
     if x.shape[-1:] != (machine.num_visible,):
         raise ValueError(
             f"`x` has shape {x.shape}, but its last axis must hold {machine.num_visible} units."
         )
-    return x
+    return machine, x
 
 
 def _as_fields(machine: Machine, *axes: str) -> list[Array]:

@@ -26,13 +26,14 @@ def as_rows(data: Any) -> Any:
     return jax.tree.unflatten(structure, list(arrays.values()))
 
 
-def unshuffled_order(num_rows: int, batch_size: int) -> Array:
-    """The positions within each of `gcd(num_rows, batch_size)` equal runs of rows, to shuffle.
+def unshuffled_order(data: Any, num_rows: int, batch_size: int) -> Array:
+    """The positions within each of some equal runs of rows, to shuffle. Unsharded data are one run.
 
-    Every batch takes as many rows from each run. That spreads sorted data evenly, and lets each
-    device draw from its own rows while the batches do not depend on the number of devices.
+    Data on a mesh are `gcd(num_rows, batch_size)` runs, and every batch takes as many rows from
+    each. A device then draws from its own rows, whatever the number of devices.
     """
-    num_runs = math.gcd(num_rows, batch_size)
+    on_mesh = any(jax.typeof(rows).sharding.mesh.size > 1 for rows in jax.tree.leaves(data))
+    num_runs = math.gcd(num_rows, batch_size) if on_mesh else 1
     length = num_rows // num_runs
     return jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (num_runs, length))
 

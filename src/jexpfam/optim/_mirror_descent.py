@@ -1,5 +1,6 @@
 """Mirror descent: parameters are means, and steps are taken in natural parameters."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,13 +25,15 @@ class MirrorDescentState(NamedTuple):
     """The iterate in the dual space, where a weight too small for a float is still held.
 
     Attributes:
-        natural_params: The iterate. `params` only display it, so call `init` again after changing
-            them by any other means.
+        natural_params: The iterate, which `params` display.
         inner_state: The state of the rate's schedule, or of the optimizer that stands for it.
+        displayed: The `params` that the last step led to. Where the next step is given others, it
+            starts from those.
     """
 
     natural_params: optax.Params
     inner_state: optax.OptState
+    displayed: optax.Params
 
 
 def mirror_descent(
@@ -72,7 +75,8 @@ def mirror_descent(
             )
         return eta
 
-    return _descent("mirror_descent", learning_rate, to_dual, lambda *x: _advance(family, *x))
+    follow, advance = functools.partial(_follow, family), functools.partial(_advance, family)
+    return _descent("mirror_descent", learning_rate, to_dual, follow, advance)
 
 
 def exponentiated_gradient(
@@ -104,16 +108,22 @@ def exponentiated_gradient(
             )
         return jnp.log(ranges.require("params", weights, ranges.DISTRIBUTION))
 
-    return _descent("exponentiated_gradient", learning_rate, to_dual, _advance_on_simplex)
+    return _descent(
+        "exponentiated_gradient", learning_rate, to_dual, _follow_on_simplex, _advance_on_simplex
+    )
 
 
 def _descent(
     name: str,
     learning_rate: optax.ScalarOrSchedule | optax.GradientTransformation,
     to_dual: Callable[[Array], Array],
+    follow: Callable[[Array, Array, Array], Array],
     advance: Callable[[Array, Array], tuple[Array, Array]],
 ) -> optax.GradientTransformationExtraArgs:
-    """`advance(η, step)` returns the next dual point and its mean."""
+    """`advance(η, step)` returns the next dual point and its mean.
+
+    `follow(η, displayed, params)` returns `η`, but for the rows of `params` that have been changed.
+    """
     is_optimizer = hasattr(learning_rate, "init") and hasattr(learning_rate, "update")
     inner = optax.with_extra_args_support(
         learning_rate if is_optimizer else scale_by_rate(learning_rate)
@@ -121,17 +131,20 @@ def _descent(
 
     def init(params: optax.Params) -> MirrorDescentState:
         dual = jax.tree.map(to_dual, params)
-        return MirrorDescentState(dual, inner.init(jax.tree.map(_unless_infinite, dual, dual)))
+        inner_state = inner.init(jax.tree.map(_unless_infinite, dual, dual))
+        displayed = jax.tree.map(lambda eta, mu: jnp.array(mu, eta.dtype), dual, params)
+        return MirrorDescentState(dual, inner_state, displayed)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         require_params(name, params)
-        dual = state.natural_params
+        dual = jax.tree.map(follow, state.natural_params, state.displayed, params)
         gradient, finite = (jax.tree.map(_unless_infinite, dual, x) for x in (updates, dual))
         steps, inner_state = inner.update(gradient, state.inner_state, finite, **extra)
         pairs = jax.tree.map(advance, dual, like(steps, dual))
         dual, means = (jax.tree.map(lambda _, p, i=i: p[i], dual, pairs) for i in range(2))
         updates = jax.tree.map(_difference, params, like(means, params))
-        return updates, MirrorDescentState(dual, inner_state)
+        displayed = like(optax.apply_updates(params, updates), dual)
+        return updates, MirrorDescentState(dual, inner_state, displayed)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -146,6 +159,28 @@ def _difference(old: Array, new: Array) -> Array:
     """`new − old`, but not so rounded that a mean that has only shrunk is displayed as 0."""
     change = new - old
     return jnp.where(change == -old, change * jnp.where(new == 0, 1, 1 - epsilon(new)), change)
+
+
+def _changed(displayed: Array, params: Array, ndim: int) -> Array:
+    """Which rows, each of `ndim` axes, differ by more than rounding."""
+    differs = jnp.abs(params - displayed) > 8 * epsilon(params) * jnp.abs(displayed)
+    return jnp.any(differs, axis=tuple(range(-ndim, 0)), keepdims=True)
+
+
+@jax.jit
+def _follow(family: Family, eta: Array, displayed: Array, params: Array) -> Array:
+    changed = _changed(displayed, params, len(family.param_shape))
+
+    def restart() -> Array:
+        return jnp.where(changed, from_mean(family, params.astype(eta.dtype)), eta)
+
+    return jax.lax.cond(jnp.any(changed), restart, lambda: eta)
+
+
+@jax.jit
+def _follow_on_simplex(logits: Array, displayed: Array, weights: Array) -> Array:
+    changed = _changed(displayed, weights, 1)
+    return jnp.where(changed, jnp.log(jnp.where(changed, weights, 1).astype(logits.dtype)), logits)
 
 
 @jax.jit

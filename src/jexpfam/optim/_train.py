@@ -81,6 +81,9 @@ def train(
     final parameters are checked on one more batch. It works under `jit`, `grad` and `vmap`, and on
     rows sharded over a mesh. The same `loss_fn` and `optimizer` objects compile only once.
 
+    The shuffle is uniform, except on a mesh: there rows are shuffled within `gcd(N, batch_size)`
+    equal runs, and each batch draws equally from every run, so that rows stay on their devices.
+
     Args:
         key: Sets the order of the rows and the keys that `loss_fn` gets.
         loss_fn: From `(params, batch, key)` to a scalar, usually a mean over the rows of `batch`.
@@ -184,7 +187,7 @@ def _loop(
     sizes = [plan.batch_size] * num_whole + [remainder] * (remainder > 0)
     total = plan.num_epochs * len(sizes)
     dtype = float_dtype(*jax.tree.leaves(start.params))
-    runs = unshuffled_order(plan.num_rows, plan.batch_size)
+    runs = unshuffled_order(data, plan.num_rows, plan.batch_size)
     order_key, loss_key = jax.random.split(key)
 
     def run_epoch(carry: _Carry, epoch: Array) -> tuple[_Carry, Array]:
