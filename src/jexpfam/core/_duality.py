@@ -79,7 +79,7 @@ def diverges(family: Family, match: Match, mu: Array) -> Array:
         return jnp.asarray(False)
     family, eta, mu = jax.lax.stop_gradient((family, match.eta, mu))
     gap = jnp.abs(_single.mean_map(family, eta) - mu) + 8 * epsilon(mu) * jnp.abs(mu)
-    unbounded = total(jnp.where(gap == 0, 0, jnp.abs(eta) * gap)) > 0.01
+    unbounded = total(jnp.where((gap == 0) | jnp.isinf(eta), 0, jnp.abs(eta) * gap)) > 0.01
     return (match.status == Status.BOUNDARY) & (unbounded | ~_single.in_domain(family, eta))
 
 

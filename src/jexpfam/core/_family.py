@@ -71,7 +71,7 @@ class Family:
 
     Attributes:
         sufficient_statistic: `s(x)`, a scalar or a vector of length `K`.
-        log_base_measure: `M(x)`, a scalar.
+        log_base_measure: `M(x)`, a scalar, or `None` for 0.
         log_partition: `A(η)`, a convex scalar; `η` has the shape of `s(x)`.
         args: Fixed quantities, such as a trial count. They are traced, so a new value compiles
             nothing, and their leading axes broadcast against the batch.
@@ -116,6 +116,8 @@ class Family:
     name: str = "custom"
 
     def __post_init__(self) -> None:
+        if self.log_base_measure is None:
+            vars(self).update(log_base_measure=_flat_measure)
         for field in ("sufficient_statistic", "log_base_measure", "log_partition"):
             if not callable(getattr(self, field)):
                 raise TypeError(f"`{field}` must be a function, not {getattr(self, field)!r}.")

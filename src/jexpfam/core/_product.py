@@ -129,7 +129,6 @@ def _product(runs: tuple[_Run, ...]) -> Family:
     def start(*args: Array) -> Array:
         return factors.map(lambda family: interior_point(family, float_dtype(*args)), args)
 
-    inverse = factors.over_params(_invert_mean)
     is_exact = all(blank.closed_forms.from_mean is not None for blank in blanks)
     num_forms = [len(_forms(blank)) for blank in blanks]
     names = [
@@ -139,7 +138,9 @@ def _product(runs: tuple[_Run, ...]) -> Family:
     return Family(
         sufficient_statistic=factors.over_observations(_single.statistic),
         log_base_measure=summed(factors.over_observations(_single.base_measure)),
-        log_partition=summed(factors.over_params(_guarded_partition)),
+        log_partition=_single.SummedPartition(
+            summed(factors.over_params(_guarded_partition)), factors.over_params(_single.saturate)
+        ),
         args=tuple(arg for blank in blanks for arg in blank.args),
         arg_ndims=tuple(ndim for blank in blanks for ndim in blank.arg_ndims),
         event_shape=(int(sum(np.prod(shape) for shape in factors.event_shapes)),),
@@ -149,8 +150,8 @@ def _product(runs: tuple[_Run, ...]) -> Family:
         sampler=sampler,
         standard=[_standard(factors, i) for i in range(max(num_forms) if all(num_forms) else 0)],
         closed_forms=ClosedForms(
-            from_mean=inverse if is_exact else None,
-            guess_from_mean=None if is_exact else inverse,
+            from_mean=factors.over_params(_invert_mean) if is_exact else None,
+            guess_from_mean=None if is_exact else factors.over_params(_guess),
             log_prob=log_prob,
             entropy=summed(factors.over_params(entropy)),
             mean=factors.over_params(mean),
@@ -172,6 +173,12 @@ def _draw(family: Family, key: Array, eta: Array) -> Array:
 
 
 def _invert_mean(family: Family, mu: Array) -> Array:
+    # Each factor is checked alone, or the limit of one would excuse another's infeasible mean.
+    eta = jnp.asarray(family.closed_forms.from_mean(mu, *family.args), mu.dtype)  # type: ignore[misc]
+    return nan_unless(_single.in_domain(family, eta) | jnp.any(jnp.isinf(eta)), eta)
+
+
+def _guess(family: Family, mu: Array) -> Array:
     """The best inverse of the mean map that the factor has without solving."""
     inverse = family.closed_forms.from_mean or family.closed_forms.guess_from_mean
     if inverse is None:
@@ -204,7 +211,7 @@ def _standard(factors: _Factors, choice: int) -> Parameterization:
             shares[int(index)][name] = value
         return join(
             [
-                _single.saturate(family, jnp.asarray(form.from_standard(*family.args, **share)))
+                jnp.asarray(form.from_standard(*family.args, **share))
                 for form, family, share in zip(forms, factors.each(args), shares, strict=True)
             ]
         )

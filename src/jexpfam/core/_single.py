@@ -1,16 +1,29 @@
 """The defining quantities for one example: no batch axes, and `args` of the working dtype."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core._family import Family
-from jexpfam.core._supports import Support
+from jexpfam.core._family import Family, Function
+from jexpfam.core._supports import Interval, Support
 from jexpfam.numerics._arrays import nan_unless
-from jexpfam.numerics._linalg import inner
+from jexpfam.numerics._linalg import inner, total
 
 # Stands in for an infinite logit: exp(−1024) is 0, and products with a power of two are exact.
 _SATURATED = 1024.0
+
+
+@dataclasses.dataclass(frozen=True)
+class SummedPartition:
+    """The `A` of a product, with the function that applies `saturate` to each factor."""
+
+    value: Function
+    saturate: Function
+
+    def __call__(self, eta: Array, *args: Array) -> Array:
+        return self.value(eta, *args)
 
 
 def statistic(family: Family, x: Array) -> Array:
@@ -60,6 +73,8 @@ def saturate(family: Family, eta: Array) -> Array:
 
     On a bounded support that limit is a distribution: certain success, for a Bernoulli.
     """
+    if isinstance(family.log_partition, SummedPartition):
+        return family.log_partition.saturate(eta, *family.args)
     if eta.ndim or not is_discrete(family):
         return eta
     return jnp.where(eta == jnp.inf, _SATURATED, eta)
@@ -91,7 +106,12 @@ def unchecked_log_prob(family: Family, eta: Array, x: Array) -> Array:
     if family.closed_forms.log_prob is not None:
         return jnp.asarray(family.closed_forms.log_prob(eta, x, *family.args), eta.dtype)
     finite_eta, s, measure = saturate(family, eta), statistic(family, x), base_measure(family, x)
-    value = inner(finite_eta, s) - partition(family, finite_eta) + measure
+    normalizer = partition(family, finite_eta)
+    value = inner(finite_eta, s) - normalizer + measure
+    if isinstance(support_of(family), Interval):
+        # At an end such as `log 0`, the terms may be infinities of both signs.
+        clash = jnp.isnan(value) & (total(jnp.isinf(s)) > 0) & jnp.isfinite(normalizer)
+        value = jnp.where(clash, -jnp.inf, value)
     if finite_eta is not eta:
         value = jnp.where((eta == jnp.inf) & (value < -_SATURATED / 2), -jnp.inf, value)
     return value

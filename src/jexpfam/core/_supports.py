@@ -125,7 +125,7 @@ def real() -> Support:
 
 
 def positive() -> Support:
-    """The half-line from 0. At 0 itself the density takes its limit."""
+    """The half-line from 0. At 0 itself the density is its formula's value, or 0 for inf − inf."""
     return Interval(0.0, math.inf)
 
 
@@ -147,7 +147,11 @@ def integers(low: Data = 0, high: Data | None = None) -> Support:
 
 
 def finite(points: Data) -> Support:
-    """The given distinct points, of shape `(M,) + event_shape`."""
+    """The given distinct points, of shape `(M,) + event_shape`.
+
+    Make the points outside `jit`, or with NumPy: a support is a static part of its family, which
+    cannot carry a traced array out. Points that vary belong in the family's `args`.
+    """
     points = as_numbers("points", points)
     if np.ndim(points) == 0 or len(points) == 0:
         raise ValueError("`points` must list at least one point along its first axis.")

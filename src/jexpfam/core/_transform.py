@@ -94,15 +94,14 @@ class _Kind(NamedTuple):
     """What can be done on a family's support, whatever the values of its `args`."""
 
     is_discrete: bool
-    is_summable: bool
+    is_integrable: bool
 
 
 def _kind(family: Family) -> _Kind:
     kinds = []
 
     def look(family: Family) -> None:
-        is_discrete = _single.is_discrete(family)
-        kinds.append(_Kind(is_discrete, is_discrete and is_integrable(family)))
+        kinds.append(_Kind(_single.is_discrete(family), is_integrable(family)))
 
     jax.eval_shape(
         lambda family: broadcast_over(look, family, {}) if family.args else look(family), family
@@ -160,13 +159,16 @@ def _transform(
         return forward(draw(key, base(args), eta), *args[cut:])
 
     def moment(order: int) -> Function:
-        return lambda eta, *args: _count_moment(
+        return lambda eta, *args: _base_moment(
             base(args), eta, lambda x: forward(x, *args[cut:]), order
         )
 
     has_support = given_support is not None or blank.support is not None
     is_static = isinstance(given_support, Support) or not has_support
-    is_count = kind.is_summable and not event_shape
+    image = given_support if is_static or cut + num_args else support()
+    # Many points round to the end of a bounded interval, and `inverse` cannot tell them apart.
+    is_lossy = kind.is_discrete or _is_bounded(image)
+    in_base = kind.is_integrable and is_lossy and not event_shape
     forms = blank.standard if isinstance(blank.standard, Sequence) else [blank.standard]
     return Family(
         sufficient_statistic=lambda y, *args: _single.statistic(base(args), source(y, args)),
@@ -190,8 +192,8 @@ def _transform(
             guess_from_mean=inherited(blank.closed_forms.guess_from_mean),
             log_prob=log_prob,
             entropy=(lambda eta, *args: entropy(base(args), eta)) if kind.is_discrete else None,
-            mean=moment(1) if is_count else None,
-            variance=moment(2) if is_count else None,
+            mean=moment(1) if in_base else None,
+            variance=moment(2) if in_base else None,
         ),
         name=name or f"transform({blank.name})",
     )
@@ -209,8 +211,14 @@ def _output_shape(forward: Function, inverse: Function, shape: Shape, num_args: 
     return y.shape
 
 
-def _count_moment(base: Family, eta: Array, forward: Function, order: int) -> Array:
-    """The mean or the variance of a function of a count, whose image may have no chart."""
+def _is_bounded(support: Any) -> bool:
+    if type(support) is not Interval or not is_concrete(support.low, support.high):
+        return False
+    return bool(np.all(np.isfinite(support.high - support.low)))
+
+
+def _base_moment(base: Family, eta: Array, forward: Function, order: int) -> Array:
+    """The mean or the variance of `forward(x)`, summed or integrated over `x`."""
     kernel = Kernel(
         base.sufficient_statistic, base.log_base_measure, base.support, base.event_shape
     )
@@ -218,7 +226,8 @@ def _count_moment(base: Family, eta: Array, forward: Function, order: int) -> Ar
     if isinstance(density, Enumerated):
         images = Enumerated(jax.vmap(forward)(density.points), density.logits)
         return images.moments(order)[order - 1]
-    centre = forward(jnp.round(density.rule.mode))
+    mode = density.rule.mode
+    centre = forward(jnp.round(mode) if density.rule.integrand.discrete else mode)
 
     def radius(x: Array) -> Array:
         return jnp.hypot(1, forward(x) - centre)

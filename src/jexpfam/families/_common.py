@@ -55,6 +55,15 @@ def resolvable(spread: Array, size: Array) -> Array:
     return nan_unless(spread >= -8 * rounding, jnp.where(spread > rounding, spread, least))
 
 
+def natural_decay(shape: Array | float, mu: Array) -> Array:
+    """`−shape / μ`, which inverts the mean map of `A = −shape · log(−η)`.
+
+    `A` is infinite at `η = −inf`, so a mean of zero gets a finite `η` whose variance underflows.
+    """
+    steepest = float(jnp.finfo(mu.dtype).tiny) ** -0.75
+    return jnp.where(mu == 0, -steepest, -shape / jnp.where(mu == 0, 1, mu))
+
+
 def invert(matrix: Array) -> Array:
     """The inverse of a positive definite matrix; NaN for any other."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)

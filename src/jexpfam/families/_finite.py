@@ -87,6 +87,12 @@ def bernoulli() -> Family:
     )
 
 
+def _per_trial(mu: Array, n: Array, default: float) -> Array:
+    """`μ / n`. With no trials, every probability has the mean zero."""
+    empty = (n == 0) & (mu == 0)
+    return jnp.where(empty, default, mu / jnp.where(empty, 1, n))
+
+
 def _log_choose(x: Array, n: Array) -> Array:
     # With the large terms cancelled on paper, the error does not grow with n log n.
     fewer = jnp.where(2 * x < n, x, n - x)
@@ -133,7 +139,7 @@ _BINOMIAL = Family(
     sampler=_binomial_draw,
     standard=LOGITS_OR_PROBABILITY,
     closed_forms=ClosedForms(
-        from_mean=lambda mu, n: logit(mu / n),
+        from_mean=lambda mu, n: logit(_per_trial(mu, n, 0.5)),
         log_prob=_binomial_log_prob,
         entropy=_binomial_entropy,
         mean=lambda eta, n: n * sigmoid(eta),
@@ -282,7 +288,7 @@ def _multinomial(size: int) -> Family:
         sampler=_multinomial_draw,
         standard=_LOGITS_OR_DISTRIBUTION,
         closed_forms=ClosedForms(
-            from_mean=lambda mu, n: _log_probs(mu / n),
+            from_mean=lambda mu, n: _log_probs(_per_trial(mu, n, 1 / mu.size)),
             log_prob=_multinomial_log_prob,
             entropy=_multinomial_entropy,
             mean=lambda eta, n: n * _softmax(eta),

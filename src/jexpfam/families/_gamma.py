@@ -11,7 +11,7 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
 from jexpfam.core._transform import transform
-from jexpfam.families._common import pole_at_zero, ratio_or_inf, revised
+from jexpfam.families._common import natural_decay, pole_at_zero, ratio_or_inf, revised
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._special import (
@@ -114,7 +114,7 @@ _GAMMA_KNOWN_SHAPE = Family(
     sampler=lambda key, eta, shape: gamma_draw(key, shape, -eta),
     standard=RATE,
     closed_forms=ClosedForms(
-        from_mean=lambda mu, shape: -shape / mu,
+        from_mean=lambda mu, shape: natural_decay(shape, mu),
         log_prob=lambda eta, x, shape: gamma_log_prob(shape, -eta, x),
         entropy=lambda eta, shape: gamma_entropy(shape, -eta),
         mean=lambda eta, shape: -shape / eta,

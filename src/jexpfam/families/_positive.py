@@ -13,7 +13,7 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
 from jexpfam.core._transform import transform
-from jexpfam.families._common import ratio_or_inf, revised, white_noise
+from jexpfam.families._common import natural_decay, ratio_or_inf, revised, white_noise
 from jexpfam.families._gamma import RATE
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data
@@ -49,7 +49,7 @@ def exponential() -> Family:
         sampler=_waiting_time,
         standard=RATE,
         closed_forms=ClosedForms(
-            from_mean=lambda mu: -1 / mu,
+            from_mean=lambda mu: natural_decay(1.0, mu),
             entropy=lambda eta: 1 - jnp.log(-eta),
             mean=lambda eta: -1 / eta,
             variance=lambda eta: 1 / eta**2,
@@ -107,7 +107,7 @@ def half_normal() -> Family:
         sampler=lambda key, eta: jnp.abs(white_noise(key, eta)) * jax.lax.rsqrt(-2 * eta),
         standard=_NORMAL_SCALE,
         closed_forms=ClosedForms(
-            from_mean=lambda mu: -0.5 / mu,
+            from_mean=lambda mu: natural_decay(0.5, mu),
             entropy=lambda eta: (1 - jnp.log(-4 / math.pi * eta)) / 2,
             mean=lambda eta: jax.lax.rsqrt(-math.pi * eta),
             variance=lambda eta: (1 / math.pi - 0.5) / eta,

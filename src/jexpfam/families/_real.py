@@ -15,6 +15,7 @@ from jexpfam.core._transform import transform
 from jexpfam.families._common import (
     STANDARD_NORMAL_ENTROPY,
     anywhere,
+    natural_decay,
     resolvable,
     revised,
     white_noise,
@@ -162,7 +163,7 @@ _LAPLACE = Family(
         {"scale": ranges.POSITIVE},
     ),
     closed_forms=ClosedForms(
-        from_mean=lambda mu, loc: -1 / mu,
+        from_mean=lambda mu, loc: natural_decay(1.0, mu),
         entropy=lambda eta, loc: 1 - jnp.log(-eta / 2),
         mean=lambda eta, loc: loc,
         variance=lambda eta, loc: 2 / eta**2,

@@ -35,7 +35,9 @@ def total(values: Array) -> Array:
 
 
 def inner(a: Array, b: Array) -> Array:
-    """`Σ a·b` over all axes, where zero times infinity is zero."""
+    """`Σ a·b` over all axes after broadcasting, where zero times infinity is zero."""
+    if a.shape != b.shape:
+        a, b = jnp.broadcast_arrays(a, b)
     if 1 < a.size <= _UNROLLED_LENGTH:
         return functools.reduce(operator.add, map(inner, a.reshape(-1), b.reshape(-1)))
     vanishes = (jnp.isinf(a) & (b == 0)) | (jnp.isinf(b) & (a == 0))
