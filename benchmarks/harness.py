@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 OURS = "jexpfam"
-_PAUSE = 0.03
+_LONGEST_PAUSE = 0.25
 
 
 @dataclasses.dataclass
@@ -76,11 +76,12 @@ def race(
 
 
 def _time(run: Callable[[], Any]) -> tuple[float, Any]:
-    # Thread pools spin for a while after their work, which would be charged to the next in turn.
-    time.sleep(_PAUSE)
     start = time.perf_counter()
     answer = jax.block_until_ready(run())
-    return time.perf_counter() - start, answer
+    seconds = time.perf_counter() - start
+    # BLAS threads spin for a while after their work, which would be charged to the next in turn.
+    time.sleep(min(3 * seconds, _LONGEST_PAUSE))
+    return seconds, answer
 
 
 def _error(answer: Any, expected: Any) -> float | None:

@@ -146,10 +146,15 @@ def _read_factor(index: int, factor: tuple[Data, int]) -> tuple[Any, int]:
     name = f"categories[{index}]"
     if not isinstance(factor, tuple | list) or len(factor) != 2:
         raise TypeError(f"`{name}` must be a pair `(codes, num_levels)`.")
-    codes, levels = as_numbers(name, factor[0]), require_size("num_levels", factor[1])
+    codes, levels = factor[0], require_size("num_levels", factor[1])
+    # Integer codes are read as they are; a detour through floats would take as long as a pass.
+    if not (isinstance(codes, np.ndarray) and codes.dtype.kind in "iu"):
+        codes = as_numbers(name, codes)
     if np.ndim(codes) != 1:
         raise ValueError(f"The codes of `{name}` must have shape (rows,), not {np.shape(codes)}.")
-    bad = ~((codes >= 0) & (codes < levels) & (codes % 1 == 0))
+    bad = (codes < 0) | (codes >= levels)
+    if codes.dtype.kind == "f":
+        bad |= codes % 1 != 0
     if is_concrete(bad) and bad.any():
         refuse_rows(name, codes, bad, f"codes must be whole numbers from 0 to {levels - 1}.")
     return codes.astype(np.int32), levels
