@@ -113,7 +113,8 @@ def unchecked_log_prob(family: Family, eta: Array, x: Array) -> Array:
         clash = jnp.isnan(value) & (total(jnp.isinf(s)) > 0) & jnp.isfinite(normalizer)
         value = jnp.where(clash, -jnp.inf, value)
     if finite_eta is not eta:
-        value = jnp.where((eta == jnp.inf) & (value < -_SATURATED / 2), -jnp.inf, value)
+        is_limit = total(eta == jnp.inf) > 0
+        value = jnp.where(is_limit & (value < -_SATURATED / 2), -jnp.inf, value)
     return value
 
 
