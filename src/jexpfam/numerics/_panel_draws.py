@@ -1,12 +1,11 @@
 """Random draws from a normalised integrand, given the panels that resolve it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.numerics._charts import IntegerChart
+from jexpfam.numerics._implicit import only_derivative
 from jexpfam.numerics._panels import Panel, nodes
 from jexpfam.numerics._quadrature import Block, Rule
 
@@ -83,15 +82,4 @@ def _drift(rule: Rule, panel: Panel, t: Array) -> Array:
     rest = rule.block(Panel(panel.side, t, panel.left + panel.width - t))
     beyond = (farther + jnp.sum(rest.mass)) / total
     log_density = integrand.log_density(integrand.at(panel.side, t[None]))[0] - rule.log_scale
-    return _tangent_only(beyond * jax.lax.stop_gradient(total * jnp.exp(-log_density)))
-
-
-@jax.custom_jvp
-def _tangent_only(value: Array) -> Array:
-    """`value − stop_gradient(value)`, which costs nothing when it is not differentiated."""
-    return jnp.zeros_like(value)
-
-
-@_tangent_only.defjvp
-def _pass_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    return _tangent_only(*primals), tangents[0]
+    return only_derivative(beyond * jax.lax.stop_gradient(total * jnp.exp(-log_density)))
