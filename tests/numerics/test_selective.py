@@ -38,5 +38,5 @@ def test_the_work_follows_the_number_of_flags():
 def test_blocks_cover_a_batch_that_they_do_not_divide():
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(103, 3)), rng.normal(size=(7, 3))
-    products = outer_map(lambda a, b: compute_in_blocks(lambda: jnp.sum(a * b), a, 1000))
+    products = outer_map(lambda a, b: compute_in_blocks(lambda: jnp.sum(a * b), 1000))
     assert_allclose(products(a, b), a @ b.T, atol=1e-14)

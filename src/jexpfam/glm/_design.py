@@ -13,6 +13,7 @@ from jexpfam.core._rows import check_finite, refuse_rows
 from jexpfam.glm._layouts import Dense, Design, Tiled
 from jexpfam.glm._structured import Coded, Sparse
 from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
+from jexpfam.numerics._sharding import is_sharded
 from jexpfam.numerics._status import is_concrete
 
 _TILE_BYTES = 8 << 20
@@ -102,13 +103,6 @@ def column_names(X: Any) -> tuple[str, ...] | None:
     return None if columns is None else tuple(map(str, columns))
 
 
-def is_sharded(value: Any) -> bool:
-    """Whether an array, traced or not, lives on several devices."""
-    if isinstance(value, jax.core.Tracer):
-        return jax.typeof(value).sharding.mesh.size > 1
-    return isinstance(value, jax.Array) and value.sharding.num_devices > 1
-
-
 def is_on_cpu(value: Any) -> bool:
     """Whether an array is concrete, and on one CPU device or headed there."""
     if isinstance(value, np.ndarray):
@@ -121,7 +115,8 @@ def _tile(dense: Dense) -> Design:
     count = min(rows.nbytes // _TILE_BYTES, _MAX_TILES, len(rows) // 1024)
     if count < 2:
         return dense
-    size = 16 * math.ceil(len(rows) / count / 16)
+    # An odd number of cache lines, or the columns of a tile would compete for the same cache sets.
+    size = 16 * (math.ceil(len(rows) / count / 16) | 1)
     starts = [min(start, len(rows) - size) for start in range(0, len(rows), size)]
     return Tiled(tuple(jnp.asarray(rows[start : start + size]).T for start in starts), len(rows))
 

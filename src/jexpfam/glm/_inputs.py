@@ -18,12 +18,13 @@ from jexpfam.core._rows import (
 )
 from jexpfam.glm import _row
 from jexpfam.glm._batch import Batch, per_row_args
-from jexpfam.glm._design import as_design, check_design, is_sharded
+from jexpfam.glm._design import as_design, check_design
 from jexpfam.glm._layouts import Dense, Design
 from jexpfam.glm._model import Layout
 from jexpfam.glm._response import Response, as_response, num_predictors, with_response_args
 from jexpfam.glm._structured import Coded
 from jexpfam.numerics._arrays import Data, as_numbers, cast
+from jexpfam.numerics._sharding import is_sharded
 from jexpfam.numerics._status import is_concrete
 
 

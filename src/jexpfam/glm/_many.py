@@ -1,36 +1,24 @@
-"""Many responses on one design, fitted together."""
+"""`glm.fit_many`: many responses on one design."""
 
 import dataclasses
-import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from jexpfam.core._family import Family, Shape
 from jexpfam.core._rows import check_weights
 from jexpfam.glm._batch import Batch
-from jexpfam.glm._design import check_design, column_names, is_on_cpu, is_sharded
+from jexpfam.glm._design import check_design, column_names
 from jexpfam.glm._fit import finish, is_eager, read_model, report_fit, warn_if_rounded
 from jexpfam.glm._inputs import read_design
+from jexpfam.glm._lanes import fit_lanes
 from jexpfam.glm._layouts import Dense, Design
-from jexpfam.glm._model import Model
 from jexpfam.glm._response import Response, as_response, with_response_args
 from jexpfam.glm._result import Fit
-from jexpfam.glm._routes import solve_and_describe
 from jexpfam.numerics._arrays import Data, as_numbers
-from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._status import is_concrete
 
-# Rows times responses in one chunk: what a CPU's cache holds, and what keeps an accelerator busy.
-_CPU_CHUNK = 1 << 15
-_ACCELERATOR_CHUNK = 1 << 24
-# Rows times responses below which another thread does not pay.
-_LEAST_PER_CORE = 1 << 17
 # The most entries in the table of the rows' outer products.
 _MAX_OUTER_PRODUCTS = 1 << 24
 
@@ -103,9 +91,7 @@ def fit_many(
     model = read_model(batch, layout, l1, l2, init, cov_type, firth, max_steps)
     model = dataclasses.replace(model, differentiable=not is_eager(batch, model))
 
-    fits, is_rough = _fit_on_all_cores(batch, dataclasses.replace(model, reweights=False))
-    if model.reweights:
-        fits = _refit(fits, is_rough, batch, model)
+    fits = fit_lanes(batch, model)
     fits = finish(fits, fits.response, column_names(X))
     if is_concrete(fits.status, fits.aliased) and fits.status.is_fully_addressable:
         report_fit(fits, "glm.fit_many")
@@ -157,135 +143,3 @@ def _check_shared(batch: Batch) -> None:
             check_weights(weights[0], name)
             used &= np.asarray(weights[0]) != 0
     check_design(batch.design, used)
-
-
-def _split(batch: Batch) -> tuple[dict[int, Any], Any]:
-    """The arrays that differ between responses, and a function from one's share to its batch."""
-    leaves, structure = jax.tree.flatten(dataclasses.replace(batch, design=None))  # type: ignore[arg-type]
-    own = {i: leaf for i, leaf in enumerate(leaves) if len(leaf) == len(batch.y)}
-
-    def rebuild(values: dict[int, Any], pick: Any = lambda leaf: leaf[0]) -> Batch:
-        merged = [values[i] if i in values else pick(leaf) for i, leaf in enumerate(leaves)]
-        return dataclasses.replace(jax.tree.unflatten(structure, merged), design=batch.design)
-
-    return own, rebuild
-
-
-def _in_chunks(batch: Batch, model: Model) -> tuple[Fit, Array]:
-    own, rebuild = _split(batch)
-    count, (num_rows, width) = len(batch.y), batch.design.shape
-    cost = num_rows * model.layout.num_predictors**2
-    weights = [w for w in (batch.weights, batch.frequencies) if w is not None]
-    is_shared = isinstance(batch.design, Dense) and batch.design.shared
-    if model.reweights or not is_shared or any(len(w) > 1 for w in weights):
-        # Each response then has a design of its own in memory, and no table of products is shared.
-        cost *= 1 + batch.design._num_dense
-        if isinstance(batch.design, Dense):
-            own, rebuild = _split(dataclasses.replace(batch, design=Dense(batch.design.rows)))
-    cost += 0 if model.is_wide else (width * model.layout.num_predictors) ** 2
-    budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
-    size, starts = _equal_parts(count, -(-count // max(budget // cost, 1)))
-    fit_chunk = jax.vmap(lambda values: solve_and_describe(rebuild(values), model))
-    if size == count:
-        return fit_chunk(own)
-
-    stacked = jax.lax.map(
-        lambda start: fit_chunk(
-            jax.tree.map(lambda v: jax.lax.dynamic_slice_in_dim(v, start, size), own)
-        ),
-        starts,
-    )
-    return _merge_parts(stacked, count)
-
-
-@jax.jit
-def _fit_lanes(batch: Batch, model: Model) -> tuple[Fit, Array]:
-    """All fits, and which of them need a basis of their own."""
-    mesh = jax.typeof(batch.y).sharding.mesh
-    if not is_sharded(batch.y):
-        return _in_chunks(batch, model)
-    if len(batch.y) % mesh.size:
-        raise ValueError(
-            f"Sharded `Y` needs a multiple of {mesh.size} responses, not {len(batch.y)}."
-        )
-    lanes = PartitionSpec(mesh.axis_names)
-
-    def on_each_device(batch: Batch, model: Model) -> tuple[Fit, Array]:
-        own, rebuild = _split(batch)
-        specs: Any = rebuild(dict.fromkeys(own, lanes), lambda _: PartitionSpec())
-        specs = dataclasses.replace(specs, design=PartitionSpec())
-        mesh = jax.typeof(batch.y).sharding.mesh
-        return jax.shard_map(
-            _in_chunks,
-            mesh=mesh,
-            in_specs=(specs, PartitionSpec()),
-            out_specs=lanes,
-            check_vma=False,
-        )(batch, model)
-
-    return with_auto_axes(on_each_device, lanes)(batch, model)
-
-
-def _fit_on_all_cores(batch: Batch, model: Model) -> tuple[Fit, Array]:
-    """XLA runs a chunk's small kernels on one core, so each core gets its own responses."""
-    count = len(batch.y)
-    workers = min(os.cpu_count() or 1, count * batch.design.shape[0] // _LEAST_PER_CORE, count // 2)
-    if workers < 2 or model.differentiable or not is_on_cpu(batch.y):
-        return _fit_lanes(batch, model)
-    size, starts = _equal_parts(count, workers)
-    x64 = jax.config.jax_enable_x64
-
-    def work(start: int) -> tuple[Fit, Array]:
-        with jax.enable_x64(x64):  # the caller's setting may be local to its thread
-            return jax.block_until_ready(
-                _fit_lanes(_take(batch, slice(start, start + size)), model)
-            )
-
-    with ThreadPoolExecutor(workers) as pool:
-        return _stack_parts(list(pool.map(work, starts)), count)
-
-
-def _equal_parts(count: int, parts: int) -> tuple[int, np.ndarray]:
-    """The size and starts of parts of one shape, which compile once. The last one reaches back."""
-    size = -(-count // parts)
-    return size, np.minimum(np.arange(0, count, size), count - size)
-
-
-def _merge_parts(stacked: Any, count: int) -> Any:
-    """Undo `_equal_parts` on results with a leading axis of parts."""
-
-    def merge(values: Array) -> Array:
-        head = values[:-1].reshape((len(values) - 1) * values.shape[1], *values.shape[2:])
-        return jnp.concatenate([head, values[-1, len(head) - count :]])
-
-    return jax.tree.map(merge, stacked)
-
-
-@jax.jit(static_argnums=1)
-def _stack_parts(parts: list[Any], count: int) -> Any:
-    return _merge_parts(jax.tree.map(lambda *values: jnp.stack(values), *parts), count)
-
-
-def _take(batch: Batch, index: slice | np.ndarray) -> Batch:
-    """Some of the responses."""
-    own, rebuild = _split(batch)
-    return rebuild({i: values[index] for i, values in own.items()}, lambda shared: shared)
-
-
-def _refit(fits: Fit, is_rough: Array, batch: Batch, model: Model) -> Fit:
-    """Fit again, each in a basis of its own, the responses whose Fisher weights vary too widely."""
-    if not is_concrete(is_rough):
-        return jax.lax.cond(jnp.any(is_rough), lambda: _fit_lanes(batch, model)[0], lambda: fits)
-    if is_sharded(is_rough):
-        return _fit_lanes(batch, model)[0] if jnp.any(is_rough) else fits
-    chosen = np.flatnonzero(is_rough)
-    if not chosen.size:
-        return fits
-    # Repeats round the count up to a power of two, so that few shapes are compiled.
-    chosen = np.resize(chosen, max(2, 1 << (chosen.size - 1).bit_length()))
-    return _put(fits, chosen, _fit_lanes(_take(batch, chosen), model)[0])
-
-
-@jax.jit
-def _put(fits: Fit, chosen: Array, again: Fit) -> Fit:
-    return jax.tree.map(lambda old, new: old.at[chosen].set(new), fits, again)

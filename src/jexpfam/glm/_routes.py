@@ -1,5 +1,8 @@
 """The routes from rows to a `Fit`. Each quick one either certifies its answer or hands over."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
 from jax import Array
@@ -15,6 +18,7 @@ from jexpfam.glm._shortcut import sample_stride, try_shortcut
 from jexpfam.glm._solver import Optimum, solve
 from jexpfam.glm._start import take_census
 from jexpfam.glm._statistics import describe
+from jexpfam.numerics._selective import compute_in_blocks
 from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._status import Status, is_concrete
 
@@ -25,19 +29,28 @@ if jax.__version_info__ < (0, 11):
     _QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False  # later releases have no such option
 
 
-def solve_and_describe(batch: Batch, model: Model, basis: Basis | None = None) -> tuple[Fit, Array]:
+def solve_and_describe(
+    batch: Batch, model: Model, basis: Basis | None = None, solver: Callable[..., Optimum] = solve
+) -> tuple[Fit, Array]:
     """The whole fit, traced, and whether its basis left the Hessian ill conditioned."""
     batch, model = _prepared(batch, model)
     source = InMemory(batch)
     census = take_census(source)
     still_batch, still_model, still_census = jax.lax.stop_gradient((batch, model, census))
-    optimum = jax.lax.stop_gradient(solve(InMemory(still_batch), still_model, still_census, basis))
+    optimum = jax.lax.stop_gradient(solver(InMemory(still_batch), still_model, still_census, basis))
     return describe(source, model, census, optimum), optimum.is_rough
 
 
 def fit_safely(batch: Batch, model: Model) -> Fit:
     """The whole fit on the safe path, traced."""
-    return solve_and_describe(batch, model)[0]
+    solver = _solve_in_blocks if model.differentiable else solve
+    return solve_and_describe(batch, model, solver=solver)[0]
+
+
+def _solve_in_blocks(source: InMemory, *others: Any) -> Optimum:
+    """Under `vmap`, a few fits at a time keep their rows in the cache from step to step."""
+    num_rows, design = len(source.example.y), source.example.design
+    return compute_in_blocks(lambda: solve(source, *others), 2 * num_rows * (1 + design._num_dense))
 
 
 def fit_concrete(batch: Batch, model: Model) -> Fit:

@@ -49,6 +49,8 @@ def as_numbers(name: str, value: Data) -> Any:
 
 def float_dtype(*values: Any) -> np.dtype:
     """The dtype of a computation on `values`: that of their floats, and at least float32."""
+    if len(values) == 1 and isinstance(values[0], np.ndarray) and values[0].dtype.char in "fd":
+        return jax.dtypes.canonicalize_dtype(values[0].dtype)  # the usual case, ten times as fast
     floats = [v for v in values if jnp.issubdtype(jnp.result_type(v), jnp.inexact)]
     dtype = jnp.result_type(*floats, float)
     return np.dtype(jnp.finfo(jnp.promote_types(dtype, jnp.float32)).dtype)

@@ -62,7 +62,7 @@ def _bregman(
         value = jnp.where(infinite, jnp.inf, jnp.where(_is_spoilt(value, size), -1, value))
         return jnp.where(valid, value, jnp.nan)
 
-    marked = mark() if b.size <= _MAX_SIZE_TO_FUSE else compute_in_blocks(mark, b, b.size)
+    marked = mark() if b.size <= _MAX_SIZE_TO_FUSE else compute_in_blocks(mark, b.size)
     marked = jax.lax.optimization_barrier(marked)
     return compute_where(marked < 0, lambda: _carefully(f, a, b)[0], marked)
 

@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jexpfam.numerics._parts import Take, map_in_parts
+from jexpfam.numerics._sharding import is_sharded
+
 # Flags are counted in groups, since a running sum over all would cost as much as a cheap formula.
 _GROUP = 32
 _CHUNK_LANES = 1024
@@ -44,12 +47,12 @@ def compute_where(needed: Array, compute: Callable[[], Any], default: Any) -> An
     """`compute() if needed else default`, for one example. The result has no derivative.
 
     Under `vmap`, `lax.cond` does the work for every lane. Here the lanes that need it are gathered,
-    so the cost follows their number. Small or explicitly sharded batches run whole, or not at all.
+    so the cost follows their number. Small or sharded batches run whole, or not at all.
     """
 
     def run(pure: Pure, lanes: tuple[Array, Any], constants: list[Array]) -> Any:
         needed, default = lanes
-        if needed.size > piece_size(_CHUNK_LANES) and not _is_sharded(needed):
+        if needed.size > piece_size(_CHUNK_LANES) and not is_sharded(needed):
             return _needy_lanes(pure, needed, default, constants)
 
         def choose(new: Array, old: Array) -> Array:
@@ -63,33 +66,25 @@ def compute_where(needed: Array, compute: Callable[[], Any], default: Any) -> An
     return _with_lanes(run, compute, (needed, default))
 
 
-def compute_in_blocks(compute: Callable[[], Array], like: Array, size: int) -> Array:
-    """The scalar `compute()`, of the dtype of `like`, for one example. It has no derivative.
+def compute_in_blocks(compute: Callable[[], Any], size: int) -> Any:
+    """`compute()`, for one example. The result has no derivative.
 
     Under `vmap` the lanes go in blocks, so that intermediates with `size` entries to a lane stay in
     the cache. That pays for functions with reductions, which XLA cannot fuse into one loop.
     """
 
-    def run(pure: Pure, result: Array, constants: list[Array]) -> Array:
-        shape = result.shape
-        rows = max(piece_size(_BLOCK_ENTRIES) // max(size * math.prod(shape[1:]), 1), 1)
-        if not shape or shape[0] <= rows or any(map(_is_sharded, constants)):
+    def run(pure: Pure, lanes: Array, constants: list[Array]) -> Any:
+        shape = lanes.shape
+        most = piece_size(_BLOCK_ENTRIES) // max(size * math.prod(shape[1:]), 1)
+        if not shape or any(map(is_sharded, constants)):
             return _all_lanes(pure, shape, constants)
 
-        def visit(index: Array, result: Array) -> Array:
-            # Slices are clamped, so the last block overlaps the one before it.
-            block = [
-                value
-                if len(value) == 1
-                else jax.lax.dynamic_slice_in_dim(value, index * rows, rows)
-                for value in constants
-            ]
-            values = _all_lanes(pure, (rows, *shape[1:]), block)
-            return jax.lax.dynamic_update_slice_in_dim(result, values, index * rows, 0)
+        def of_block(take: Take, count: int) -> Any:
+            return _all_lanes(pure, (count, *shape[1:]), [take(value) for value in constants])
 
-        return jax.lax.fori_loop(0, -(-shape[0] // rows), visit, result)
+        return map_in_parts(of_block, shape[0], most)
 
-    return _with_lanes(run, compute, jnp.zeros_like(like, shape=()))
+    return _with_lanes(run, compute, jnp.zeros((), bool))
 
 
 def _with_lanes(run: Callable[..., Any], compute: Callable[[], Any], lanes: Any) -> Any:
@@ -113,10 +108,6 @@ def _with_lanes(run: Callable[..., Any], compute: Callable[[], Any], lanes: Any)
         return result, jax.tree.map(lambda _: True, result)
 
     return call(*jax.lax.stop_gradient((lanes, constants)))
-
-
-def _is_sharded(value: Array) -> bool:
-    return any(jax.typeof(value).sharding.spec)
 
 
 def _all_lanes(pure: Pure, shape: tuple[int, ...], constants: list[Array]) -> Any:

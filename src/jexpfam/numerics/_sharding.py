@@ -8,6 +8,13 @@ import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 
+def is_sharded(value: Any) -> bool:
+    """Whether an array, traced or not, lives on several devices."""
+    if isinstance(value, jax.core.Tracer):
+        return jax.typeof(value).sharding.mesh.size > 1
+    return isinstance(value, jax.Array) and value.sharding.num_devices > 1
+
+
 def with_auto_axes(
     function: Callable[..., Any], results: PartitionSpec | None = None
 ) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.numerics._arrays import as_numbers
+from jexpfam.numerics._sharding import is_sharded
 
 
 def as_rows(data: Any) -> Any:
@@ -32,7 +33,7 @@ def unshuffled_order(data: Any, num_rows: int, batch_size: int) -> Array:
     Data on a mesh are `gcd(num_rows, batch_size)` runs, and every batch takes as many rows from
     each. A device then draws from its own rows, whatever the number of devices.
     """
-    on_mesh = any(jax.typeof(rows).sharding.mesh.size > 1 for rows in jax.tree.leaves(data))
+    on_mesh = any(map(is_sharded, jax.tree.leaves(data)))
     num_runs = math.gcd(num_rows, batch_size) if on_mesh else 1
     length = num_rows // num_runs
     return jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (num_runs, length))
