@@ -14,8 +14,10 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jexpfam.glm._batch import Batch
-from jexpfam.glm._layouts import Dense, Design, static
+from jexpfam.glm._layouts import Dense, Design, static, triangle
 from jexpfam.numerics._linalg import matmul
+
+Kind = Literal["exact", "lazy", "applied", "null"]
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +37,7 @@ class Basis:
     centre: Array
     transform: Array
     aliased: Array
-    kind: Literal["exact", "lazy", "applied", "null"] = static("exact")
+    kind: Kind = static("exact")
 
     def _mix(self, values: Array, transpose: bool = False) -> Array:
         transform, size = self.transform.astype(values.dtype), len(self.transform)
@@ -89,7 +91,7 @@ class View:
         if basis is not None and basis.kind == "null":
             design, self.basis = Dense(jnp.zeros((len(batch.y), 0), design.dtype)), None
         elif basis is not None and basis.kind == "applied":
-            self.basis = None
+            self.basis, self.one = None, basis.transform.ravel()[0]
         elif weights is not None and (basis is None or basis.kind == "exact"):
             design = design._without_junk(weights != 0)
         if basis is not None and basis.kind == "exact":
@@ -137,9 +139,7 @@ class View:
         size = len(weights)
         if size == 1:
             return self.gram(weights[0, 0])
-        first, second = np.triu_indices(size)
-        index = np.zeros((size, size), np.int32)
-        index[first, second] = index[second, first] = np.arange(len(first))
+        first, second, index = triangle(size)
         grams = jax.lax.map(self.gram, weights[first, second])[index]
         return grams.transpose(2, 0, 3, 1).reshape(size * grams.shape[-1], -1)
 

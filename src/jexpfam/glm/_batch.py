@@ -18,7 +18,7 @@ from jexpfam.numerics._newton import COMPILED, Control
 _CPU_BLOCK = 1 << 18
 _ACCELERATOR_BLOCK = 1 << 27
 # With so few rows compiling a sum costs more than running it, so several share one kernel.
-_STACKED_ROWS = 4096
+_STACKED_ROWS = 256
 
 
 @jax.tree_util.register_dataclass

@@ -143,12 +143,12 @@ def read_model(
     if not isinstance(cov_type, str | None) or cov_type not in COV_TYPES:
         raise ValueError(f"`cov_type` must be one of {COV_TYPES}, not {cov_type!r}.")
     l1, l2 = read_penalty("l1", l1, layout), read_penalty("l2", l2, layout)
-    l1, l2 = (None if is_concrete(p) and not np.any(p) else p for p in (l1, l2))
+    l1, l2 = (None if p is None or (is_concrete(p) and not p.any()) else p for p in (l1, l2))
     if init is not None:
         init = read_params("init", init, layout)
         if is_concrete(init) and not np.isfinite(init).all():
             raise ValueError("`init` must be finite.")
-    if is_concrete(max_steps):
+    if not isinstance(max_steps, jax.core.Tracer):
         max_steps = require_size("max_steps", max_steps)
     model = Model(l1, l2, init, max_steps, layout, cov_type, bool(firth))
     if firth and (batch.response.estimate_dispersion or batch.response._recipe.estimates_arg):
@@ -172,7 +172,7 @@ def finish(result: Fit, response: Response, names: tuple[str, ...] | None) -> Fi
 
 def report_fit(result: Fit, caller: str) -> None:
     """Warn or raise for a concrete fit's status and its aliased columns."""
-    if np.any(np.asarray(result.status) == Status.NON_FINITE) and not result.status.ndim:
+    if not result.status.ndim and int(result.status) == Status.NON_FINITE:
         require_interior_point(result.response.family)
     report(result.status, caller, ADVICE)
     aliased = np.asarray(result.aliased)

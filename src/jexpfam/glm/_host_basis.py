@@ -14,6 +14,8 @@ _MAX_ENTRIES = 1 << 19
 
 def orthogonalize_on_host(batch: Batch, model: Model) -> tuple[Batch, Basis] | None:
     """The batch with orthonormal columns and their basis, if the design plainly has full rank."""
+    from scipy.linalg import blas, lapack  # slow to import; JAX too loads it only for a first fit
+
     design, layout = batch.design, model.layout
     if not isinstance(design, Dense) or not isinstance(design.rows, np.ndarray):
         return None
@@ -26,22 +28,25 @@ def orthogonalize_on_host(batch: Batch, model: Model) -> tuple[Batch, Basis] | N
     if not all(np.all(arg) for arg, per_row in args if per_row):
         return None  # rows of zero trials, which do not count towards the rank
 
-    X, shares = design.rows.astype(np.float64), np.ones(design.shape[0])
+    X, shares = design.rows.astype(np.float64, copy=False), np.ones(design.shape[0])
     for weights in (batch.weights, batch.frequencies):
-        shares *= 1 if weights is None else np.asarray(weights)
-    X[shares == 0] = 0
+        if weights is not None:
+            shares *= weights
+            X = np.where(shares[:, None] == 0, 0, X)
     with np.errstate(all="ignore"):
         shares /= shares.sum()
         centre = (shares @ X * layout.intercept).astype(design.dtype)
         centred = X - centre
-        root = np.linalg.qr(np.sqrt(shares)[:, None] * centred, mode="r")
+        # LAPACK itself, since at these sizes NumPy's wrappers take longer than it does.
+        root = lapack.dgeqrf(np.sqrt(shares)[:, None] * centred)[0][: X.shape[1]]
         least = np.finfo(design.dtype).eps ** 0.5 * (shares @ np.abs(X))
-    if not np.all(np.abs(np.diagonal(root)) > least):
+    if not (np.abs(root.diagonal()) > least).all():
         return None
 
     transform = np.zeros((layout.num_rows, layout.num_rows), design.dtype)
-    transform[0, 0], transform[1:, 1:] = layout.intercept, np.linalg.inv(root)
+    transform[0, 0] = layout.intercept
+    transform[1:, 1:] = blas.dtrsm(1.0, root, np.eye(len(root)))
     aliased = np.arange(layout.num_rows) < 1 - layout.intercept
-    columns = (centred @ transform[1:, 1:]).astype(design.dtype)
+    columns = (centred @ transform[1:, 1:]).astype(design.dtype, copy=False)
     basis = Basis(centre, transform, aliased, "applied")  # type: ignore[arg-type]
     return dataclasses.replace(batch, design=Dense(columns)), basis

@@ -5,8 +5,7 @@ Per-row results keep the rows on their last axis, where vector units want them.
 
 import dataclasses
 import functools
-import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,6 @@ import numpy as np
 from jax import Array
 
 from jexpfam.numerics._linalg import matmul
-
-# From this width on, XLA's matrix-vector kernels beat a fused multiply and sum.
-_WIDE = 512
-_PARTS = 8
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -98,6 +93,19 @@ def with_ones(columns: Array) -> Array:
     return jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1)
 
 
+def triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows and columns of an upper triangle, and each entry's place in it, mirrored."""
+    rows, columns = np.triu_indices(size)
+    index = np.zeros((size, size), np.int32)
+    index[rows, columns] = index[columns, rows] = np.arange(len(rows))
+    return rows, columns, index
+
+
+def _stored(values: Array) -> Array:
+    """Keep XLA from folding a transpose or a per-row formula into a product, which slows it."""
+    return jax.lax.optimization_barrier(values)
+
+
 def without_junk(values: Array, used: Array) -> Array:
     """Zero unused values that are NaN or huge. Others stay, for derivatives in their weights."""
     harmless = jnp.abs(values) < float(jnp.finfo(values.dtype).max) ** 0.25
@@ -111,100 +119,49 @@ class Dense(Design):
 
     Attributes:
         rows: Shape `(N, D)`.
-        extra_rows: Two more blocks of rows. They let `rows` be an aligned view of a NumPy array,
-            which JAX reads in place.
         sharded: Whether the rows are spread over devices, where slicing would gather them.
         shared: Whether many fits use these rows under `vmap`.
     """
 
     rows: Array
-    extra_rows: Array | None = None
     sharded: bool = static(False)
     shared: bool = static(False)
 
     @property
-    def _parts(self) -> list[Array]:
-        return [self.rows] if self.extra_rows is None else [self.rows, self.extra_rows]
-
-    @property
     def shape(self) -> tuple[int, int]:
-        return sum(map(len, self._parts)), self.rows.shape[1]
-
-    def _product(self, fused: Any, plain: Any, vectors: int, *operands: Array) -> Array:
-        if vectors > 1 or self.sharded or self.shared or not 0 < self.shape[1] < _WIDE:
-            return plain(*operands)
-        return jax.lax.platform_dependent(*operands, cpu=fused, default=plain)
+        return len(self.rows), self.rows.shape[1]
 
     def _matvec(self, coef: Array) -> Array:
-        def fused(x: Array, coef: Array) -> Array:
-            return jnp.sum(x * coef[:, 0], axis=1)[None]
-
-        def plain(x: Array, coef: Array) -> Array:
-            return matmul(coef.T, x.T)
-
-        parts = [self._product(fused, plain, coef.shape[1], x, coef) for x in self._parts]
-        return jnp.concatenate(parts, axis=1)
+        if coef.shape[1] == 1:
+            return matmul(self.rows, coef[:, 0])[None]
+        return _stored(matmul(self.rows, coef)).T
 
     def _rmatvec(self, values: Array) -> Array:
-        def fused(x: Array, values: Array) -> Array:
-            # Summing in parts gives XLA an axis to spread over the cores.
-            parts = math.gcd(len(x), _PARTS)
-            products = x.reshape(parts, -1, x.shape[1]) * values.reshape(parts, -1, 1)
-            return jnp.sum(jnp.sum(products, axis=1), axis=0)[:, None]
-
-        def plain(x: Array, values: Array) -> Array:
-            return matmul(values, x).T
-
-        # Without the barrier XLA recomputes the per-row values for every column.
-        values = jax.lax.optimization_barrier(values)
-        pieces = [values] if self.extra_rows is None else jnp.split(values, [len(self.rows)], 1)
-        products = zip(self._parts, pieces, strict=True)
-        return functools.reduce(
-            jnp.add, (self._product(fused, plain, len(v), x, v) for x, v in products)
-        )
+        if len(values) == 1:
+            return matmul(_stored(values[0]), self.rows)[:, None]
+        return _stored(matmul(_stored(values), self.rows)).T
 
     def _dense(self) -> Array:
-        return jnp.concatenate(self._parts)
+        return self.rows
 
     def _with_dense(self, columns: Array) -> Self:
-        return dataclasses.replace(self, rows=columns, extra_rows=None)
-
-    def _without_junk(self, used: Array) -> Self:
-        if self.extra_rows is None:
-            return self._with_dense(without_junk(self.rows, used[:, None]))
-        first, rest = jnp.split(used[:, None], [len(self.rows)])
-        rows, extra_rows = without_junk(self.rows, first), without_junk(self.extra_rows, rest)
-        return dataclasses.replace(self, rows=rows, extra_rows=extra_rows)
+        return dataclasses.replace(self, rows=columns)
 
     def _gram(self, weights: Array) -> Array:
         if not self.shared:
             return super()._gram(weights)
         # Under `vmap` this is one matrix product for the Hessians of all fits.
-        columns = with_ones(self._dense())
-        first, second = np.triu_indices(columns.shape[1])
-        index = np.zeros((columns.shape[1],) * 2, np.int32)
-        index[first, second] = index[second, first] = np.arange(len(first))
+        columns = with_ones(self.rows)
+        first, second, index = triangle(columns.shape[1])
         return matmul(weights, columns[:, first] * columns[:, second])[index]
 
     def _block_rows(self, wanted: int | None) -> int:
         if wanted is None or self.sharded or self.shared:
             return self.shape[0]
-        if self.extra_rows is not None and wanted < self.shape[0]:
-            return len(self.extra_rows) // 2
         return min(wanted, self.shape[0])
 
     def _block(self, index: Array, start: Array, size: int) -> Design:
-        def cut(x: Array, start: Array) -> Array:
-            return jax.lax.dynamic_slice_in_dim(x, start, size)
-
-        extra_rows, split = self.extra_rows, len(self.rows)
-        if extra_rows is None:
-            return Dense(cut(self.rows, start))
-        return Dense(
-            jax.lax.cond(
-                start < split, lambda: cut(self.rows, start), lambda: cut(extra_rows, start - split)
-            )
-        )
+        return Dense(jax.lax.dynamic_slice_in_dim(self.rows, start, size))
 
     @property
     def _can_sample(self) -> bool:
@@ -212,6 +169,71 @@ class Dense(Design):
 
     def _sample(self, stride: int) -> tuple[Design, np.ndarray]:
         return Dense(self.rows[::stride]), np.arange(0, len(self.rows), stride, dtype=np.int32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Borrowed(Design):
+    """The rows of a NumPy array, read in place.
+
+    JAX copies a buffer unless it starts on a 64-byte boundary, which may fall inside a row.
+
+    Attributes:
+        window: The array's entries from such a boundary on, cut into rows of the same length.
+        skip: How many of them come before the design's first row; at most `MARGIN` rows' worth.
+        last_rows: The last two blocks of the design, as a copy.
+    """
+
+    window: Array
+    skip: Array
+    last_rows: Array
+
+    MARGIN: ClassVar[int] = 16
+
+    @property
+    def _num_borrowed(self) -> int:
+        return len(self.window) - self.MARGIN
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._num_borrowed + len(self.last_rows), self.window.shape[1]
+
+    def _borrowed_rows(self, start: Array | int, count: int) -> Array:
+        entries = jax.lax.dynamic_slice_in_dim(self.window, start, count + self.MARGIN).ravel()
+        rows = jax.lax.dynamic_slice_in_dim(entries, self.skip, count * self.shape[1])
+        return rows.reshape(count, -1)
+
+    def _dense(self) -> Array:
+        return jnp.concatenate([self._borrowed_rows(0, self._num_borrowed), self.last_rows])
+
+    def _matvec(self, coef: Array) -> Array:
+        return Dense(self._dense())._matvec(coef)
+
+    def _rmatvec(self, values: Array) -> Array:
+        return Dense(self._dense())._rmatvec(values)
+
+    def _block_rows(self, wanted: int | None) -> int:
+        return self.shape[0] if wanted is None else len(self.last_rows) // 2
+
+    def _block(self, index: Array, start: Array, size: int) -> Design:
+        return Dense(
+            jax.lax.cond(
+                start < self._num_borrowed,
+                lambda: self._borrowed_rows(start, size),
+                lambda: jax.lax.dynamic_slice_in_dim(
+                    self.last_rows, start - self._num_borrowed, size
+                ),
+            )
+        )
+
+    @property
+    def _can_sample(self) -> bool:
+        return True
+
+    def _sample(self, stride: int) -> tuple[Design, np.ndarray]:
+        first = self._borrowed_rows(0, self._num_borrowed)[::stride]
+        rest = self.last_rows[-self._num_borrowed % stride :: stride]
+        return Dense(jnp.concatenate([first, rest])), np.arange(0, self.shape[0], stride, np.int32)
 
 
 @jax.tree_util.register_dataclass

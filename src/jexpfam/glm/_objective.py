@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.glm import _row
-from jexpfam.glm._basis import Basis, View
+from jexpfam.glm._basis import Basis, Kind, View
 from jexpfam.glm._batch import Batch, Source
 from jexpfam.glm._model import Model
 from jexpfam.glm._response import Response, with_response_args
@@ -37,6 +37,9 @@ class Point:
     def moved_to(self, gamma: Array) -> "Point":
         return Point(self.basis, gamma, self.arg)
 
+    def with_basis_kind(self, kind: Kind) -> "Point":
+        return Point(dataclasses.replace(self.basis, kind=kind), self.gamma, self.arg)
+
 
 class Terms(NamedTuple):
     """The objective near a point. Hessians are over the flattened coefficients."""
@@ -52,17 +55,19 @@ class Terms(NamedTuple):
 
 
 def _row_terms(response: Response, z: Array, y: Array, observed: bool) -> tuple[Any, ...]:
-    (value, size), residual = jax.value_and_grad(_row.loss_and_size, 1, has_aux=True)(
-        response, z, y
-    )
-    expected = _row.information(response, z, y)
-    scalars = value, size, total(residual**2), total(diagonal_of(expected))
-    return (
-        scalars,
-        residual,
-        expected,
-        _row.observed_information(response, z, y) if observed else None,
-    )
+    def with_residual(z: Array) -> tuple[Array, Any]:
+        sums, residual = jax.value_and_grad(_row.loss_and_size, 1, has_aux=True)(response, z, y)
+        return residual, (sums, residual)
+
+    # One trace gives the loss and both derivatives, so that they share the costly functions.
+    is_canonical = response._recipe.is_canonical
+    if observed or is_canonical:
+        hessian, (sums, residual) = jax.jacfwd(with_residual, has_aux=True)(z)
+    else:
+        sums, residual = with_residual(z)[1]
+    expected = hessian if is_canonical else _row.information(response, z, y)
+    scalars = *sums, total(residual**2), total(diagonal_of(expected))
+    return scalars, residual, expected, hessian if observed else None
 
 
 def summed_terms(batch: Batch, point: Point, hessian: bool) -> Terms:

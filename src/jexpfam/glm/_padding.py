@@ -1,6 +1,7 @@
 """Giving host data one of a few shapes, so that similar sizes share one compiled fit."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,11 +9,10 @@ import numpy as np
 
 from jexpfam.glm._batch import Batch, block_rows
 from jexpfam.glm._design import is_on_cpu
-from jexpfam.glm._layouts import Dense
+from jexpfam.glm._layouts import Borrowed, Dense
 
 # JAX reads a NumPy buffer in place only if it starts on such a boundary.
 _ALIGNMENT = 64
-_MAX_SKIPPED_ROWS = 16
 
 
 def on_host(batch: Batch) -> Batch | None:
@@ -21,34 +21,39 @@ def on_host(batch: Batch) -> Batch | None:
     # A few fixed quantities on an accelerator are no reason to give up.
     if not isinstance(batch.design, Dense) or any(a.ndim and not is_on_cpu(a) for a in arrays):
         return None
+    if not arrays:
+        return batch
     return batch.select(np.asarray, Dense(np.asarray(batch.design.rows)))  # type: ignore[arg-type]
 
 
 def pad(batch: Batch) -> Batch:
-    """Add rows of frequency zero. A large `X` is not copied: its end rows move to a small array."""
-    assert isinstance(batch.design, Dense)
-    X = np.asarray(batch.design.rows)
-    num_rows, block = len(X), block_rows(X.shape[1])
+    """Add rows of frequency zero. On a CPU, a large `X` is not copied."""
+    num_rows, width = batch.design.shape
+    if num_rows <= 4096:
+        return pad_to(batch, max(64, 1 << (num_rows - 1).bit_length()))
+    block = block_rows(width)
     if num_rows <= 4 * block:
-        size = (
-            max(64, 1 << (num_rows - 1).bit_length())
-            if num_rows <= 4096
-            else -(-num_rows // 2048) * 2048
-        )
-        return pad_to(batch, size)
+        return pad_to(batch, -(-num_rows // 2048) * 2048)
+    if jax.default_backend() != "cpu" or not width:
+        return pad_to(batch, -(-num_rows // block) * block)
+    return _borrow(batch, block)
 
-    starts = (k for k in range(_MAX_SKIPPED_ROWS) if X[k:].ctypes.data % _ALIGNMENT == 0)
-    start = next(starts, 0) if X.flags.c_contiguous else 0
-    stop = start + (num_rows - _MAX_SKIPPED_ROWS) // block * block
-    size = stop - start + 2 * block
 
-    def rearranged(values: Any) -> np.ndarray:
-        values = np.asarray(values)
-        return _extend(np.concatenate([values[start:], values[:start]]), size)
+def _borrow(batch: Batch, block: int) -> Batch:
+    """Read whole blocks of `X` in place. The rows before and after them move to the end."""
+    assert isinstance(batch.design, Dense)
+    X, margin = np.ascontiguousarray(batch.design.rows), Borrowed.MARGIN
+    (num_rows, width), unaligned = X.shape, -X.ctypes.data % _ALIGNMENT // X.itemsize
+    count = (num_rows - 2 * margin) // block * block
+    window = X.ravel()[unaligned:][: (count + margin) * width].reshape(-1, width)
 
-    extra_rows = _extend(np.concatenate([X[stop:], X[:start]]), 2 * block)
-    padded = batch.select(rearranged, Dense(jax.device_put(X[start:stop]), extra_rows))
-    return _ignore_padding(padded, num_rows)
+    def from_row(start: int, values: Any) -> np.ndarray:
+        filler = np.repeat(values[:1], count + 2 * block - num_rows, axis=0)
+        return np.concatenate([values[start:], values[:margin], filler])
+
+    skip: Any = np.int32(margin * width - unaligned)
+    design = Borrowed(jax.device_put(window), skip, jax.device_put(from_row(margin + count, X)))
+    return _ignore_padding(batch.select(functools.partial(from_row, margin), design), num_rows)
 
 
 def pad_to(batch: Batch, size: int) -> Batch:
@@ -59,8 +64,9 @@ def pad_to(batch: Batch, size: int) -> Batch:
 
 
 def _extend(values: Any, size: int) -> Any:
-    values = np.asarray(values)
-    return np.concatenate([values, np.repeat(values[:1], size - len(values), axis=0)])
+    if len(values) == size:
+        return values
+    return np.concatenate([values, values[:1].repeat(size - len(values), axis=0)])
 
 
 def _ignore_padding(batch: Batch, num_rows: int) -> Batch:

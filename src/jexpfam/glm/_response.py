@@ -125,6 +125,8 @@ def as_response(response: Response | Family) -> Response:
 
 def with_response_args(response: Response, args: Sequence[Any]) -> Response:
     """The same response with other values of its family's `args`."""
+    if not args:
+        return response
     return Response.tree_unflatten(response.tree_flatten()[1], [with_args(response.family, args)])
 
 

@@ -26,9 +26,11 @@ from jexpfam.numerics._status import Status, first_status
 
 _MIN_SAMPLE = 1 << 14
 _ROWS_PER_COEFFICIENT = 200
+# A Hessian from this many rows to a coefficient cuts the error about fifty times in each step.
+_STEERING_ROWS_PER_COEFFICIENT = 2500
 _MAX_STEPS = 10
 # Primes, so that a stride does not fall in step with the period of a panel.
-_STRIDES = (5, 11, 17, 23, 37, 47, 59, 83, 127, 179, 251, 359, 509, 719, 1021, 2039, 4093)
+_STRIDES = (5, 7, 11, 17, 23, 37, 47, 59, 83, 127, 179, 251, 359, 509, 719, 1021, 2039, 4093)
 
 
 class _Progress(NamedTuple):
@@ -41,11 +43,13 @@ def sample_stride(batch: Batch, model: Model) -> int | None:
     """The stride of the sample, or `None` if the fast path does not apply."""
     if not model.mixes_columns or model.firth or batch.response._recipe.estimates_arg:
         return None
-    wanted = max(
-        _MIN_SAMPLE, _ROWS_PER_COEFFICIENT * model.layout.num_rows * model.layout.num_predictors
-    )
-    strides = [stride for stride in _STRIDES if stride * wanted <= len(batch.y)]
-    return strides[-1] if strides and batch.design._can_sample else None
+    return _stride(batch, model, _ROWS_PER_COEFFICIENT) if batch.design._can_sample else None
+
+
+def _stride(batch: Batch, model: Model, rows_per_coefficient: int) -> int | None:
+    size = model.layout.num_rows * model.layout.num_predictors
+    wanted = max(_MIN_SAMPLE, rows_per_coefficient * size)
+    return max((stride for stride in _STRIDES if stride * wanted <= len(batch.y)), default=None)
 
 
 def try_shortcut(batch: Batch, model: Model, census: Census, stride: int) -> Optimum:
@@ -53,7 +57,7 @@ def try_shortcut(batch: Batch, model: Model, census: Census, stride: int) -> Opt
     dtype, eps = batch.design.dtype, epsilon(census.weight)
     rough = _solve_sample(batch, model, stride)
     start = _cast(
-        dataclasses.replace(rough.point, basis=dataclasses.replace(rough.point.basis, kind="lazy")),
+        rough.point.with_basis_kind("lazy"),
         dtype,
     )
     objective = Objective(InMemory(batch), model, census.weight, rough.free)
@@ -66,15 +70,29 @@ def try_shortcut(batch: Batch, model: Model, census: Census, stride: int) -> Opt
         promising &= jnp.all(jnp.sum(transform**2, axis=1) * _variances(transform) < eps**-0.4)
 
     def evaluate(gamma: Array) -> _newton.Point:
-        terms = objective.terms(start.moved_to(gamma), hessian=False, light=gamma.shape[1] == 1)
+        terms = objective.terms(start.moved_to(gamma), hessian=False)
         return _newton.Point(terms.value, 8 * eps * terms.size, terms.gradient, terms)
 
-    def full_hessian(gamma: Array) -> Array:
-        observed = not response._recipe.is_canonical
-        summed = objective.source.total(
-            bind(information, observed=observed, rough=True), start.moved_to(gamma)
+    def hessian_of(rows: Batch, gamma: Array) -> Array:
+        summed = InMemory(rows).total(
+            bind(information, observed=not response._recipe.is_canonical, rough=True),
+            _cast(start.moved_to(gamma), rows.design.dtype),
         )
-        return objective.with_ridge(summed / census.weight, start.basis)
+        mean = (summed / jnp.sum(rows.weights_or_ones())).astype(dtype)
+        return objective.with_ridge(mean, start.basis)
+
+    def better_hessian(gamma: Array, before: _Progress, shrinking: Array) -> Array:
+        """One is worth most after the first step, which removes most of the error."""
+        hessian, is_slow = before.hessian, (before.steps > 1) & ~shrinking
+        if (wide_stride := _stride(batch, model, _STEERING_ROWS_PER_COEFFICIENT)) is None:
+            is_slow |= before.steps == 1
+        else:
+            hessian = jax.lax.cond(
+                before.steps == 1,
+                lambda: hessian_of(_sample(batch, wide_stride), gamma),
+                lambda: before.hessian,
+            )
+        return jax.lax.cond(is_slow, lambda: hessian_of(batch, gamma), lambda: hessian)
 
     def propose(gamma: Array, at: _newton.Point, before: _Progress) -> _newton.Step:
         def newton_step(hessian: Array) -> tuple[Array, Array]:
@@ -86,9 +104,7 @@ def try_shortcut(batch: Batch, model: Model, census: Census, stride: int) -> Opt
         decrement = newton_step(before.hessian)[1]
         shrinking = decrement < 0.01 * before.decrement
         done = (before.steps > 1) & shrinking & (decrement < max(1e-7, 300 * eps) ** 2 * unit)
-        # The full Hessian is worth most after the first step, which removes most of the error.
-        refresh = (before.steps == 1) | ((before.steps > 1) & ~shrinking)
-        hessian = jax.lax.cond(refresh, full_hessian, lambda _: before.hessian, gamma)
+        hessian = better_hessian(gamma, before, shrinking)
         step, decrement = newton_step(hessian)
         progress = _Progress(hessian, decrement, before.steps + 1)
         return _newton.Step(step, -decrement, jnp.ones_like(decrement), done, progress)
@@ -110,11 +126,14 @@ def _variances(transform: Array) -> Array:
     return jnp.sum(jax.scipy.linalg.solve_triangular(transform, identity) ** 2, axis=0)
 
 
-def _solve_sample(batch: Batch, model: Model, stride: int) -> Optimum:
+def _sample(batch: Batch, stride: int) -> Batch:
     design, rows = batch.design._sample(stride)
-    sample = _cast(batch.select(lambda values: values[rows], design), jnp.float32)
+    return _cast(batch.select(lambda values: values[rows], design), jnp.float32)
+
+
+def _solve_sample(batch: Batch, model: Model, stride: int) -> Optimum:
     model = _cast(dataclasses.replace(model, reweights=False, max_steps=30), jnp.float32)
-    source = InMemory(sample)
+    source = InMemory(_sample(batch, stride))
     return solve(source, model, take_census(source))
 
 

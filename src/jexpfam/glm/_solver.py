@@ -12,8 +12,8 @@ from jexpfam.core import _single
 from jexpfam.core._domain import interior_point
 from jexpfam.glm import _orthogonalize
 from jexpfam.glm._auxiliary import update_arg
-from jexpfam.glm._basis import Basis, null_basis
-from jexpfam.glm._batch import Source
+from jexpfam.glm._basis import Basis, View, null_basis
+from jexpfam.glm._batch import InMemory, Source, block_rows
 from jexpfam.glm._descent import Descent, descend
 from jexpfam.glm._model import Layout, Model
 from jexpfam.glm._objective import Objective, Point
@@ -80,7 +80,7 @@ def solve(source: Source, model: Model, census: Census, basis: Basis | None = No
             may_rebase = state.num_bases < _MAX_BASES
         objective = objective_in(point.basis)
         steps_left = model.max_steps - (state.descent.num_steps if point.arg is None else 0)
-        descent = descend(objective, point, census.observations, steps_left, may_rebase)
+        descent = descend(*_applied(objective, point), census.observations, steps_left, may_rebase)
         descent = descent._replace(num_steps=state.descent.num_steps + descent.num_steps)
         point, running = point.moved_to(descent.gamma), descent.needs_basis & renews
         if point.arg is not None:
@@ -106,6 +106,18 @@ def solve(source: Source, model: Model, census: Census, basis: Basis | None = No
     descent, free = state.descent, objective_in(state.point.basis).free
     status = jnp.where(is_valid, descent.status, Status.INVALID_DATA.value)
     return Optimum(state.point, free, status, descent.num_steps, descent.hessian, descent.is_rough)
+
+
+def _applied(objective: Objective, point: Point) -> tuple[Objective, Point]:
+    """Transform the rows once for all steps, if they are so few that a copy costs nothing."""
+    source, basis = objective.source, point.basis
+    if not isinstance(source, InMemory) or basis.kind != "exact":
+        return objective, point
+    batch = source.example
+    if len(batch.y) > block_rows(batch.design.shape[1]):
+        return objective, point
+    source = InMemory(dataclasses.replace(batch, design=View(batch, basis).design))
+    return dataclasses.replace(objective, source=source), point.with_basis_kind("applied")
 
 
 def _when(control: Control, test: Array | bool, compute: Callable[[], Any], otherwise: Any) -> Any:

@@ -44,7 +44,6 @@ def describe(source: Source, model: Model, census: Census, optimum: Optimum) -> 
         point,
         null,
         has_deviance,
-        light=point.basis.kind == "lazy" and layout.num_predictors == 1,
     )
 
     status = optimum.status
@@ -113,7 +112,7 @@ def describe(source: Source, model: Model, census: Census, optimum: Optimum) -> 
         cov_type=model.cov_type,
         _internals=Internals(
             # Later users have the raw rows, and all routes then give one pytree.
-            dataclasses.replace(point, basis=dataclasses.replace(point.basis, kind="exact")),
+            point.with_basis_kind("exact"),
             objective.free,
             basis_covariance,
             model.l2,
