@@ -9,8 +9,8 @@ import polars as pl
 import pytest
 
 from jexpfam import glm
-from jexpfam.glm._encoding import Encoding
-from jexpfam.glm._new_rows import Rows
+from jexpfam.glm._formulas._encoding import Encoding
+from jexpfam.glm._inference._new_rows import Rows
 
 rng = np.random.default_rng(0)
 DATA = {

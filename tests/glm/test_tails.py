@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jexpfam.glm._tails import critical_value, two_sided_tail
+from jexpfam.glm._inference._tails import critical_value, two_sided_tail
 
 DF = np.array([0.5, 1, 2, 3.7, 10, 30, 200, 1e4, 1e7, np.inf])[:, None]
 

@@ -1,19 +1,19 @@
 """Generalised linear models for any family and link, on one solver and one tuned core."""
 
-from jexpfam.glm._anova import Anova, anova
-from jexpfam.glm._design import design
-from jexpfam.glm._diagnostics import Diagnostics, diagnostics
-from jexpfam.glm._fit import fit
-from jexpfam.glm._formula import fit_formula
-from jexpfam.glm._layouts import Design
-from jexpfam.glm._links import Link
+from jexpfam.glm._data._design import design
+from jexpfam.glm._data._layouts import Design
+from jexpfam.glm._fitting._fit import fit
+from jexpfam.glm._fitting._many import fit_many
+from jexpfam.glm._fitting._path import fit_path
+from jexpfam.glm._fitting._path_result import Path
+from jexpfam.glm._fitting._stream import fit_stream
+from jexpfam.glm._formulas._formula import fit_formula
+from jexpfam.glm._inference._anova import Anova, anova
+from jexpfam.glm._inference._diagnostics import Diagnostics, diagnostics
+from jexpfam.glm._inference._predict import predict
+from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._loss import log_loss, log_loss_and_grad
-from jexpfam.glm._many import fit_many
-from jexpfam.glm._path import fit_path
-from jexpfam.glm._path_result import Path
-from jexpfam.glm._predict import predict
-from jexpfam.glm._response import Response
-from jexpfam.glm._responses import (
+from jexpfam.glm._responses._catalogue import (
     beta,
     binomial,
     dirichlet,
@@ -28,8 +28,8 @@ from jexpfam.glm._responses import (
     softmax,
     tweedie,
 )
-from jexpfam.glm._result import Fit
-from jexpfam.glm._stream import fit_stream
+from jexpfam.glm._responses._links import Link
+from jexpfam.glm._responses._response import Response
 
 __all__ = [
     "Anova",

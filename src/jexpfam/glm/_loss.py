@@ -11,12 +11,12 @@ from jax.custom_derivatives import SymbolicZero
 
 from jexpfam.core import _ranges as ranges
 from jexpfam.core._family import Family
-from jexpfam.glm import _row
-from jexpfam.glm._basis import View
-from jexpfam.glm._batch import Batch, InMemory
-from jexpfam.glm._inputs import explain_invalid, in_working_dtype, read_batch, read_params
-from jexpfam.glm._model import Layout
-from jexpfam.glm._response import Response, as_response, with_response_args
+from jexpfam.glm._data._batch import Batch, InMemory
+from jexpfam.glm._data._inputs import explain_invalid, in_working_dtype, read_batch, read_params
+from jexpfam.glm._data._model import Layout
+from jexpfam.glm._responses import _row
+from jexpfam.glm._responses._response import Response, as_response, with_response_args
+from jexpfam.glm._solving._basis import View
 from jexpfam.numerics._arrays import Data, nan_unless
 from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._static import bind

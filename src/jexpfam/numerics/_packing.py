@@ -14,6 +14,14 @@ def packed_dim(size: int) -> int:
     return (math.isqrt(8 * size + 1) - 1) // 2
 
 
+def triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows and columns of an upper triangle, and each entry's place in it, mirrored."""
+    rows, columns = np.triu_indices(size)
+    index = np.zeros((size, size), np.int32)
+    index[rows, columns] = index[columns, rows] = np.arange(len(rows))
+    return rows, columns, index
+
+
 def pack(matrix: Array) -> Array:
     """Pack a symmetric `(D, D)` matrix into `D (D + 1) / 2` numbers."""
     rows, columns = np.triu_indices(len(matrix))
@@ -24,10 +32,7 @@ def pack(matrix: Array) -> Array:
 def unpack(vector: Array) -> Array:
     """Invert `pack`."""
     dim = packed_dim(len(vector))
-    rows, columns = np.triu_indices(dim)
-    index = np.zeros((dim, dim), np.int32)
-    index[rows, columns] = index[columns, rows] = np.arange(len(vector))
-    return vector[index] * np.where(np.eye(dim), 1, math.sqrt(0.5)).astype(vector.dtype)
+    return vector[triangle(dim)[2]] * np.where(np.eye(dim), 1, math.sqrt(0.5)).astype(vector.dtype)
 
 
 def packed_identity(dim: int) -> np.ndarray:

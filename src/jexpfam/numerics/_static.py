@@ -1,4 +1,4 @@
-"""Partial application that compares by value, so that `jit` reuses what it compiled."""
+"""What `jit` treats as static: fields of a pytree, and functions that compare by value."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -17,3 +17,8 @@ class _Bound:
 def bind(function: Callable[..., Any], **keywords: Hashable) -> Callable[..., Any]:
     """Like `functools.partial`, but equal to any other binding of the same function and values."""
     return _Bound(function, tuple(sorted(keywords.items())))
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A dataclass field that is part of a pytree's structure."""
+    return dataclasses.field(default=default, metadata={"static": True})

@@ -1,0 +1,1 @@
+"""Designs and rows: how they are read, stored and summed over."""

@@ -1,0 +1,156 @@
+"""From `X` as users hold it to a `Design`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jexpfam.core._ranges import require_size
+from jexpfam.core._rows import check_finite, refuse_rows
+from jexpfam.glm._data._blocked import Tiled
+from jexpfam.glm._data._layouts import Dense, Design
+from jexpfam.glm._data._structured import Coded, Sparse
+from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
+from jexpfam.numerics._sharding import is_sharded
+from jexpfam.numerics._status import is_concrete
+
+_TILE_BYTES = 8 << 20
+# Compile time grows with the number of tiles.
+_MAX_TILES = 32
+
+
+def design(X: Data | None, categories: Sequence[tuple[Data, int]] | None = None) -> Design:
+    """Lay `X` out once, for the fastest `log_loss`, `log_loss_and_grad`, `predict` and `fit`.
+
+    Args:
+        X: Shape `(N, D)`, with no column for the intercept: an array, a data frame or a
+            scipy.sparse matrix, which stays sparse. It may be `None` if there are `categories`.
+        categories: Factors as `(codes, num_levels)`, with codes of shape `(N,)` counted from 0.
+            They are never expanded. Level 0 is the reference, so a factor adds `num_levels − 1`
+            coefficients, after those of `X` and in the order given.
+
+    Examples:
+        >>> from jexpfam import glm
+        >>> glm.design([[0.5], [1.5], [2.0]], categories=[([0, 2, 1], 3)])
+        Design(3 rows, 3 columns, float64)
+    """
+    factors = [_read_factor(index, factor) for index, factor in enumerate(categories or ())]
+    if X is None and factors:
+        X = np.zeros((len(factors[0][0]), 0), float_dtype())
+    laid_out = as_design(X)
+    check_design(laid_out)
+    if factors:
+        if not isinstance(laid_out, Dense):
+            raise ValueError("`categories` go with a dense `X`, not a sparse or prepared one.")
+        for index, (codes, _) in enumerate(factors):
+            if len(codes) != laid_out.shape[0]:
+                raise ValueError(
+                    f"`categories[{index}]` has {len(codes)} codes for {laid_out.shape[0]} rows."
+                )
+        sharded = laid_out.sharded or any(is_sharded(codes) for codes, _ in factors)
+        all_codes, levels = zip(*factors, strict=True)
+        laid_out = Coded(Dense(laid_out.rows, sharded=sharded), all_codes, levels)
+    elif isinstance(laid_out, Dense) and is_on_cpu(laid_out.rows):
+        laid_out = _tile(laid_out)
+    return jax.tree.map(jnp.asarray, laid_out)
+
+
+def as_design(X: Any, name: str = "X") -> Design:
+    """Wrap `X` with no copy, unless its dtype must change. NumPy data stay on the host."""
+    if isinstance(X, Design):
+        return X
+    if hasattr(X, "tocsr"):
+        return _read_sparse(X)
+    try:
+        rows = as_numbers(name, X)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} For a formula, or to encode factors, use `glm.fit_formula`."
+        ) from None
+    if np.ndim(rows) != 2:
+        hint = f" For one column use `{name}[:, None]`." if np.ndim(rows) == 1 else ""
+        raise ValueError(f"`{name}` must have shape (rows, columns), not {np.shape(rows)}.{hint}")
+    if len(rows) == 0:
+        raise ValueError(f"`{name}` has no rows.")
+    if rows.dtype.kind == "c":
+        raise ValueError(f"`{name}` must be real, but its dtype is {rows.dtype}.")
+    dtype = float_dtype(rows)
+    return Dense(rows if rows.dtype == dtype else rows.astype(dtype), sharded=is_sharded(rows))
+
+
+def check_design(laid_out: Design, used: Any = True) -> None:
+    """Raise for the first used row of a concrete design that is not finite."""
+    if not is_concrete(laid_out):
+        return
+    if isinstance(laid_out, Sparse):
+        values, sums = np.asarray(laid_out.values), np.zeros(laid_out.shape[0])
+        np.add.at(sums, np.asarray(laid_out.row_index), np.where(np.isfinite(values), 0, values))
+        check_finite("X", sums, used)
+    elif isinstance(laid_out, Coded):
+        check_design(laid_out.columns, used)
+    elif isinstance(laid_out, Dense) and laid_out.shape[1]:
+        # A sum is cheap, and it is all that can be read of rows on other hosts.
+        with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
+            if not np.isfinite(laid_out.rows.sum()):
+                check_finite("X", laid_out.rows, used)
+
+
+def column_names(X: Any) -> tuple[str, ...] | None:
+    """The column names of a data frame."""
+    columns = None if isinstance(X, Design) else getattr(X, "columns", None)
+    return None if columns is None else tuple(map(str, columns))
+
+
+def is_on_cpu(value: Any) -> bool:
+    """Whether an array is concrete, and on one CPU device or headed there."""
+    if isinstance(value, np.ndarray):
+        return jax.default_backend() == "cpu"
+    return is_concrete(value) and [device.platform for device in value.devices()] == ["cpu"]
+
+
+def _tile(dense: Dense) -> Design:
+    rows = np.asarray(dense.rows)
+    count = min(rows.nbytes // _TILE_BYTES, _MAX_TILES, len(rows) // 1024)
+    if count < 2:
+        return dense
+    # An odd number of cache lines, or the columns of a tile would compete for the same cache sets.
+    size = 16 * (math.ceil(len(rows) / count / 16) | 1)
+    starts = [min(start, len(rows) - size) for start in range(0, len(rows), size)]
+    return Tiled(tuple(jnp.asarray(rows[start : start + size]).T for start in starts), len(rows))
+
+
+def _read_sparse(matrix: Any) -> Sparse:
+    if matrix.ndim != 2 or matrix.shape[0] == 0:
+        raise ValueError(f"`X` must have shape (rows, columns) with some rows, not {matrix.shape}.")
+    matrix = matrix.tocsr(copy=True)
+    matrix.sum_duplicates()
+    lengths = np.diff(matrix.indptr)
+    rows: Any = np.repeat(np.arange(matrix.shape[0], dtype=np.int32), lengths)
+    return Sparse(
+        matrix.data.astype(float_dtype(matrix.data)),
+        rows,
+        matrix.indices.astype(np.int32),
+        (int(matrix.shape[0]), int(matrix.shape[1])),
+        int(lengths.max()),
+    )
+
+
+def _read_factor(index: int, factor: tuple[Data, int]) -> tuple[Any, int]:
+    name = f"categories[{index}]"
+    if not isinstance(factor, tuple | list) or len(factor) != 2:
+        raise TypeError(f"`{name}` must be a pair `(codes, num_levels)`.")
+    codes, levels = factor[0], require_size("num_levels", factor[1])
+    # Integer codes are read as they are; a detour through floats would take as long as a pass.
+    if not (isinstance(codes, np.ndarray) and codes.dtype.kind in "iu"):
+        codes = as_numbers(name, codes)
+    if np.ndim(codes) != 1:
+        raise ValueError(f"The codes of `{name}` must have shape (rows,), not {np.shape(codes)}.")
+    bad = (codes < 0) | (codes >= levels)
+    if codes.dtype.kind == "f":
+        bad |= codes % 1 != 0
+    if is_concrete(bad) and bad.any():
+        refuse_rows(name, codes, bad, f"codes must be whole numbers from 0 to {levels - 1}.")
+    return codes.astype(np.int32), levels

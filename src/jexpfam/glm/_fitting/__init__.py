@@ -1,0 +1,1 @@
+"""The entry points that fit, and the routes that they take."""

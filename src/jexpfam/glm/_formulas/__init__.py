@@ -1,0 +1,1 @@
+"""Models written as in R, on data frames."""

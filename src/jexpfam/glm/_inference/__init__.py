@@ -1,0 +1,1 @@
+"""From an optimum to a `Fit`, and all that is asked of one."""

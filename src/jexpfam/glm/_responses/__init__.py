@@ -1,0 +1,1 @@
+"""Links, responses, and what one row contributes to a fit."""
