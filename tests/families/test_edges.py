@@ -183,3 +183,16 @@ def test_fixed_quantities_out_of_range_are_refused():
         families.binomial(2.5)
     with pytest.raises(ValueError, match="`dim` must be at least 2"):
         families.dirichlet(1)
+
+
+@pytest.mark.parametrize("name", families.__all__)
+def test_a_factory_given_a_members_parameters_points_to_from_standard(name):
+    with pytest.raises(TypeError, match=rf"`{name}\(.*\)`: .*from_standard"):
+        getattr(families, name)(1, 2, 3)
+
+
+def test_the_usual_slips_are_told_the_right_call():
+    with pytest.raises(TypeError, match=r"from_standard\(family, \*\*params\).*by name"):
+        jef.from_standard(families.gamma(), 2.0, 3.0)
+    with pytest.raises(ValueError, match=r"scalars.*multivariate_normal\(2\)"):
+        jef.fit(families.normal(), [[1.0, 2.0], [3.0, 5.0]])

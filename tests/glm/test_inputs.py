@@ -40,7 +40,7 @@ def test_lists_frames_integers_and_booleans_fit_as_arrays_do():
         ({"X": changed(X, (2, 0), np.inf)}, "`X` holds .* in row 2"),
         ({"X": pd.DataFrame({"a": list("uvwxyz")})}, "`X` must be .* numbers"),
         ({"y": Y[:5]}, "`X` has 6 rows, but `y` has shape"),
-        ({"y": Y[:, None]}, "`y` must have shape"),
+        ({"y": Y[:, None]}, r"`y` must have shape.*`y\[:, 0\]`"),
         ({"y": changed(Y, 4, np.nan)}, "`y` holds nan in row 4"),
         ({"y": changed(Y, 1, -1)}, "`y` holds -1.* in row 1.*off the support"),
         ({"y": changed(Y, 1, 0.5)}, "row 1.*quasi_poisson"),

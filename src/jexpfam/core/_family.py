@@ -235,6 +235,11 @@ def with_args(family: Family, args: Sequence[Any]) -> Family:
     return jax.tree.unflatten(jax.tree.structure(family), args)
 
 
+def standard_forms(family: Family) -> tuple[Parameterization, ...]:
+    """`family.standard`, which is a tuple once the family is made."""
+    return _as_tuple(family.standard)
+
+
 def require_family(family: Any) -> None:
     """Refuse anything but a `Family`, with a hint for the usual slip."""
     if not isinstance(family, Family):

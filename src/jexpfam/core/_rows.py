@@ -8,7 +8,7 @@ from jax import Array
 
 from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
-from jexpfam.core._family import Family, with_args
+from jexpfam.core._family import Family, Shape, with_args
 from jexpfam.numerics._arrays import Data, as_numbers
 from jexpfam.numerics._status import is_concrete
 
@@ -20,7 +20,7 @@ def count_rows(family: Family, name: str, x: Any) -> int:
         wanted = str(("N", *family.event_shape)).replace("'", "")
         raise ValueError(
             f"`{name}` must have shape {wanted}, one observation to a row, but it has "
-            f"shape {shape}."
+            f"shape {shape}.{_shape_advice(name, shape, family.event_shape)}"
         )
     if shape[0] == 0:
         raise ValueError(f"`{name}` has no rows.")
@@ -31,6 +31,17 @@ def count_rows(family: Family, name: str, x: Any) -> int:
             "Give one value, or one per row."
         )
     return shape[0]
+
+
+def _shape_advice(name: str, shape: Shape, event_shape: Shape) -> str:
+    if len(shape) != 2 or event_shape:
+        return ""
+    if shape[1] == 1:
+        return f" Pass its one column, `{name}[:, 0]`."
+    return (
+        " Observations of this family are scalars. For vectors use a family such as "
+        f"`multivariate_normal({shape[1]})`; for each column apart, `jax.vmap` or `glm.fit_many`."
+    )
 
 
 def as_weights(weights: Data | None, num_rows: int, name: str = "weights") -> Any:

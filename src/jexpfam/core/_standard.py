@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _single
+from jexpfam.core._arguments import explain_arguments
 from jexpfam.core._batching import broadcast_over, cast_args, map_examples
-from jexpfam.core._family import Family, Parameterization, require_family
+from jexpfam.core._family import Family, Parameterization, require_family, standard_forms
 from jexpfam.core._ranges import NOT_NAN, Range, require
 from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, nan_unless
 from jexpfam.numerics._static import bind
@@ -29,6 +30,7 @@ def to_standard(family: Family, eta: Data) -> dict[str, Array]:
     return map_examples(_to_standard, family, {"eta": eta})
 
 
+@explain_arguments("Give each parameter by name; `to_standard` shows the names.")
 def from_standard(family: Family, **params: Data) -> Array:
     """Natural parameters, of shape `batch + param_shape`, from textbook ones that broadcast.
 
@@ -60,12 +62,12 @@ def from_standard(family: Family, **params: Data) -> Array:
 
 def parameterizations(family: Family) -> tuple[Parameterization, ...]:
     """The family's alternative sets of standard parameters, of which there must be one."""
-    if not isinstance(family.standard, tuple) or not family.standard:
+    if not family.standard:
         raise ValueError(
             f"The {family.name} family declares no standard parameters. "
             "Add `standard=jexpfam.Parameterization(to_standard, from_standard)`."
         )
-    return family.standard
+    return standard_forms(family)
 
 
 def _quote(names: Any) -> str:

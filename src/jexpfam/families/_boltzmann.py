@@ -11,6 +11,7 @@ from jax import Array
 from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization
+from jexpfam.families._common import factory
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._hypercube import MAX_UNITS, bits, log_sum_over_corners, map_corners
 from jexpfam.numerics._linalg import matmul
@@ -31,6 +32,7 @@ def _is_couplings(matrix: Array) -> Array:
 COUPLINGS = ranges.Range("symmetric or upper triangular, without NaN or +inf", _is_couplings)
 
 
+@factory
 def boltzmann(num_units: int) -> Family:
     """Binary units that interact in pairs: `log p = bias·x + Σ_{i<j} couplings_ij x_i x_j − A`.
 

@@ -14,7 +14,7 @@ from jexpfam.core._family import ClosedForms, Family, Parameterization
 from jexpfam.core._product import product
 from jexpfam.core._shaped_supports import simplex
 from jexpfam.core._transform import transform
-from jexpfam.families._common import anywhere, pole_at_zero, revised
+from jexpfam.families._common import anywhere, factory, pole_at_zero, revised
 from jexpfam.families._finite import LOGITS_OR_PROBABILITY
 from jexpfam.families._gamma import rough_inverse_digamma
 from jexpfam.numerics import _variates as variates
@@ -67,6 +67,7 @@ def _beta_log_prob(eta: Array, x: Array) -> Array:
     return _log_prob(eta, jnp.stack([x, 1 - x]), logs)
 
 
+@factory
 @functools.cache
 def beta() -> Family:
     """A proportion.
@@ -104,6 +105,7 @@ def beta() -> Family:
     )
 
 
+@factory
 def dirichlet(dim: int) -> Family:
     """`D = dim` proportions of a whole.
 
@@ -144,6 +146,7 @@ def _dirichlet(dim: int) -> Family:
     )
 
 
+@factory
 def generalized_dirichlet(dim: int) -> Family:
     """`D = dim` proportions, each taking a beta share `z` of what those before it left.
 
@@ -249,6 +252,7 @@ def _tilted_draw(key: Array, eta: Array) -> Array:
     return jnp.clip(jnp.where(flat, series, jnp.where(eta > 0, 1 - distance, distance)), 0, 1)
 
 
+@factory
 @functools.cache
 def continuous_bernoulli() -> Family:
     """A number on the unit interval with density proportional to `e^(η x)`.

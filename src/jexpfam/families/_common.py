@@ -8,11 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
+from jexpfam.core._arguments import explain_arguments
 from jexpfam.core._family import ClosedForms, Family
 from jexpfam.numerics._arrays import epsilon, nan_unless
 from jexpfam.numerics._special import LOG_ROOT_TWO_PI
 
 STANDARD_NORMAL_ENTROPY = LOG_ROOT_TWO_PI + 0.5
+
+factory = explain_arguments(
+    "A family takes only its fixed quantities. For the natural parameters of one member, call "
+    "`jexpfam.from_standard(family, ...)` with its textbook parameters."
+)
 
 
 def anywhere(*_: Any) -> bool:

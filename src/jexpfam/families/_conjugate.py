@@ -15,6 +15,7 @@ from jexpfam.core._shaped_supports import Joint, positive_definite
 from jexpfam.families._common import (
     STANDARD_NORMAL_ENTROPY,
     anywhere,
+    factory,
     invert,
     log_det,
     pole_at_zero,
@@ -36,6 +37,7 @@ from jexpfam.numerics._special import LOG_ROOT_TWO_PI, log_or_zero
 from jexpfam.numerics._special_gamma import log_gamma_integral
 
 
+@factory
 @functools.cache
 def normal_gamma() -> Family:
     """A gamma precision `τ`, and a normal `m` around `loc` with the precision `count · τ`.
@@ -113,6 +115,7 @@ def normal_gamma() -> Family:
     )
 
 
+@factory
 def normal_wishart(dim: int) -> Family:
     """A Wishart precision `Λ`, and a normal `m` around `loc` with the precision `count · Λ`.
 

@@ -9,7 +9,7 @@ from jax import Array
 from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
-from jexpfam.families._common import anywhere
+from jexpfam.families._common import anywhere, factory
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data, nan_unless
 from jexpfam.numerics._linalg import inner
@@ -29,6 +29,7 @@ def _poisson_entropy(eta: Array) -> Array:
     return reference + log_gamma_gap(rate, None, 1.0)
 
 
+@factory
 @functools.cache
 def poisson() -> Family:
     """The number of events that occur at a constant rate.
@@ -84,6 +85,7 @@ def _failures(key: Array, eta: Array) -> Array:
     return jnp.floor(jax.random.exponential(key, (), eta.dtype) / -jax.lax.stop_gradient(eta))
 
 
+@factory
 @functools.cache
 def geometric() -> Family:
     """The number of failures before the first success.
@@ -161,6 +163,7 @@ _NEGATIVE_BINOMIAL = Family(
 )
 
 
+@factory
 def negative_binomial(total_count: Data) -> Family:
     """The number of failures before success number `r = total_count`, which need not be whole.
 
@@ -190,6 +193,7 @@ def _logarithmic_draw(key: Array, eta: Array) -> Array:
     return 1 + _failures(count_key, log1m_exp(share * log1m_exp(eta)))
 
 
+@factory
 @functools.cache
 def logarithmic() -> Family:
     """Fisher's log-series distribution, with mass proportional to `θˣ/x`.
@@ -226,6 +230,7 @@ def logarithmic() -> Family:
     )
 
 
+@factory
 @functools.cache
 def conway_maxwell_poisson() -> Family:
     """Counts more (`ν < 1`) or less (`ν > 1`) dispersed than the Poisson's, which has `ν = 1`.

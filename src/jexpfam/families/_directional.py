@@ -9,7 +9,7 @@ from jax import Array
 from jexpfam.core import _ranges as ranges
 from jexpfam.core._family import ClosedForms, Family, Parameterization
 from jexpfam.core._shaped_supports import Circle, sphere
-from jexpfam.families._common import anywhere, white_noise
+from jexpfam.families._common import anywhere, factory, white_noise
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics._special_bessel import (
@@ -80,6 +80,7 @@ def _draw(key: Array, eta: Array) -> Array:
     return jnp.cos(angle) * direction + jnp.sin(angle) * side
 
 
+@factory
 @functools.cache
 def von_mises() -> Family:
     """An angle in radians. The density has period 2π, and draws lie from −π to π.
@@ -118,6 +119,7 @@ def von_mises() -> Family:
     )
 
 
+@factory
 def von_mises_fisher(dim: int) -> Family:
     """A direction in `D = dim` dimensions, with a density over the area of the sphere.
 

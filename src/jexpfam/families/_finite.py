@@ -10,7 +10,7 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
 from jexpfam.core._shaped_supports import Counts
-from jexpfam.families._common import anywhere
+from jexpfam.families._common import anywhere, factory
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
 from jexpfam.numerics._linalg import inner, total
 from jexpfam.numerics._special import (
@@ -54,6 +54,7 @@ def _log_probs(mu: Array) -> Array:
     return nan_unless(jnp.abs(jnp.sum(mu) - 1) <= epsilon(mu) ** 0.5, jnp.log(mu))
 
 
+@factory
 @functools.cache
 def bernoulli() -> Family:
     """One trial that succeeds or fails.
@@ -149,6 +150,7 @@ _BINOMIAL = Family(
 )
 
 
+@factory
 def binomial(total_count: Data) -> Family:
     """The number of successes in `n = total_count` trials.
 
@@ -162,6 +164,7 @@ def binomial(total_count: Data) -> Family:
     return with_args(_BINOMIAL, [ranges.require("total_count", total_count, ranges.COUNT)])
 
 
+@factory
 def categorical(num_categories: int) -> Family:
     """One of `K = num_categories` classes. Adding a constant to all logits changes nothing.
 
@@ -216,6 +219,7 @@ def _categorical(size: int) -> Family:
     )
 
 
+@factory
 def multinomial(total_count: Data, num_categories: int) -> Family:
     """The counts of `K = num_categories` classes in `n = total_count` trials.
 

@@ -11,7 +11,7 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
 from jexpfam.core._transform import transform
-from jexpfam.families._common import natural_decay, pole_at_zero, ratio_or_inf, revised
+from jexpfam.families._common import factory, natural_decay, pole_at_zero, ratio_or_inf, revised
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._special import (
@@ -65,6 +65,7 @@ def rough_inverse_digamma(y: Array) -> Array:
     return 1 / softplus(-y)
 
 
+@factory
 @functools.cache
 def gamma() -> Family:
     """A positive number with a free shape and rate. `η₁` is the shape, so a tiny one is kept.
@@ -124,6 +125,7 @@ _GAMMA_KNOWN_SHAPE = Family(
 )
 
 
+@factory
 def gamma_known_shape(concentration: Data) -> Family:
     """The gamma family with its shape fixed at `a = concentration`.
 
@@ -138,6 +140,7 @@ def gamma_known_shape(concentration: Data) -> Family:
     return with_args(_GAMMA_KNOWN_SHAPE, [shape])
 
 
+@factory
 @functools.cache
 def inverse_gamma() -> Family:
     """The reciprocal of a gamma variable. A moment that does not exist is `inf`.
@@ -169,6 +172,7 @@ def inverse_gamma() -> Family:
     )
 
 
+@factory
 @functools.cache
 def chi_squared() -> Family:
     """The sum of the squares of `df` standard normals, where `df` need not be whole.
@@ -218,6 +222,7 @@ def _log_chi_shrinkage(shape: Array) -> Array:
     return jnp.where(shape > 30, series, direct)
 
 
+@factory
 @functools.cache
 def chi() -> Family:
     """The square root of a chi-squared variable: the length of a standard normal vector.

@@ -8,7 +8,7 @@ from jax import Array
 from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization
-from jexpfam.families._common import STANDARD_NORMAL_ENTROPY, resolvable, revised
+from jexpfam.families._common import STANDARD_NORMAL_ENTROPY, factory, resolvable, revised
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import nan_unless
 from jexpfam.numerics._special import LOG_ROOT_TWO_PI
@@ -43,6 +43,7 @@ def _entropy(eta: Array) -> Array:
     return as_normal - 1.5 * scaled_exp1(2 * _shape(eta))
 
 
+@factory
 @functools.cache
 def inverse_gaussian() -> Family:
     """The time at which a Brownian motion with drift first reaches a level (Wald).
@@ -80,6 +81,7 @@ def inverse_gaussian() -> Family:
     )
 
 
+@factory
 @functools.cache
 def generalized_inverse_gaussian() -> Family:
     """A density proportional to `x^(p − 1) exp(−(a x + b/x)/2)`.

@@ -17,7 +17,15 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core._family import ClosedForms, Family, Parameterization
 from jexpfam.core._shaped_supports import positive_definite
 from jexpfam.core._transform import transform
-from jexpfam.families._common import anywhere, invert, log_det, ratio_or_inf, revised, white_noise
+from jexpfam.families._common import (
+    anywhere,
+    factory,
+    invert,
+    log_det,
+    ratio_or_inf,
+    revised,
+    white_noise,
+)
 from jexpfam.families._gamma import gamma_draw, guess_shape, log_density_of_log
 from jexpfam.numerics._packing import pack, packed_identity, unpack
 from jexpfam.numerics._special_gamma import gamma_excess, log_gamma_integral
@@ -99,6 +107,7 @@ def _draw(key: Array, eta: Array) -> Array:
     return root @ root.T
 
 
+@factory
 def wishart(dim: int) -> Family:
     """The scatter matrix of `df` centred normal vectors with the covariance `scale`.
 
@@ -139,6 +148,7 @@ def _wishart(dim: int) -> Family:
     )
 
 
+@factory
 def inverse_wishart(dim: int) -> Family:
     """The inverse of a Wishart matrix. A moment that diverges is `inf`, or NaN if it has no sign.
 

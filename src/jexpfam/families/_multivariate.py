@@ -18,6 +18,7 @@ from jexpfam.core._transform import transform
 from jexpfam.families._common import (
     STANDARD_NORMAL_ENTROPY,
     anywhere,
+    factory,
     invert,
     log_det,
     resolvable,
@@ -30,6 +31,7 @@ from jexpfam.numerics._packing import pack, packed_identity, unpack
 from jexpfam.numerics._special import LOG_ROOT_TWO_PI
 
 
+@factory
 def multivariate_normal(dim: int) -> Family:
     """The normal family of vectors, with a free mean `m` and a free precision matrix `Λ`.
 
@@ -120,6 +122,7 @@ def _multivariate_normal(dim: int) -> Family:
     )
 
 
+@factory
 def multivariate_normal_known_covariance(covariance: Data) -> Family:
     """The normal family of vectors, with the covariance fixed at `Σ = covariance`.
 
@@ -173,6 +176,7 @@ def _known_covariance(dim: int) -> Family:
     )
 
 
+@factory
 def diagonal_normal(dim: int) -> Family:
     """The product of `D = dim` normals. `η.reshape(D, 2)` holds the parameters of each.
 
@@ -200,6 +204,7 @@ def _diagonal_normal(dim: int) -> Family:
     )
 
 
+@factory
 def isotropic_normal(dim: int) -> Family:
     """`D = dim` independent normals that share one standard deviation `σ`.
 
@@ -269,6 +274,7 @@ def _as_pair(z: Array) -> Array:
     return jnp.stack([jnp.real(z), jnp.imag(z)])
 
 
+@factory
 @functools.cache
 def complex_normal() -> Family:
     """The circularly symmetric normal around a complex mean `m`. `variance` is `E abs(z − m)²`.

@@ -13,7 +13,7 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core import _supports as supports
 from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
 from jexpfam.core._transform import transform
-from jexpfam.families._common import natural_decay, ratio_or_inf, revised, white_noise
+from jexpfam.families._common import factory, natural_decay, ratio_or_inf, revised, white_noise
 from jexpfam.families._gamma import RATE
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data
@@ -28,6 +28,7 @@ def _waiting_time(key: Array, eta: Array) -> Array:
     )
 
 
+@factory
 @functools.cache
 def exponential() -> Family:
     """The waiting time for an event that occurs at a constant rate.
@@ -65,6 +66,7 @@ _NORMAL_SCALE = Parameterization(
 )
 
 
+@factory
 @functools.cache
 def rayleigh() -> Family:
     """The length of a centred normal vector in the plane.
@@ -86,6 +88,7 @@ def rayleigh() -> Family:
     )
 
 
+@factory
 @functools.cache
 def half_normal() -> Family:
     """The absolute value of a centred normal variable.
@@ -116,6 +119,7 @@ def half_normal() -> Family:
     )
 
 
+@factory
 def weibull(concentration: Data) -> Family:
     """A power of an exponential variable, with the shape fixed at `k = concentration`.
 
@@ -169,6 +173,7 @@ def _weibull() -> Family:
     )
 
 
+@factory
 def pareto(scale: Data) -> Family:
     """A power law above the fixed minimum `c = scale`. A moment that does not exist is `inf`.
 

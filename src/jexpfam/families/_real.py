@@ -15,6 +15,7 @@ from jexpfam.core._transform import transform
 from jexpfam.families._common import (
     STANDARD_NORMAL_ENTROPY,
     anywhere,
+    factory,
     natural_decay,
     resolvable,
     revised,
@@ -43,6 +44,7 @@ def _entropy(eta: Array) -> Array:
     return STANDARD_NORMAL_ENTROPY - jnp.log(-2 * eta[1]) / 2
 
 
+@factory
 @functools.cache
 def normal() -> Family:
     """The normal family with a free mean and variance.
@@ -80,6 +82,7 @@ def normal() -> Family:
     )
 
 
+@factory
 @functools.cache
 def log_normal() -> Family:
     """The exponential of a normal variable.
@@ -135,6 +138,7 @@ _NORMAL_KNOWN_SCALE = Family(
 )
 
 
+@factory
 def normal_known_scale(scale: Data) -> Family:
     """The normal family with its standard deviation fixed at `σ = scale`.
 
@@ -172,6 +176,7 @@ _LAPLACE = Family(
 )
 
 
+@factory
 def laplace(loc: Data) -> Family:
     """The double exponential around a fixed centre `m = loc`.
 
@@ -266,6 +271,7 @@ _BERNOULLI_NORMAL = Family(
 )
 
 
+@factory
 def bernoulli_normal(scale: Data) -> Family:
     """A label `z`, and a normal value `y` of fixed `σ = scale` whose mean depends on the label.
 

@@ -1,0 +1,29 @@
+"""Advice for a call whose arguments do not match the function's."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def explain_arguments(advice: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Add the right form of the call, and `advice`, to Python's error for a wrong one."""
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                names = ", ".join(str(p).partition(":")[0] for p in signature.parameters.values())
+                raise TypeError(f"`{function.__name__}({names})`: {error}. {advice}") from None
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate
