@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.bayes._methods import Method, choose_method, require_pair
-from jexpfam.bayes._prior import Prior, as_summary, pool, require_prior
+from jexpfam.bayes._prior import Prior, add_observations, as_summary, require_prior
 from jexpfam.core import _single
 from jexpfam.core._batching import broadcast_over, cast_args, map_examples
 from jexpfam.core._family import Family, Shape
@@ -112,7 +112,7 @@ def _conjugate_params(family: Family, mu: Array, count: Array) -> Array:
 def _log_ratio(
     family: Family, mu: Array, count: Array, statistic: Array, added: Array, method: Method
 ) -> tuple[Array, Array]:
-    new_mu, new_count = pool(mu, count, statistic, added)
+    new_mu, new_count = add_observations(mu, count, statistic, added)
     return method.log_ratio(family, jnp.stack([mu, new_mu]), jnp.stack([count, new_count]))
 
 

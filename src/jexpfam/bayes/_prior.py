@@ -130,14 +130,16 @@ def as_summary(prior: Prior, x: Data | Summary, weights: Data | None) -> Summary
     return summarize(family, x, weights)
 
 
-def pool(mu: Array, count: Array, statistic: Array, added: Array) -> tuple[Array, Array]:
+def add_observations(
+    mu: Array, count: Array, statistic: Array, added: Array
+) -> tuple[Array, Array]:
     """The posterior's `mean_params` and `count`, for one example."""
     pooled = count + added
     return count / pooled * mu + added / pooled * statistic, pooled
 
 
 def _update(_: Family, mu: Array, statistic: Array, count: Array, added: Array) -> Any:
-    return pool(mu, count, statistic, added)
+    return add_observations(mu, count, statistic, added)
 
 
 def _checked(family: Family, mu: Array, count: Array) -> tuple[Array, Array, Array]:

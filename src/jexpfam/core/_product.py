@@ -19,6 +19,7 @@ from jexpfam.core._family import (
     Parameterization,
     Shape,
     require_family,
+    standard_forms,
     with_args,
 )
 from jexpfam.core._moments import mean, variance
@@ -130,7 +131,7 @@ def _product(runs: tuple[_Run, ...]) -> Family:
         return factors.map(lambda family: interior_point(family, float_dtype(*args)), args)
 
     is_exact = all(blank.closed_forms.from_mean is not None for blank in blanks)
-    num_forms = [len(_forms(blank)) for blank in blanks]
+    num_forms = [len(standard_forms(blank)) for blank in blanks]
     names = [
         blank.name + (f" × {run.repeats}" if run.repeats > 1 else "")
         for blank, run in zip(blanks, runs, strict=True)
@@ -186,14 +187,10 @@ def _guess(family: Family, mu: Array) -> Array:
     return _single.saturate(family, jnp.asarray(inverse(mu, *family.args), mu.dtype))
 
 
-def _forms(family: Family) -> Sequence[Parameterization]:
-    return family.standard if isinstance(family.standard, Sequence) else [family.standard]
-
-
 def _standard(factors: _Factors, choice: int) -> Parameterization:
     """Each factor's alternative number `choice`, or its last, with its position as a suffix."""
     blanks = factors.each([arg for blank in factors.blanks for arg in blank.args])
-    forms = [_forms(blank)[min(choice, len(_forms(blank)) - 1)] for blank in blanks]
+    forms = [standard_forms(blank)[min(choice, len(standard_forms(blank)) - 1)] for blank in blanks]
     shapes = [run.param_shape for run in factors.runs for _ in range(run.repeats)]
 
     def to_standard(eta: Array, *args: Array) -> dict[str, Array]:

@@ -21,6 +21,7 @@ from jexpfam.core._family import (
     Parameterization,
     Shape,
     require_family,
+    standard_forms,
     with_args,
 )
 from jexpfam.core._integration import Enumerated, Kernel, lay_out
@@ -169,7 +170,7 @@ def _transform(
     # Many points round to the end of a bounded interval, and `inverse` cannot tell them apart.
     is_lossy = kind.is_discrete or _is_bounded(image)
     in_base = kind.is_integrable and is_lossy and not event_shape
-    forms = blank.standard if isinstance(blank.standard, Sequence) else [blank.standard]
+
     return Family(
         sufficient_statistic=lambda y, *args: _single.statistic(base(args), source(y, args)),
         log_base_measure=lambda y, *args: (
@@ -185,7 +186,7 @@ def _transform(
         sampler=sampler,
         standard=[
             Parameterization(inherited(f.to_standard), inherited(f.from_standard, 0), f.ranges)
-            for f in forms
+            for f in standard_forms(blank)
         ],
         closed_forms=ClosedForms(
             from_mean=inherited(blank.closed_forms.from_mean),

@@ -20,7 +20,8 @@ def largest_in_any_lane(value: Array) -> Array:
 
 @largest_in_any_lane.def_vmap
 def _largest(size: int, batched: list[bool], value: Array) -> tuple[Array, bool]:
-    return largest_in_any_lane(jnp.max(value, axis=0, initial=value.dtype.type(0))), False
+    largest = jnp.nanmax(value, axis=0) if size else jnp.zeros_like(value, shape=value.shape[1:])
+    return largest_in_any_lane(largest), False
 
 
 def sum_terms(term: Callable[[Array], Array], count: Array) -> Array:

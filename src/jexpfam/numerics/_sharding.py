@@ -15,10 +15,10 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, jax.Array) and value.sharding.num_devices > 1
 
 
-def with_auto_axes(
-    function: Callable[..., Any], results: PartitionSpec | None = None
-) -> Callable[..., Any]:
-    """Let the compiler partition a traced `function`, whose `results` are replicated by default.
+def with_auto_axes(function: Callable[..., Any], results: Any = None) -> Callable[..., Any]:
+    """Let the compiler partition a traced `function`, whose results are replicated by default.
+
+    `results` is a `PartitionSpec` for all of them, or a pytree of these.
 
     On Explicit axes every sum over rows would have to name the sharding of its result.
     """
@@ -30,7 +30,8 @@ def with_auto_axes(
         if mesh is None:
             return function(*args)
         with jax.sharding.use_abstract_mesh(mesh):
-            sharding = NamedSharding(mesh, results or PartitionSpec())
+            specs = PartitionSpec() if results is None else results
+            sharding = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
             return jax.sharding.auto_axes(function, out_sharding=sharding)(*args)
 
     return wrapped

@@ -3,8 +3,9 @@
 import itertools
 
 import jax
-import jax.numpy as jnp
 from jax import Array
+
+from jexpfam.numerics._lane_sums import largest_in_any_lane
 
 _REFRESHES = 100
 _tickets = itertools.count()
@@ -20,29 +21,18 @@ def advance(ticket: Array, count: Array, total: int, loss: Array) -> None:
     """Show `count` of `total` steps done, but call the host only at every hundredth part."""
     jax.lax.cond(
         (count - 1) % -(-total // _REFRESHES) == 0,
-        lambda: jax.debug.callback(_show, ticket, count, total, -max_over_lanes(-loss)),
+        lambda: jax.debug.callback(_show, ticket, count, total, _least(loss)),
         lambda: None,
     )
 
 
 def finish(ticket: Array, count: Array, total: int, loss: Array) -> None:
     """Show the last count and close the bar."""
-    jax.debug.callback(_close, ticket, max_over_lanes(count), total, -max_over_lanes(-loss))
+    jax.debug.callback(_close, ticket, largest_in_any_lane(count), total, _least(loss))
 
 
-def max_over_lanes(value: Array) -> Array:
-    """The largest `value` among the lanes of every enclosing `vmap`, the same in each of them."""
-    return _max_over_lanes(jax.lax.stop_gradient(value))
-
-
-@jax.custom_batching.custom_vmap
-def _max_over_lanes(value: Array) -> Array:
-    return value
-
-
-@_max_over_lanes.def_vmap
-def _reduce_lanes(_: int, is_batched: list[bool], value: Array) -> tuple[Array, bool]:
-    return _max_over_lanes(jnp.nanmax(value, axis=0) if is_batched[0] else value), False
+def _least(loss: Array) -> Array:
+    return -largest_in_any_lane(-jax.lax.stop_gradient(loss))
 
 
 def _show(ticket: Array, count: Array, total: Array, loss: Array) -> None:

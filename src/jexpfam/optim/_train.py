@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jexpfam.core._ranges import require_size
 from jexpfam.core._sampling import as_key
 from jexpfam.numerics._arrays import float_dtype
+from jexpfam.numerics._lane_sums import largest_in_any_lane
+from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._status import (
     HasStatus,
     Status,
@@ -168,16 +170,12 @@ def _as_floats(leaf: Any) -> Array:
 
 @jax.jit(static_argnums=0)
 def _train(plan: _Plan, key: Array, start: _Point, data: Any, ticket: Array | None) -> TrainResult:
-    loop = functools.partial(_loop, plan)
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((data, start)))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is not None:
-        # With Explicit axes, every gather here and every sum in the loss would need annotations.
-        kept = jax.tree.map(lambda leaf: NamedSharding(mesh, jax.typeof(leaf).sharding.spec), start)
-        whole = NamedSharding(mesh, PartitionSpec())
-        loop = jax.sharding.auto_axes(loop, out_sharding=(kept, whole, whole, whole))
+    kept, whole = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, start), PartitionSpec()
+    loop = with_auto_axes(functools.partial(_loop, plan), (kept, whole, whole, whole))
     end, losses, epoch_losses, status = loop(key, start, data, ticket)
-    return TrainResult(*end[:3], losses.reshape(-1), epoch_losses, status, end.num_steps)
+    return TrainResult(
+        end.params, end.opt_state, end.state, losses.ravel(), epoch_losses, status, end.num_steps
+    )
 
 
 def _loop(
@@ -200,7 +198,7 @@ def _loop(
             batch = take_batch(data, order, step, plan.batch_size, size)
             carry, loss = _step(plan, carry, batch, jax.random.fold_in(loss_key, count))
             if ticket is not None:
-                done = _progress.max_over_lanes(carry.point.num_steps)
+                done = largest_in_any_lane(carry.point.num_steps)
                 _progress.advance(ticket, done, total, loss)
             return carry, loss.astype(dtype)
 
@@ -216,7 +214,7 @@ def _loop(
 
     def epoch_unless_stopped(carry: _Carry, epoch: Array) -> tuple[_Carry, Array]:
         # On a flag that differed between lanes, `vmap` would copy the data for each of them.
-        running = _progress.max_over_lanes(carry.running)
+        running = largest_in_any_lane(carry.running)
         return jax.lax.cond(running, run_epoch, skip_epoch, carry, epoch)
 
     start = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), start)

@@ -11,7 +11,7 @@ from jax import Array
 from jexpfam.core import _single
 from jexpfam.core._batching import broadcast_over, cast_args
 from jexpfam.core._domain import interior_point
-from jexpfam.core._family import Family
+from jexpfam.core._family import Family, standard_forms
 from jexpfam.core._integration import Enumerated, Integrated
 from jexpfam.core._numerical import density_of, is_integrable
 from jexpfam.core._sampling import draw
@@ -56,7 +56,7 @@ def _facts(family: Family, eta: Array) -> Facts:
     with blame("`support` is not usable"):
         support, integrable = _single.support_of(family), is_integrable(family)
     facts["closed"] = _closed_forms(family, eta, facts["declared"][1])
-    facts["standard"] = [_round_trip(family, eta, form) for form in family.standard]  # type: ignore[union-attr]
+    facts["standard"] = [_round_trip(family, eta, form) for form in standard_forms(family)]
 
     facts["is_angle"] = jnp.asarray(isinstance(support, Circle))
     if integrable:

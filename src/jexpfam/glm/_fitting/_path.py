@@ -149,11 +149,10 @@ def _require_valid(batch: Batch, status: Any) -> None:
 
 def _assign_folds(batch: Batch, folds: Any, seed: int) -> tuple[Any, int]:
     """Each row's fold, counted from 0, and their number."""
-    codes, used = np.zeros(len(batch.y), np.int32), np.ones(len(batch.y), bool)
+    codes = np.zeros(len(batch.y), np.int32)
     if folds is None:
         return codes, 0
-    for weights in (batch.weights, batch.frequencies):
-        used &= True if weights is None else np.asarray(weights) != 0
+    used = np.asarray(batch.weights_or_ones()) != 0
     if not used.any():
         explain_invalid(batch)
     if np.ndim(folds) == 0:

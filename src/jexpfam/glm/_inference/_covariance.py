@@ -49,20 +49,23 @@ def covariance_in_basis(
     return matmul(bread, matmul(meat, bread))
 
 
-def predictor_covariance(view: View, root: Array, num_predictors: int) -> Array:
-    """`x R Rᵀ xᵀ` for each row, of shape `(K, K, N)`."""
+def predictor_covariance(view: View, size: int, left: Array, right: Array | None = None) -> Array:
+    """`x L Rᵀ xᵀ` for each row, of shape `(K, K, N)` with `K = size`. `R` is `L` by default."""
 
-    def of_columns(columns: Array) -> Array:
-        z = view.product(columns.reshape(len(root) // num_predictors, -1))
-        z = z.reshape(num_predictors, -1, z.shape[-1])
-        return jnp.sum(z[:, None] * z, axis=2)
+    def product(columns: Array) -> Array:
+        z = view.product(columns.reshape(len(left) // size, -1))
+        return z.reshape(size, -1, z.shape[-1])
 
-    chunks = column_chunks(root)
-    start = jnp.zeros_like(jax.eval_shape(of_columns, chunks[0]))
-    return jax.lax.scan(lambda total, chunk: (total + of_columns(chunk), None), start, chunks)[0]
+    def of_chunk(chunk: tuple[Array, Array | None]) -> Array:
+        z = product(chunk[0])
+        return jnp.sum(z[:, None] * (z if chunk[1] is None else product(chunk[1])), axis=2)
+
+    chunks = jax.tree.map(_column_chunks, (left, right))
+    start = jnp.zeros((size, size, len(view.batch.y)), jnp.result_type(view.design.dtype, left))
+    return jax.lax.scan(lambda sums, chunk: (sums + of_chunk(chunk), None), start, chunks)[0]
 
 
-def column_chunks(matrix: Array) -> Array:
+def _column_chunks(matrix: Array) -> Array:
     """Groups of columns along a new leading axis, padded with zero columns."""
     width = min(_CHUNK, matrix.shape[1])
     padded = jnp.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width)))
@@ -76,7 +79,7 @@ def _meat(batch: Batch, point: Point, root: Array, power: float) -> Array:
     scores = prior * batch.map_rows(_row.residual, z)
     if power:
         weights = prior * batch.map_rows(_row.information, z)
-        spread = predictor_covariance(view, root, len(z))
+        spread = predictor_covariance(view, len(z), root)
         scores = jax.vmap(bind(_inflate, power=power), -1, -1)(scores, weights, spread)
     repeats = 1.0 if batch.frequencies is None else batch.frequencies
     scores = jnp.where(batch.weights_or_ones() != 0, scores, 0)
@@ -113,7 +116,7 @@ def _cluster_meat(batch: Batch, point: Point, max_clusters: int) -> Array:
         return segment_sum(jnp.moveaxis(products, -1, 0), clusters, max_clusters)
 
     size = len(point.gamma)
-    sums = jax.lax.map(by_cluster, column_chunks(jnp.eye(size, dtype=z.dtype))).swapaxes(0, 1)
+    sums = jax.lax.map(by_cluster, _column_chunks(jnp.eye(size, dtype=z.dtype))).swapaxes(0, 1)
     sums = sums.reshape(max_clusters, -1)[:, : point.gamma.size]
     count = jnp.sum(segment_sum(batch.weights_or_ones(), clusters, max_clusters) > 0, dtype=z.dtype)
     return matmul(sums.T, sums) * jnp.where(count > 1, count / (count - 1), jnp.nan)

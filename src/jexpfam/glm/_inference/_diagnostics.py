@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._batch import Batch, InMemory, per_row_args
-from jexpfam.glm._data._inputs import explain_invalid, in_working_dtype, read_batch
+from jexpfam.glm._data._batch import Batch, InMemory
+from jexpfam.glm._data._inputs import explain_invalid, for_fitting, read_batch
 from jexpfam.glm._data._model import MAX_DENSE_COEFFICIENTS, Model
 from jexpfam.glm._inference._covariance import inverse_root, predictor_covariance
 from jexpfam.glm._inference._new_rows import Rows
@@ -114,16 +114,14 @@ def _require_training_rows(fit: Fit, batch: Batch, count: Array, misfit: Array) 
 @jax.jit
 def _diagnose(fit: Fit, batch: Batch) -> tuple[Diagnostics, tuple[Array, Array]]:
     """The diagnostics, and the count and deviance (or else log-likelihood) of the rows."""
-    batch, internals = in_working_dtype(batch), fit._internals
+    batch, internals = for_fitting(batch), fit._internals
     model = Model(None, internals.l2, None, 0, internals.layout)
     objective = Objective(InMemory(batch), model, jnp.sum(batch.weights_or_ones()), internals.free)
     root, rank = inverse_root(objective, internals.point)
     batch, view, z = internals.point.on(batch)
     used, ones = batch.weights_or_ones() != 0, jnp.ones_like(z[0])
-    if any(per_row_args(batch.response)):
-        used &= batch.map_rows(_row.is_informative)
     prior = ones if batch.weights is None else batch.weights
-    spread = predictor_covariance(view, root, len(z))
+    spread = predictor_covariance(view, len(z), root)
     sign, pearson, leverage, influence = batch.map_rows(_of_row, z, spread, prior)
 
     def deviances() -> Array:

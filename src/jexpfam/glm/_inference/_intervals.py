@@ -10,7 +10,7 @@ from jexpfam.core import _single
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._inputs import in_working_dtype
 from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._inference._covariance import column_chunks
+from jexpfam.glm._inference._covariance import predictor_covariance
 from jexpfam.glm._responses import _row
 from jexpfam.glm._responses._response import Response
 from jexpfam.glm._solving._basis import View
@@ -37,28 +37,12 @@ def prediction_interval(
     view = View(batch, internals.point.basis)
     z = view.predictor(internals.point.gamma)
     assert internals.covariance is not None
-    spread = critical**2 * _quadratic_form(view, internals.covariance, len(z))
+    # A robust covariance may have no Cholesky root.
+    identity = jnp.eye(len(internals.covariance), dtype=internals.covariance.dtype)
+    spread = critical**2 * predictor_covariance(view, len(z), internals.covariance, identity)
     on_link_scale = kind == "response" and len(z) == 1
     one_row = _through_link if on_link_scale else bind(_delta_method, kind=kind)
     return jnp.moveaxis(batch.map_rows(one_row, z, spread), -1, 0).astype(design.dtype)
-
-
-def _quadratic_form(view: View, covariance: Array, size: int) -> Array:
-    """`x C xᵀ` for each row, of shape `(K, K, N)`. A robust `C` may have no Cholesky root."""
-
-    def product(columns: Array) -> Array:
-        z = view.product(columns.reshape(len(covariance) // size, -1))
-        return z.reshape(size, -1, z.shape[-1])
-
-    def of_chunk(chunk: tuple[Array, Array]) -> Array:
-        return jnp.sum(product(chunk[0])[:, None] * product(chunk[1]), axis=2)
-
-    chunks = (
-        column_chunks(covariance),
-        column_chunks(jnp.eye(len(covariance), dtype=covariance.dtype)),
-    )
-    start = jnp.zeros_like(jax.eval_shape(of_chunk, (chunks[0][0], chunks[1][0])))
-    return jax.lax.scan(lambda sums, chunk: (sums + of_chunk(chunk), None), start, chunks)[0]
 
 
 def _delta_method(response: Response, z: Array, spread: Array, _: Any, kind: str) -> Array:
