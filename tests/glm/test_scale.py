@@ -11,6 +11,8 @@ import statsmodels.api as sm
 
 import jexpfam as jef
 from jexpfam import Status, glm
+from jexpfam.glm._data._inputs import read_batch
+from jexpfam.glm._data._padding import pad
 
 FIELDS = "params", "std_errors", "deviance", "null_deviance", "log_likelihood", "df_residual"
 
@@ -51,6 +53,57 @@ def test_the_fast_path_and_what_it_must_hand_over():
     X[50_001, 1] = np.nan
     with pytest.raises(ValueError, match=r"`X` holds .* in row 50001"):
         glm.fit(glm.poisson(), X, y)
+
+
+def at_address(X, remainder):
+    """A copy of `X` that starts so many bytes past a 64-byte boundary."""
+    buffer = np.empty(X.size + 16, X.dtype)
+    start = (remainder - buffer.ctypes.data) % 64 // X.itemsize
+    copy = buffer[start : start + X.size].reshape(X.shape)
+    copy[:] = X
+    return copy
+
+
+def test_a_large_array_gives_one_fit_wherever_it_lies_in_memory():
+    rng = np.random.default_rng(6)
+    X, offset = rng.normal(size=(5 * 2**14 + 31, 4)), rng.normal(size=5 * 2**14 + 31) / 3
+    y = rng.poisson(np.exp(X @ [0.5, -0.2, 0.1, 0] + offset))
+    fit = glm.fit(glm.poisson(), np.asfortranarray(X), y, offset=offset)
+    assert_matches(fit, poisson_oracle(X, y, offset=offset))
+    for remainder in range(0, 64, 8):
+        moved = glm.fit(glm.poisson(), at_address(X, remainder), y, offset=offset)
+        np.testing.assert_allclose(moved.params, fit.params, rtol=1e-12)
+
+
+def test_a_large_array_is_read_in_place_on_a_cpu_and_in_one_piece_elsewhere(monkeypatch):
+    X = at_address(np.ones((10**5, 8)), 16)  # so that no row starts on a boundary
+    batch = read_batch(glm.poisson(), X, X[:, 0], True)[0]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert pad(batch).design._block_rows(2**20) == len(pad(batch).y) >= len(X)
+    monkeypatch.undo()
+    if jax.default_backend() == "cpu":
+        assert np.shares_memory(np.asarray(pad(batch).design.window), X)
+
+
+def test_samples_of_similar_length_share_a_compiled_fit(caplog):
+    rng = np.random.default_rng(7)
+    X, y = rng.normal(size=(200, 5)), rng.poisson(2, 200)
+    glm.fit(glm.poisson(), X, y)
+    with jax.log_compiles():
+        fit = glm.fit(glm.poisson(), X[:183], y[:183])
+        assert "Compiling" not in caplog.text
+        glm.fit(glm.poisson(), X[:100], y[:100])
+        assert "Compiling" in caplog.text
+    assert_matches(fit, poisson_oracle(X[:183], y[:183]))
+
+
+def test_vmap_over_more_designs_than_one_block_of_lanes():
+    rng = np.random.default_rng(8)
+    X = rng.normal(size=(37, 1000, 3))
+    Y = rng.poisson(np.exp(X @ [0.3, 0, -0.2])).astype(float)
+    fits = jax.vmap(lambda X, y: glm.fit(glm.poisson(), X, y))(X, Y)
+    for lane in (0, 13, 23, 24, 36):
+        assert_matches(fits[lane], poisson_oracle(X[lane], Y[lane]))
 
 
 @pytest.fixture(scope="module")
