@@ -21,6 +21,7 @@ from jexpfam.numerics._special import (
     log_sum_exp,
     logit,
     sigmoid,
+    softmax_entropy,
     softplus,
     split_log_sum_exp,
 )
@@ -211,7 +212,7 @@ def _categorical(size: int) -> Family:
         closed_forms=ClosedForms(
             from_mean=_log_probs,
             log_prob=log_prob,
-            entropy=lambda eta: -inner(_softmax(eta), log_softmax(eta)),
+            entropy=softmax_entropy,
             mean=mean,
             variance=lambda eta: jnp.sum(_softmax(eta) * (classes(eta) - mean(eta)) ** 2),
         ),

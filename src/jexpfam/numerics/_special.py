@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jexpfam.numerics._linalg import inner
+
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Where |(m − a)/(m + a)| is below this, `a log(a/m) + m − a` cancels and a series takes over.
 _SERIES_RADIUS = 0.25
@@ -111,6 +113,17 @@ def log_softmax(x: Array) -> Array:
     """`x − log Σ eˣ`, to full relative precision for a near-certain entry too."""
     largest, excess = split_log_sum_exp(x)
     return below_largest(x, largest, excess) - excess
+
+
+def softmax_entropy(x: Array) -> Array:
+    """`−Σ p log p` for the probabilities whose logits are `x`."""
+    largest, excess = split_log_sum_exp(x)
+
+    def term(logits: Array) -> Array:
+        log_probs = below_largest(logits, largest, excess) - excess
+        return -inner(jnp.exp(log_probs), log_probs)
+
+    return sum(map(term, x[1:]), term(x[0])) if len(x) <= _MAX_UNROLLED_LOGITS else term(x)
 
 
 def below_largest(x: Array, largest: Array, excess: Array) -> Array:
