@@ -99,10 +99,10 @@ def test_samples_of_similar_length_share_a_compiled_fit(caplog):
 
 def test_vmap_over_more_designs_than_one_block_of_lanes():
     rng = np.random.default_rng(8)
-    X = rng.normal(size=(37, 1000, 3))
+    X = rng.normal(size=(71, 1000, 3))
     Y = rng.poisson(np.exp(X @ [0.3, 0, -0.2])).astype(float)
     fits = jax.vmap(lambda X, y: glm.fit(glm.poisson(), X, y))(X, Y)
-    for lane in (0, 13, 23, 24, 36):
+    for lane in (0, 34, 35, 36, 70):
         assert_matches(fits[lane], poisson_oracle(X[lane], Y[lane]))
 
 

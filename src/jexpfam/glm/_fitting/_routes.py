@@ -49,8 +49,9 @@ def fit_safely(batch: Batch, model: Model) -> Fit:
 
 def _solve_in_blocks(source: InMemory, *others: Any) -> Optimum:
     """Under `vmap`, a few fits at a time keep their rows in the cache from step to step."""
-    num_rows, design = len(source.example.y), source.example.design
-    return compute_in_blocks(lambda: solve(source, *others), 2 * num_rows * (1 + design._num_dense))
+    entries = len(source.example.y) * (1 + source.example.design._num_dense)
+    # Larger blocks than for one pass, since each step has many small kernels to amortise.
+    return compute_in_blocks(lambda: solve(source, *others), entries // 2)
 
 
 def fit_concrete(batch: Batch, model: Model) -> Fit:
