@@ -98,3 +98,8 @@ def test_refusals():
         energy.sample(KEY, {}, 1)
     with pytest.raises(ValueError, match="estimate_log_partition"):
         energy.BoltzmannMachine(np.zeros(25), np.zeros((25, 25))).exact_log_partition()
+
+
+def test_spins_are_not_states():
+    with pytest.raises(ValueError, match="`x` must be 0 or 1"):
+        VISIBLE.log_density([1, -1, 1, -1, 1])

@@ -196,3 +196,10 @@ def test_the_usual_slips_are_told_the_right_call():
         jef.from_standard(families.gamma(), 2.0, 3.0)
     with pytest.raises(ValueError, match=r"scalars.*multivariate_normal\(2\)"):
         jef.fit(families.normal(), [[1.0, 2.0], [3.0, 5.0]])
+    for call in (
+        lambda: jef.sample(families.poisson(), 0.0, 10),
+        lambda: jef.sample(families.poisson(), 0.0),
+        lambda: jef.mixture.fit(families.poisson(), [1, 2, 3], 2),
+    ):
+        with pytest.raises(TypeError, match=r"PRNG key.*comes first"):
+            call()

@@ -38,7 +38,7 @@ def test_lists_frames_integers_and_booleans_fit_as_arrays_do():
         ({"X": X[:0], "y": Y[:0]}, "`X` has no rows"),
         ({"X": changed(X, (3, 1), np.nan)}, "`X` holds .* in row 3"),
         ({"X": changed(X, (2, 0), np.inf)}, "`X` holds .* in row 2"),
-        ({"X": pd.DataFrame({"a": list("uvwxyz")})}, "`X` must be .* numbers"),
+        ({"X": pd.DataFrame({"a": list("uvwxyz")})}, r"`X` must be .* numbers.*columns \['a'\]"),
         ({"y": Y[:5]}, "`X` has 6 rows, but `y` has shape"),
         ({"y": Y[:, None]}, r"`y` must have shape.*`y\[:, 0\]`"),
         ({"y": changed(Y, 4, np.nan)}, "`y` holds nan in row 4"),
@@ -103,3 +103,35 @@ def test_repeats_and_similar_sizes_compile_nothing(caplog):
 def test_rounding_float64_data_warns():
     with jax.enable_x64(False), pytest.warns(UserWarning, match="`X` is float64.*jax_enable_x64"):
         assert glm.fit(glm.poisson(), X, Y).params.dtype == np.float32
+
+
+def test_pandas_rows_in_another_order_are_refused_not_paired_by_position():
+    frame = pd.DataFrame({"a": X[:, 0], "y": Y, "w": 1 + X[:, 1]})
+    moved = frame.sort_values("y")
+    for call in (
+        lambda: glm.fit(glm.poisson(), frame[["a"]], moved.y),
+        lambda: glm.fit(glm.poisson(), frame[["a"]], Y, cov_type="cluster", clusters=moved.w),
+        lambda: glm.fit_formula(glm.poisson(), "y ~ a", moved, weights=frame.w),
+        lambda: jef.fit(jef.families.poisson(), frame.y, moved.w),
+    ):
+        with pytest.raises(ValueError, match="same pandas index in different orders"):
+            call()
+    relabelled = pd.Series(Y, index=range(10, 16))
+    fits = glm.fit(glm.poisson(), pd.DataFrame(X), relabelled), glm.fit(glm.poisson(), X, Y)
+    np.testing.assert_allclose(fits[0].params, fits[1].params, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "formula, message",
+    [("y ~ a + (1|g)", "no mixed models"), ("y ~ as.factor(g)", "C\\(g\\)"), ("y/g ~ a", "trials")],
+)
+def test_habits_from_r_get_their_translation(formula, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        glm.fit_formula(glm.poisson(), formula, {"y": Y, "a": X[:, 0], "g": X[:, 1]})
+    assert "\x1b" not in str(caught.value)
+
+
+def test_a_dict_of_scalars_is_one_new_row():
+    fit = glm.fit_formula(glm.poisson(), "y ~ a + b", {"y": Y, "a": X[:, 0], "b": X[:, 1]})
+    np.testing.assert_allclose(fit.predict({"a": 1, "b": 1}), np.exp([fit.params.sum()]))
+    assert "names=('Intercept', 'a', 'b')" in repr(fit)

@@ -12,7 +12,7 @@ from jexpfam.bayes._prior import Prior, add_observations, as_summary, require_pr
 from jexpfam.core import _single
 from jexpfam.core._batching import broadcast_over, cast_args, map_examples
 from jexpfam.core._family import Family, Shape
-from jexpfam.core._sampling import as_key, as_sample_shape
+from jexpfam.core._sampling import as_key, as_sample_shape, key_first
 from jexpfam.core._summary import Summary
 from jexpfam.numerics._arrays import Data, nan_unless
 from jexpfam.numerics._static import bind
@@ -92,6 +92,7 @@ def log_predictive(prior: Prior, x: Data, *, method: str | None = None) -> Array
     return map_examples(function, prior.family, means, {"x": x}, counts)
 
 
+@key_first
 def sample(
     key: Array, prior: Prior, sample_shape: int | Sequence[int] = (), *, method: str | None = None
 ) -> Array:
@@ -99,9 +100,10 @@ def sample(
 
     For `method`, see `log_evidence`. Laplace draws are normal, so some may leave the domain.
     """
+    key = as_key(key)
     require_prior(prior)
     chosen = choose_method(prior.family, method)
-    return _sample(as_key(key), prior, as_sample_shape(sample_shape), chosen)
+    return _sample(key, prior, as_sample_shape(sample_shape), chosen)
 
 
 def _conjugate_params(family: Family, mu: Array, count: Array) -> Array:

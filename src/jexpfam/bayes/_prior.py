@@ -41,7 +41,7 @@ class Prior:
     count: Array
 
     def __repr__(self) -> str:
-        return f"Prior({self.family}, mean_params={self.mean_params}, count={self.count})"
+        return f"Prior({self.family}, mean_params={self.mean_params!s}, count={self.count!s})"
 
 
 def prior(family: Family, mean_params: Data, count: Data) -> Prior:

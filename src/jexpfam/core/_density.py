@@ -15,7 +15,7 @@ from jexpfam.core._rows import (
     fill_unused_args,
     valid_weights,
 )
-from jexpfam.numerics._arrays import Data, as_numbers, nan_unless
+from jexpfam.numerics._arrays import Data, as_numbers, nan_unless, require_aligned
 
 
 def sufficient_statistic(family: Family, x: Data) -> Array:
@@ -70,6 +70,7 @@ def log_loss(family: Family, eta: Data, x: Data, weights: Data | None = None) ->
         The batch shape without its leading axis; a scalar for plain rows.
     """
     require_family(family)
+    require_aligned(eta=eta, x=x, weights=weights)
     eta, x = as_numbers("eta", eta), as_numbers("x", x)
     batch = leading_shape("x", x, family.event_shape)
     if not batch or batch[0] == 0:
@@ -79,7 +80,8 @@ def log_loss(family: Family, eta: Data, x: Data, weights: Data | None = None) ->
         if len(shape) > len(batch):
             raise ValueError(
                 f"`{name}` has batch axes {shape}, more than the {batch} of `x`, so the leading "
-                "axis would not be the rows of `x`. Use `x[:, None]` or `jax.vmap`."
+                "axis would not be the rows of `x`. Drop a last axis of length 1 with "
+                "`eta[:, 0]`; for several members use `x[:, None]` or `jax.vmap`."
             )
     weights = as_weights(weights, batch[0])
     check_weights(weights)

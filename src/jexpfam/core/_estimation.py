@@ -77,8 +77,8 @@ class Estimate(HasStatus):
 
     def __repr__(self) -> str:
         return (
-            f"Estimate({self.family}, natural_params={self.natural_params}, "
-            f"mean_params={self.mean_params}, log_likelihood={self.log_likelihood}, "
+            f"Estimate({self.family}, natural_params={self.natural_params!s}, "
+            f"mean_params={self.mean_params!s}, log_likelihood={self.log_likelihood!s}, "
             f"status={describe_status(self.status)})"
         )
 

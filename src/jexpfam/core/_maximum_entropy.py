@@ -21,8 +21,9 @@ _ADVICE = {
         "is a limit, with infinite or very large multipliers."
     ),
     Status.INFEASIBLE: (
-        "No distribution on the support has these moments, or none of those that do has the "
-        "greatest entropy, as for a kurtosis above 3 on the line. A bounded support cures that."
+        "No distribution on the support has these moments, so check that `target` is within reach. "
+        "On an unbounded support it may also be that none has the greatest entropy, as for a "
+        "kurtosis above 3 on the line; then bound the support."
     ),
     Status.INVALID_DATA: "`target` must be finite.",
     Status.MAX_STEPS: "There may be no maximiser. Otherwise, centre and scale the statistic.",

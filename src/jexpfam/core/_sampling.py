@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _single
+from jexpfam.core._arguments import explain_arguments
 from jexpfam.core._batching import broadcast_over, cast_args, leading_shape
 from jexpfam.core._domain import interior_point
 from jexpfam.core._family import Family, Shape, require_family
@@ -16,7 +17,10 @@ from jexpfam.core._ranges import require_size
 from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, nan_unless
 from jexpfam.numerics._status import is_concrete
 
+key_first = explain_arguments("The PRNG key comes first, such as `jax.random.key(0)`.")
 
+
+@key_first
 def sample(key: Array, family: Family, eta: Data, sample_shape: int | Sequence[int] = ()) -> Array:
     """Draw observations, by the family's `sampler` or else from its support.
 
@@ -41,9 +45,10 @@ def sample(key: Array, family: Family, eta: Data, sample_shape: int | Sequence[i
         >>> jef.sample(jax.random.key(0), jef.families.poisson(), [0.0, 1.0], (5,)).shape
         (5, 2)
     """
+    key = as_key(key)
     require_family(family)
     shape = as_sample_shape(sample_shape)
-    draws, failed = _sample(as_key(key), family, as_numbers("eta", eta), shape)
+    draws, failed = _sample(key, family, as_numbers("eta", eta), shape)
     if failed is not None and is_concrete(failed) and failed:
         index = np.argwhere(np.asarray(draws) == np.iinfo(draws.dtype).min)[0]
         member = tuple(index[len(shape) : draws.ndim - len(family.event_shape)].tolist())
@@ -78,7 +83,9 @@ def as_key(key: Array) -> Array:
     if getattr(key, "dtype", None) == np.uint32:
         key = jax.random.wrap_key_data(key)
     if not isinstance(key, Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        raise TypeError(f"`key` must be a PRNG key, such as `jax.random.key(0)`, not {key!r}.")
+        raise TypeError(
+            f"`key` must be a PRNG key, such as `jax.random.key(0)`, not {key!r}. It comes first."
+        )
     if key.ndim:
         raise ValueError(f"`key` must be a single key, not shape {key.shape}. Use `sample_shape`.")
     return key

@@ -25,6 +25,7 @@ from jexpfam.numerics._arrays import (
     cast,
     float_dtype,
     nan_unless,
+    require_aligned,
     warn_if_truncated,
 )
 from jexpfam.numerics._sharding import with_auto_axes
@@ -91,6 +92,7 @@ def summarize(family: Family, x: Data, weights: Data | None = None) -> Summary:
 def as_sample(family: Family, x: Data, weights: Data | None) -> tuple[Any, Any]:
     """Read observations and weights as users hold them, and check their shapes."""
     require_family(family)
+    require_aligned(x=x, weights=weights)
     numbers = as_numbers("x", x)
     if hasattr(x, "__array__"):
         warn_if_truncated("x", numbers)

@@ -53,8 +53,8 @@ class AnnealingResult(HasStatus):
 
     def __repr__(self) -> str:
         return (
-            f"AnnealingResult(log_partition={self.log_partition}, std_error={self.std_error}, "
-            f"effective_sample_size={self.effective_sample_size}, "
+            f"AnnealingResult(log_partition={self.log_partition!s}, std_error={self.std_error!s}, "
+            f"effective_sample_size={self.effective_sample_size!s}, "
             f"status={describe_status(self.status)})"
         )
 

@@ -12,11 +12,13 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core._density import log_partition
 from jexpfam.core._standard import from_standard
 from jexpfam.families._boltzmann import COUPLINGS, boltzmann
-from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
+from jexpfam.numerics._arrays import Data, as_numbers, describe_fields, float_dtype
 from jexpfam.numerics._hypercube import MAX_UNITS, log_sum_over_corners
 from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics._special import softplus
+from jexpfam.numerics._status import is_concrete
 
+BINARY = ranges.Range("0 or 1 (threshold or sample other values)", lambda x: (x == 0) | (x == 1))
 _BLOCK_SIZE = 256
 
 
@@ -36,7 +38,7 @@ class BoltzmannMachine:
     couplings: Array
 
     def __repr__(self) -> str:
-        return _describe(self)
+        return describe_fields(self)
 
     @classmethod
     def independent(cls, logits: Data) -> Self:
@@ -51,7 +53,7 @@ class BoltzmannMachine:
 
     def log_density(self, x: Data) -> Array:
         """`log p(x) + A`, from shape `batch + (n,)` to `batch`."""
-        machine, x = _as_arrays(self, x)
+        machine, x = _as_arrays(self, _checked_states(x))
         return jnp.sum(x * (machine.bias + matmul(x, jnp.triu(machine.couplings, 1))), axis=-1)
 
     def gibbs(self, key: Array, x: Data) -> Array:
@@ -103,7 +105,7 @@ class RestrictedBoltzmannMachine:
     weights: Array
 
     def __repr__(self) -> str:
-        return _describe(self)
+        return describe_fields(self)
 
     @classmethod
     def init(cls, key: Array, logits: Data, num_hidden: int, scale: float = 0.01) -> Self:
@@ -119,7 +121,7 @@ class RestrictedBoltzmannMachine:
 
     def log_density(self, x: Data) -> Array:
         """`log p(x) + A`, with the hidden units summed out, from `batch + (n,)` to `batch`."""
-        machine, x = _as_arrays(self, x)
+        machine, x = _as_arrays(self, _checked_states(x))
         hidden = jnp.sum(softplus(machine._hidden_logits(x)), axis=-1)
         return matmul(x, machine.visible_bias) + hidden
 
@@ -171,15 +173,6 @@ def as_machine(machine: Any) -> Machine:
     return machine._checked()
 
 
-def _describe(machine: Machine) -> str:
-    """The fields by shape, since their entries would fill a screen."""
-    fields = (
-        f"{name}={value.dtype}{list(value.shape)}" if hasattr(value, "shape") else f"{name}={value}"
-        for name, value in vars(machine).items()
-    )
-    return f"{type(machine).__name__}({', '.join(fields)})"
-
-
 @jax.jit
 def _sum_over_visible(machine: RestrictedBoltzmannMachine) -> Array:
     dtype = machine.weights.dtype
@@ -199,6 +192,11 @@ def _as_logits(logits: Data) -> Array:
     if logits.ndim != 1:
         raise ValueError(f"`logits` must have one entry for each unit, not shape {logits.shape}.")
     return logits
+
+
+def _checked_states(x: Data) -> Data:
+    """Refuse spins and other values. Inside a training loop the data were checked beforehand."""
+    return ranges.require("x", x, BINARY) if is_concrete(x) else x
 
 
 def _as_arrays(machine: Any, x: Data) -> tuple[Any, Array]:

@@ -10,10 +10,11 @@ import optax
 from jax import Array
 
 from jexpfam.core import _ranges as ranges
-from jexpfam.core._sampling import as_key
+from jexpfam.core._sampling import as_key, key_first
 from jexpfam.energy._annealing import AnnealingResult, annealed_importance_sampling
 from jexpfam.energy._learning import fit, run_chains
 from jexpfam.energy._machines import (
+    BINARY,
     BoltzmannMachine,
     Machine,
     RestrictedBoltzmannMachine,
@@ -22,11 +23,11 @@ from jexpfam.energy._machines import (
 from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
 from jexpfam.optim._train import TrainResult
 
-_BINARY = ranges.Range("0 or 1 (threshold or sample other values)", lambda x: (x == 0) | (x == 1))
 # Sweeps that find the units' rough frequencies, from which annealing then starts.
 _PILOT_SWEEPS = 100
 
 
+@key_first
 def fit_boltzmann(
     key: Array,
     x: Data,
@@ -55,6 +56,7 @@ def fit_boltzmann(
     return _fit(key, machine, x, optimizer, batch_size=batch_size, num_epochs=num_epochs, **options)
 
 
+@key_first
 def fit_rbm(
     key: Array,
     x: Data,
@@ -87,6 +89,7 @@ def gibbs_kernel(key: Array, machine: Machine, x: Data) -> Array:
     return machine.gibbs(key, x)
 
 
+@key_first
 def sample(key: Array, machine: Machine, num_samples: int, num_steps: int = 1000) -> Array:
     """The ends of independent Gibbs chains from uniform states, of shape `(num_samples, n)`.
 
@@ -98,6 +101,7 @@ def sample(key: Array, machine: Machine, num_samples: int, num_steps: int = 1000
     return run_chains(chain_key, gibbs_kernel, machine, start, num_steps)
 
 
+@key_first
 def estimate_log_partition(
     key: Array, machine: Machine, *, num_chains: int = 100, num_steps: int = 1000
 ) -> AnnealingResult:
@@ -148,7 +152,7 @@ def _as_binary(x: Data, name: str = "x") -> Array:
     x = as_numbers(name, x)
     if np.ndim(x) != 2 or not np.size(x):
         raise ValueError(f"`{name}` must have shape (N, units) with N ≥ 1, not {np.shape(x)}.")
-    return ranges.require(name, x, _BINARY)
+    return ranges.require(name, x, BINARY)
 
 
 @jax.jit

@@ -16,7 +16,7 @@ from jexpfam.core._domain import interior_point, require_interior_point
 from jexpfam.core._family import Family
 from jexpfam.core._moment_matching import interior_rank
 from jexpfam.core._rows import valid_weights
-from jexpfam.core._sampling import as_key
+from jexpfam.core._sampling import as_key, key_first
 from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample
 from jexpfam.mixture import _em, _seeding
 from jexpfam.mixture._model import Mixture, checked
@@ -82,11 +82,12 @@ class Fit(Mixture, HasStatus):
 
     def __repr__(self) -> str:
         return (
-            f"Fit({self.family}, weights={self.weights}, natural_params={self.natural_params}, "
-            f"log_likelihood={self.log_likelihood}, status={describe_status(self.status)})"
+            f"Fit({self.family}, weights={self.weights}, natural_params={self.natural_params!s}, "
+            f"log_likelihood={self.log_likelihood!s}, status={describe_status(self.status)})"
         )
 
 
+@key_first
 def fit(
     key: Array,
     family: Family,

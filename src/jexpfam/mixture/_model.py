@@ -12,7 +12,7 @@ from jexpfam.core import _ranges as ranges
 from jexpfam.core import _single
 from jexpfam.core._batching import map_examples
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._sampling import as_key, as_sample_shape
+from jexpfam.core._sampling import as_key, as_sample_shape, key_first
 from jexpfam.core._sampling import sample as sample_family
 from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, nan_unless
 
@@ -50,9 +50,10 @@ def responsibilities(mixture: Mixture, x: Data) -> Array:
     return _responsibilities(checked(mixture), as_numbers("x", x))
 
 
+@key_first
 def sample(key: Array, mixture: Mixture, sample_shape: int | Sequence[int] = ()) -> Array:
     """Draw observations, of shape `sample_shape + family.batch_shape + event_shape`."""
-    mixture, key = checked(mixture), as_key(key)
+    key, mixture = as_key(key), checked(mixture)
     shape = as_sample_shape(sample_shape)
     label_key, draw_key = jax.random.split(key)
     eta = _draw_members(label_key, mixture, shape + mixture.family.batch_shape)

@@ -1,5 +1,6 @@
 """Users' data as arrays, and the precision that they set."""
 
+import itertools
 from typing import Any, TypeAlias
 
 import jax
@@ -21,6 +22,11 @@ def as_numbers(name: str, value: Data) -> Any:
         return value
     if value is None:
         raise TypeError(f"`{name}` must hold numbers, but it is None.")
+    if isinstance(value, str):
+        raise ValueError(
+            f"`{name}` must hold numbers, not the text {value!r}. For a column of a data frame, "
+            "pass the column itself."
+        )
     try:
         if isinstance(value, list | tuple) and value and not is_concrete(value):
             return jnp.asarray(value)
@@ -28,8 +34,11 @@ def as_numbers(name: str, value: Data) -> Any:
         if array.dtype.kind == "O":
             array = array.astype(float)
     except (TypeError, ValueError) as error:
+        dtypes = dict(value.dtypes) if hasattr(value, "iloc") and value.ndim == 2 else {}
+        others = [str(column) for column, dtype in dtypes.items() if dtype.kind not in "biuf"]
+        cause = f"see its columns {others}" if others else error
         raise ValueError(
-            f"`{name}` must be a rectangular array of numbers with no missing value ({error}). "
+            f"`{name}` must be a rectangular array of numbers with no missing value ({cause}). "
             "Encode text and categories as numbers first."
         ) from error
     if array.dtype.kind in "USMm":
@@ -45,6 +54,20 @@ def as_numbers(name: str, value: Data) -> Any:
         # Without x64, JAX would wrap these around at 2³¹.
         return array.astype(float_dtype())
     return array
+
+
+def require_aligned(**columns: Data) -> None:
+    """Refuse pandas objects that list the same rows in different orders: rows pair by position."""
+    indexes = {name: value.index for name, value in columns.items() if hasattr(value, "iloc")}
+    for (first, left), (second, right) in itertools.pairwise(indexes.items()):
+        if len(left) != len(right) or left.equals(right):
+            continue
+        if left.isin(right).all() and right.isin(left).all():
+            raise ValueError(
+                f"`{first}` and `{second}` have the same pandas index in different orders, but "
+                f"rows are paired by position. Pass `{second}.loc[{first}.index]` to pair them by "
+                f"label, or `{second}.to_numpy()` if the positions are right."
+            )
 
 
 def float_dtype(*values: Any) -> np.dtype:
@@ -87,3 +110,12 @@ def _one_or_nan(ok: Array, dtype: np.dtype) -> Array:
 def nan_unless(ok: Array, tree: Any) -> Any:
     """Make values, and their gradients, NaN where `ok` is false. `where` would zero the latter."""
     return jax.tree.map(lambda v: v * _one_or_nan(ok, v.dtype), tree)
+
+
+def describe_fields(result: Any) -> str:
+    """A `repr` with the fields by shape, since their entries would fill a screen."""
+    fields = (
+        f"{name}={value.dtype}{list(value.shape)}" if hasattr(value, "shape") else f"{name}={value}"
+        for name, value in vars(result).items()
+    )
+    return f"{type(result).__name__}({', '.join(fields)})"

@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jexpfam.core._ranges import require_size
-from jexpfam.core._sampling import as_key
+from jexpfam.core._sampling import as_key, key_first
 from jexpfam.numerics._arrays import float_dtype
 from jexpfam.numerics._lane_sums import largest_in_any_lane
 from jexpfam.numerics._sharding import with_auto_axes
@@ -59,10 +59,11 @@ class TrainResult(HasStatus):
         last = losses[..., -1] if isinstance(losses, Array | np.ndarray) else losses
         return (
             f"TrainResult(status={describe_status(self.status)}, num_steps={self.num_steps}, "
-            f"last epoch's loss={last})"
+            f"last epoch's loss={last!s})"
         )
 
 
+@key_first
 def train(
     key: Array,
     loss_fn: Callable[..., Any],
@@ -270,7 +271,8 @@ def _evaluate(plan: _Plan, params: Any, batch: Any, key: Array, state: Any) -> t
     if isinstance(loss, tuple) or jnp.shape(loss) != ():
         raise ValueError(
             f"`loss_fn` must return a scalar, not shape {jax.tree.map(jnp.shape, loss)}. "
-            "Take the mean over the batch."
+            "Take the mean over the batch, and check that no column of shape (N, 1) has broadcast "
+            "against a vector."
         )
     return loss, state
 

@@ -71,7 +71,8 @@ def as_design(X: Any, name: str = "X") -> Design:
             f"{error} For a formula, or to encode factors, use `glm.fit_formula`."
         ) from None
     if np.ndim(rows) != 2:
-        hint = f" For one column use `{name}[:, None]`." if np.ndim(rows) == 1 else ""
+        hint = f" For one column use `{name}[:, None]`, and for one row `{name}[None]`."
+        hint = hint if np.ndim(rows) == 1 else ""
         raise ValueError(f"`{name}` must have shape (rows, columns), not {np.shape(rows)}.{hint}")
     if len(rows) == 0:
         raise ValueError(f"`{name}` has no rows.")

@@ -28,7 +28,7 @@ from jexpfam.glm._responses._response import (
     num_predictors,
     with_response_args,
 )
-from jexpfam.numerics._arrays import Data, as_numbers, cast
+from jexpfam.numerics._arrays import Data, as_numbers, cast, require_aligned
 from jexpfam.numerics._sharding import is_sharded
 from jexpfam.numerics._status import is_concrete
 
@@ -135,6 +135,7 @@ def read_batch(
 ) -> tuple[Batch, Layout]:
     """Check the shapes. Nothing is moved to a device, and values are checked by the solver."""
     response = as_response(response)
+    require_aligned(X=X, y=y, weights=weights, frequencies=frequencies, offset=offset)
     design, layout = read_design(response, X, intercept)
     y, num_rows = as_numbers("y", y), design.shape[0]
     if np.shape(y)[:1] not in ((), (num_rows,)):

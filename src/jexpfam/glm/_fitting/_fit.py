@@ -25,7 +25,7 @@ from jexpfam.glm._fitting._routes import fit_by_size, fit_concrete
 from jexpfam.glm._inference._covariance import COV_TYPES
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._response import Response
-from jexpfam.numerics._arrays import Data, warn_if_truncated
+from jexpfam.numerics._arrays import Data, require_aligned, warn_if_truncated
 from jexpfam.numerics._status import Status, is_concrete, report, warn
 
 ADVICE = {
@@ -98,6 +98,7 @@ def fit(
     batch, layout = read_batch(response, X, y, intercept, weights, frequencies, offset)
     warn_if_rounded(X)
     model = read_model(batch, layout, l1, l2, init, cov_type, firth, max_steps)
+    require_aligned(X=X, y=y, clusters=clusters)
     batch, model = _with_clusters(batch, model, clusters)
     result = None
     if is_eager(batch, model):

@@ -1,5 +1,6 @@
 """The result of `glm.fit_path`."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -113,4 +114,6 @@ class Path(HasStatus):
         if isinstance(self.penalties, Array) and is_concrete(self.penalties):
             grid = np.asarray(self.penalties)
             parts.append(f"{len(grid)} penalties from {grid[0]:.3g} to {grid[-1]:.3g}")
+            with contextlib.suppress(ValueError):  # not every path has a best one
+                parts.append(f"best_penalty={float(self.best_penalty):.3g}")
         return f"Path({', '.join(parts)}, status={describe_status(self.status)})"

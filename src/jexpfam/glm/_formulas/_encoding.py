@@ -1,6 +1,7 @@
 """What a formula learns from its training rows, and how it reads any rows after that."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,10 @@ from jexpfam.glm._inference._new_rows import Rows
 from jexpfam.numerics._arrays import as_numbers
 
 _ROLES = ("weights", "frequencies", "offset", "clusters")
+_R_HABITS = {
+    r"\([^()]*\|": "There are no mixed models: use `C(g)`, or `clusters=` for the standard errors.",
+    r"\bas\.factor\(": "For `as.factor(g)` write `C(g)`.",
+}
 
 
 class Encoding:
@@ -177,9 +182,14 @@ def _parse(formula: str, columns: list[str]) -> tuple[list[str], list[list[Term]
     try:
         parsed = Formula.from_spec(formula, context={"__formulaic_variables_available__": columns})
     except (FormulaicError, SyntaxError) as error:
-        raise ValueError(f"The formula cannot be parsed: {error}") from error
+        cause = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # formulaic colours it for a terminal
+        hints = (hint for pattern, hint in _R_HABITS.items() if re.search(pattern, formula))
+        raise ValueError(" ".join([f"The formula cannot be parsed: {cause}", *hints])) from error
     left = getattr(parsed, "lhs", None)
     if not isinstance(left, SimpleFormula) or not left or any(len(t.factors) > 1 for t in left):
-        raise ValueError(f'The formula needs the response on its left, as in "y ~ x": {formula!r}.')
+        raise ValueError(
+            f'The formula needs the response on its left, as in "y ~ x": {formula!r}. Wrap '
+            "arithmetic in `I(...)`; for successes out of trials use `glm.binomial(trials=...)`."
+        )
     right = parsed.rhs if isinstance(parsed.rhs, tuple) else (parsed.rhs,)
     return [term.factors[0].expr for term in left], [list(part) for part in right]

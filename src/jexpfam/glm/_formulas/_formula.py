@@ -22,7 +22,7 @@ from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._response import Response, as_response
 from jexpfam.glm._solving._basis import Basis, View
 from jexpfam.glm._solving._orthogonalize import dependent_columns
-from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics._arrays import Data, as_numbers, require_aligned
 from jexpfam.numerics._status import is_concrete
 
 if TYPE_CHECKING:
@@ -78,6 +78,9 @@ def fit_formula(
     if "intercept" in options:
         raise TypeError('The formula sets the intercept: "y ~ 0 + x" leaves it out.')
     response = as_response(response)
+    require_aligned(
+        frame=frame, weights=weights, frequencies=frequencies, offset=offset, clusters=clusters
+    )
     given = Rows(frame, None, weights, frequencies, offset, clusters)
     encoding = Encoding(formula, given, context or {}, missing == "drop")
     rows, parts = encoding.learn(given)

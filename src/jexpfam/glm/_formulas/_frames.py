@@ -42,6 +42,8 @@ class Frame:
 
     def __init__(self, frame: Any) -> None:
         if isinstance(frame, Mapping):
+            if all(np.ndim(values) == 0 for values in frame.values()):
+                frame = {name: [value] for name, value in frame.items()}  # one row
             frame = pd.DataFrame({name: _plain(values) for name, values in frame.items()})
         self._frame = frame
         if not isinstance(frame, pd.DataFrame):

@@ -17,13 +17,13 @@ from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses import _row
 from jexpfam.glm._responses._response import Response
 from jexpfam.glm._solving._objective import Objective
-from jexpfam.numerics._arrays import Data, epsilon
+from jexpfam.numerics._arrays import Data, describe_fields, epsilon
 from jexpfam.numerics._linalg import matmul, total
 from jexpfam.numerics._status import is_concrete
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Diagnostics:
     """One value for each row, as R's functions of these names give them.
 
@@ -45,6 +45,9 @@ class Diagnostics:
     deviance_residuals: Array
     pearson_residuals: Array
     cooks_distance: Array
+
+    def __repr__(self) -> str:
+        return describe_fields(self)
 
 
 def diagnostics(

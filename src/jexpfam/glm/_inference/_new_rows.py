@@ -11,7 +11,7 @@ from jexpfam.glm._data._design import column_names
 from jexpfam.glm._data._inputs import read_design
 from jexpfam.glm._data._model import Layout
 from jexpfam.glm._responses._response import Response
-from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics._arrays import Data, as_numbers, require_aligned
 
 if TYPE_CHECKING:
     from jexpfam.glm._formulas._encoding import Encoding
@@ -47,6 +47,7 @@ class Schema:
 
     def read(self, response: Response, rows: Rows, observed: bool = False) -> Rows:
         """Bring `rows.X` to the training columns; a formula also reads `y` if it is `observed`."""
+        require_aligned(**vars(rows))
         if self.encoding is not None:
             rows = self.encoding.read(rows, observed)
         else:

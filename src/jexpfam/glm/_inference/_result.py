@@ -273,7 +273,9 @@ class Fit(HasStatus):
         return _take(self, members[index] if is_concrete(index) else index)
 
     def __repr__(self) -> str:
-        return f"Fit({self.response}, params={self.params}, status={describe_status(self.status)})"
+        names = f"names={self.names}, " if self._column_names and len(self.names) <= 20 else ""
+        status = describe_status(self.status)
+        return f"Fit({self.response}, {names}params={self.params}, status={status})"
 
 
 def _tail(level: float) -> float:
