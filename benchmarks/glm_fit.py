@@ -87,7 +87,7 @@ def dense(kind: str) -> list[Timing]:
         contenders["glmax"] = lambda: glmax.fit(family, full, y).params.beta
     reference = optimum(kind, X, y)
     return race(
-        f"{kind} fit, 10⁶ × 50, float64", contenders, tolerance=1e-7, rounds=3, reference=reference
+        f"{kind} fit, 10⁶ × 50, float64", contenders, tolerance=1e-7, rounds=5, reference=reference
     )
 
 
@@ -111,6 +111,22 @@ def beside_statsmodels(rows: int, columns: int, rounds: int) -> list[Timing]:
     return race(workload, contenders, tolerance=1e-6, rounds=rounds)
 
 
+def resamples() -> list[Timing]:
+    """Fits back to back, as in cross-validation or a bootstrap, each with its own length."""
+    X, y = correlated_data("Poisson", 200, 5)
+    counts = np.random.default_rng(1).poisson(1, (100, len(y)))
+    samples = [(X.repeat(count, axis=0), y.repeat(count)) for count in counts]
+    contenders = {OURS: lambda: [glm.fit(glm.poisson(), *sample).std_errors for sample in samples]}
+    if installed("statsmodels"):
+        import statsmodels.api as sm
+
+        full = [(y, sm.add_constant(X)) for X, y in samples]
+        contenders["statsmodels"] = lambda: [
+            sm.GLM(*sample, sm.families.Poisson()).fit().bse for sample in full
+        ]
+    return race("100 Poisson bootstrap fits of about 200 × 5", contenders, tolerance=1e-4, rounds=9)
+
+
 def factors() -> list[Timing]:
     rng, levels = np.random.default_rng(0), (200, 100, 50, 20, 10, 10)
     X, codes = rng.standard_normal((10**6, 5)), [rng.integers(0, count, 10**6) for count in levels]
@@ -132,7 +148,7 @@ def factors() -> list[Timing]:
         )
         contenders["glum"] = glum_fit("Poisson", frame, y, drop_first=True)
     return race(
-        "Poisson fit, 10⁶ rows, 5 columns and 6 factors", contenders, tolerance=1e-6, rounds=3
+        "Poisson fit, 10⁶ rows, 5 columns and 6 factors", contenders, tolerance=1e-6, rounds=5
     )
 
 
@@ -146,6 +162,7 @@ def first_fit() -> list[Timing]:
 WORKLOADS = {
     "first": first_fit,
     "small": lambda: beside_statsmodels(200, 5, rounds=101),
+    "resamples": resamples,
     "logistic": lambda: dense("logistic"),
     "poisson": lambda: dense("Poisson"),
     "factors": factors,

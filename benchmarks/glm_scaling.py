@@ -25,7 +25,11 @@ def in_memory(rows: int, columns: int):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((rows, columns))
     y = rng.poisson(np.exp(X[:, 0] / 3)).astype(float)
-    return lambda: glm.fit(glm.poisson(), X, y, cov_type=None), 3
+
+    def fit():
+        return glm.fit(glm.poisson(), X, y, cov_type=None)
+
+    return [fit] * 4
 
 
 def streamed(rows: int, columns: int):
@@ -35,34 +39,38 @@ def streamed(rows: int, columns: int):
     y = rng.poisson(np.exp(X[:, 0] / 3)).astype(float)
     starts = rng.integers(0, BATCH, rows // BATCH)
     parts = [(X[start : start + BATCH], y[start : start + BATCH]) for start in starts]
-    return lambda: glm.fit_stream(glm.poisson(), lambda: iter(parts)), 1
+    # A short stream compiles all that the long one needs.
+    return [
+        lambda: glm.fit_stream(glm.poisson(), lambda: iter(parts[:4])),
+        lambda: glm.fit_stream(glm.poisson(), lambda: iter(parts)),
+    ]
 
 
 def measure(kind: str, rows: int, columns: int) -> None:
     jax.config.update("jax_enable_x64", True)
-    fit, calls = {"fit": in_memory, "fit_stream": streamed}[kind](rows, columns)
+    calls = {"fit": in_memory, "fit_stream": streamed}[kind](rows, columns)
     before, times = peak_megabytes(), []
-    for _ in range(calls):
+    for fit in calls:
         start = time.perf_counter()
         assert abs(fit().params[1] - 1 / 3) < 0.01
         times.append(time.perf_counter() - start)
-    print(json.dumps([times[0], min(times), peak_megabytes() - before]))
+    print(json.dumps([times[0], float(np.median(times[1:])), peak_megabytes() - before]))
 
 
 def run() -> list[Timing]:
     timings = []
     cases = [("fit", 10**6, 50), ("fit", 10**7, 50), ("fit", 10**6, 48)]
     for case in [*cases, ("fit_stream", 10**7, 5), ("fit_stream", 10**8, 5)]:
-        first, best, extra = json.loads(
+        first, warm, extra = json.loads(
             subprocess.check_output([sys.executable, __file__, *map(str, case)])
         )
         kind, rows, columns = case
         workload = f"Poisson {kind}, {rows:.0e} × {columns}"
         print(
-            f"{workload}: {best:.2f} s (first call {first:.2f} s); peak memory {extra:.0f} MB "
+            f"{workload}: {warm:.2f} s (first call {first:.2f} s); peak memory {extra:.0f} MB "
             f"above the data, compiling included; X is {rows * columns * 8 / 1e6:.0f} MB"
         )
-        timings.append(Timing(workload, OURS, best, first, None))
+        timings.append(Timing(workload, OURS, warm, first, None))
     return timings
 
 
