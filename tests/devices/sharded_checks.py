@@ -47,6 +47,10 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     np.testing.assert_allclose(fits.params, many, atol=1e-7)
     assert fits.params.addressable_shards[0].data.shape == (2, 4)
 
+with jax.set_mesh(by_rows.mesh):
+    fits = glm.fit_many(glm.poisson(), X[:50], jax.numpy.asarray(Y[:7]), cov_type=None)
+np.testing.assert_allclose(fits.params, many[:7], atol=1e-7)
+
 # Outside `jit`, and with some of the rows' arrays left on the host.
 np.testing.assert_allclose(jef.fit(families.poisson(), data[1], weights).mean_params, mean)
 print("all equal")

@@ -85,9 +85,7 @@ def _on_devices(batch: Batch, model: Model) -> tuple[Fit, Array]:
         return _in_chunks(batch, model)
     mesh = jax.typeof(batch.y).sharding.mesh
     if len(batch.y) % mesh.size:
-        raise ValueError(
-            f"Sharded `Y` needs a multiple of {mesh.size} responses, not {len(batch.y)}."
-        )
+        return with_auto_axes(_in_chunks)(batch, model)  # every device fits them all
     lanes, whole = PartitionSpec(mesh.axis_names), PartitionSpec()
     specs = _map_arrays(lambda values: whole if len(values) == 1 else lanes, batch, whole)
 
