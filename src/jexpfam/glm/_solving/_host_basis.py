@@ -14,8 +14,6 @@ _MAX_ENTRIES = 1 << 19
 
 def orthogonalize_on_host(batch: Batch, model: Model) -> tuple[Batch, Basis] | None:
     """The batch with orthonormal columns and their basis, if the design plainly has full rank."""
-    from scipy.linalg import blas, lapack  # slow to import; JAX too loads it only for a first fit
-
     design, layout = batch.design, model.layout
     if not isinstance(design, Dense) or not isinstance(design.rows, np.ndarray):
         return None
@@ -37,15 +35,15 @@ def orthogonalize_on_host(batch: Batch, model: Model) -> tuple[Batch, Basis] | N
         shares /= shares.sum()
         centre = (shares @ X * layout.intercept).astype(design.dtype)
         centred = X - centre
-        # LAPACK itself, since at these sizes NumPy's wrappers take longer than it does.
-        root = lapack.dgeqrf(np.sqrt(shares)[:, None] * centred)[0][: X.shape[1]]
+        # Not scipy.linalg, whose import would add a third to the time of a first fit.
+        root = np.linalg.qr(np.sqrt(shares)[:, None] * centred, mode="r")
         least = np.finfo(design.dtype).eps ** 0.5 * (shares @ np.abs(X))
     if not (np.abs(root.diagonal()) > least).all():
         return None
 
     transform = np.zeros((layout.num_rows, layout.num_rows), design.dtype)
     transform[0, 0] = layout.intercept
-    transform[1:, 1:] = blas.dtrsm(1.0, root, np.eye(len(root)))
+    transform[1:, 1:] = np.linalg.inv(root)
     aliased = np.arange(layout.num_rows) < 1 - layout.intercept
     columns = (centred @ transform[1:, 1:]).astype(design.dtype, copy=False)
     basis = Basis(centre, transform, aliased, "applied")  # type: ignore[arg-type]
