@@ -185,7 +185,7 @@ def _evaluate(
     sums = bind(_sums, base_measure=options.base_measure, gradient=gradient)
     operands = layout.from_params(params), dispersion
     if fused:
-        value, slope = InMemory(batch).total(sums, *operands)
+        value, slope = InMemory(batch, forms_gram=False).total(sums, *operands)
     else:
         value, slope = sums(batch, *operands)
     total = len(batch.y) if weights is None else nan_unless(jnp.all(weights >= 0), jnp.sum(weights))

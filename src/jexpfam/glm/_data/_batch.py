@@ -17,6 +17,8 @@ from jexpfam.numerics._newton import COMPILED, Control
 # Entries of X in one block. An accelerator wants few, large kernels.
 _CPU_BLOCK = 1 << 18
 _ACCELERATOR_BLOCK = 1 << 27
+# A pass that only multiplies by X and by its transpose is fastest with blocks of this size.
+_CPU_PRODUCT_BYTES = 2 << 20
 # With so few rows compiling a sum costs more than running it, so several share one kernel.
 _STACKED_ROWS = 256
 
@@ -139,30 +141,35 @@ class Source(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class InMemory:
-    """A source whose passes are traced."""
+    """A source whose passes are traced. `forms_gram` is false if none of them needs `XᵀWX`."""
 
     example: Batch
     control: Control = COMPILED
+    forms_gram: bool = True
 
     def total(self, function: Callable[..., Any], *operands: Any, light: bool = False) -> Any:
         batch = self.example
-        width = batch.design.shape[1]
+        width, itemsize = batch.design.shape[1], batch.design.dtype.itemsize
 
-        def in_blocks(entries: int) -> int:
-            return batch.design._block_rows(None if light else block_rows(width, entries))
+        def in_blocks(rows: int) -> int:
+            return batch.design._block_rows(None if light else rows)
 
         def run(size: int) -> Any:
             return _sum_blocks(lambda block: function(block, *operands), batch, size)
 
-        on_cpu, elsewhere = in_blocks(_CPU_BLOCK), in_blocks(_ACCELERATOR_BLOCK)
+        if self.forms_gram:
+            on_cpu = in_blocks(block_rows(width))
+        else:
+            on_cpu = in_blocks(block_rows(width, _CPU_PRODUCT_BYTES // itemsize, least=128))
+        elsewhere = in_blocks(block_rows(width, _ACCELERATOR_BLOCK))
         if on_cpu == elsewhere:
             return run(on_cpu)
         return jax.lax.platform_dependent(cpu=lambda: run(on_cpu), default=lambda: run(elsewhere))
 
 
-def block_rows(width: int, entries: int = _CPU_BLOCK) -> int:
-    """The rows in a dense block: a power of two, and enough to amortise a Gram matrix."""
-    return max(2048, 1 << (entries // max(width, 16)).bit_length() - 1)
+def block_rows(width: int, entries: int = _CPU_BLOCK, least: int = 2048) -> int:
+    """The rows in a dense block: a power of two, by default enough to amortise a Gram matrix."""
+    return max(least, 1 << (entries // max(width, 16)).bit_length() - 1)
 
 
 def _sum_blocks(function: Callable[[Batch], Any], batch: Batch, size: int) -> Any:
