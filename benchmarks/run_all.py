@@ -73,10 +73,10 @@ def draw_chart(folder: Path) -> None:
     axes = figure.subplots()
     colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios.values()]
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios.values()], padding=3)
+    axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel=f"fastest peer's time ÷ ours, warm, on {results[0]['device']}")
-    axes.set_xlim(min(0.9, 0.7 * min(ratios.values())), 1.4 * max(ratios.values()))
+    axes.set_xlim(min(0.9, 0.6 * min(ratios.values())), 1.8 * max(ratios.values()))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "25" else "")
     axes.tick_params(axis="y", labelsize=8)
