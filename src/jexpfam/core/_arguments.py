@@ -15,14 +15,20 @@ def explain_arguments(advice: str) -> Callable[[Callable[_P, _R]], Callable[_P, 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         signature = inspect.signature(function)
 
-        @functools.wraps(function)
-        def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        def require_match(*args: object, **kwargs: object) -> None:
             try:
                 signature.bind(*args, **kwargs)
             except TypeError as error:
                 names = ", ".join(str(p).partition(":")[0] for p in signature.parameters.values())
                 raise TypeError(f"`{function.__name__}({names})`: {error}. {advice}") from None
-            return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            try:
+                return function(*args, **kwargs)
+            except TypeError:
+                require_match(*args, **kwargs)  # only now, since binding is slow
+                raise
 
         return checked
 

@@ -119,6 +119,10 @@ class Dense(Design):
     def shape(self) -> tuple[int, int]:
         return len(self.rows), self.rows.shape[1]
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.rows.dtype
+
     def _matvec(self, coef: Array) -> Array:
         if coef.shape[1] == 1:
             return matmul(self.rows, coef[:, 0])[None]

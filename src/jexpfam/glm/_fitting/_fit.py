@@ -1,6 +1,7 @@
 """`glm.fit`: its arguments, the choice of path, and what it reports."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -116,9 +117,13 @@ def fit(
 
 def is_eager(*inputs: Any) -> bool:
     """Whether the inputs are concrete and no transformation, which may stage constants, is on."""
+    return is_concrete(inputs) and get_opaque_trace_state() == _top_level()
+
+
+@functools.cache
+def _top_level() -> object:
     with jax.core.eval_context():
-        at_top_level = get_opaque_trace_state()
-    return is_concrete(inputs) and get_opaque_trace_state() == at_top_level
+        return get_opaque_trace_state()
 
 
 def warn_if_rounded(X: Any) -> None:

@@ -1,10 +1,10 @@
 """The routes from rows to a `Fit`. Each quick one either certifies its answer or hands over."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch, InMemory
@@ -61,7 +61,7 @@ def fit_concrete(batch: Batch, model: Model) -> Fit:
         return fit_by_size(batch, model)
     if (prepared := orthogonalize_on_host(host_batch, model)) is not None:
         padded = pad(prepared[0])
-        is_tiny = np.prod(padded.design.shape) <= _TINY and jax.default_backend() == "cpu"
+        is_tiny = math.prod(padded.design.shape) <= _TINY and jax.default_backend() == "cpu"
         run = _solve_unoptimized if is_tiny else _solve
         result, is_rough = run(padded, model, prepared[1])
         if not is_concrete(is_rough) or not (model.reweights and is_rough):
