@@ -168,6 +168,16 @@ def test_normals_far_from_zero_in_float32(case):
     assert_allclose(np.sort(locs), np.sort(theirs.means_[:, 0]), atol=0.1)
 
 
+def test_long_float32_sums_do_not_collapse_the_seeds():
+    noise = stats.zscore(np.random.default_rng(0).normal(size=(2, 2000)), axis=1)
+    x = np.float32([[1000], [1010]] + 2 * noise).ravel()
+    result = mixture.fit(KEY, families.normal(), x, 2)
+    assert result.converged
+    standard = jef.to_standard(result.family, result.natural_params)
+    assert_allclose(np.sort(standard["loc"]), [1000, 1010], atol=0.1)
+    assert_allclose(standard["scale"], 2, rtol=0.05)
+
+
 @pytest.mark.parametrize("case", [(1000, 1010, 1), (0, 5000, 1), (1e5, 1e5 + 10, 1)])
 def test_what_float32_cannot_resolve_warns(case):
     with pytest.warns(jef.ConvergenceWarning, match="centre"):
