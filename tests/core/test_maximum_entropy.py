@@ -60,4 +60,8 @@ def test_four_moments_on_the_line():
     normal = solve(np.array([0, 1, 0, 3.0]))
     assert_allclose(normal.natural_params, [0, -0.5, 0, 0], atol=1e-7)
     assert not solve(np.array([0, 1, 0, 4.0])).converged
-    assert solve(np.array([0, 1, 0, 0.5])).status == Status.INFEASIBLE
+    # Any distribution has a kurtosis of at least 1 plus the square of its skewness.
+    for target in ([0, 1, 0, 0.5], [0, 1, 1, 1.5], [0, 1, 2, 3]):
+        estimate = solve(np.array(target, float))
+        assert estimate.status == Status.INFEASIBLE, target
+        assert np.isnan(estimate.natural_params).all()

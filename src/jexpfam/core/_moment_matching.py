@@ -79,6 +79,7 @@ class _Progress(NamedTuple):
     decrement: Array  # the squared residual in the metric F⁻¹
     setbacks: Array  # how often a tiny decrement failed to fall
     matched: Array  # whether the residual is as small as rounding explains
+    ran_away: Array  # whether η is huge, and its mean still far from the target
 
 
 def _solve(family: Family, mu: Array, start: Array, spread: Array) -> Match:
@@ -108,17 +109,22 @@ def _solve(family: Family, mu: Array, start: Array, spread: Array) -> Match:
         # An infeasible mean also stops, but with a residual that no small step removes.
         left_over = jnp.where(decrement < eps**0.5, residual + matmul(fisher, step), residual)
         tolerance = 64 * (rounding + eps * (deviation + spread))
-        progress = _Progress(decrement, setbacks, jnp.all(jnp.abs(left_over) <= tolerance))
+        # It can also drive η so far out that its rounding would excuse any residual.
+        is_far = jnp.any(jnp.abs(residual) > eps**0.25 * (jnp.abs(target) + deviation + spread))
+        ran_away = is_far & (total(jnp.abs(eta * (mu + point.gradient))) > eps**-0.5)
+        matched = jnp.all(jnp.abs(left_over) <= tolerance) & ~is_far
+        progress = _Progress(decrement, setbacks, matched, ran_away)
         direction = step.reshape(eta.shape)
         max_size = safe_step_size(family, eta, direction, whitening)
         return _newton.Step(direction, -decrement, max_size, exact | (setbacks > 1), progress)
 
-    progress = _Progress(jnp.full((), jnp.inf, mu.dtype), jnp.int32(0), jnp.asarray(False))
+    no = jnp.asarray(False)
+    progress = _Progress(jnp.full((), jnp.inf, mu.dtype), jnp.int32(0), no, no)
     solution = _newton.minimize(evaluate, propose, start, progress, _MAX_STEPS)
     status = first_status(
         (solution.step.memory.matched, Status.CONVERGED),
         (jnp.isnan(solution.value), Status.NON_FINITE),
-        (solution.num_steps >= _MAX_STEPS, Status.MAX_STEPS),
+        ((solution.num_steps >= _MAX_STEPS) & ~solution.step.memory.ran_away, Status.MAX_STEPS),
         default=Status.INFEASIBLE,
     )
     return Match(solution.x, status, solution.num_steps)
