@@ -28,6 +28,7 @@ from jexpfam.numerics._arrays import (
     require_aligned,
     warn_if_truncated,
 )
+from jexpfam.numerics._linalg import weighted_mean
 from jexpfam.numerics._sharding import with_auto_axes
 from jexpfam.numerics._status import is_concrete
 
@@ -152,10 +153,7 @@ def summarize_rows(family: Family, x: Array, weights: Array | None) -> Summary:
     shares = weights / jnp.where(count > 0, count, 1)
 
     def average(values: Array) -> Array:
-        values = jnp.where(count > 0, jnp.moveaxis(values, 0, -1), 0)
-        rough = jax.lax.stop_gradient(jnp.sum(shares * values, axis=-1))
-        # The second pass makes the mean of equal values exact, so a boundary stays a boundary.
-        return rough + jnp.sum(shares * (values - rough[..., None]), axis=-1)
+        return weighted_mean(shares, jnp.where(count > 0, jnp.moveaxis(values, 0, -1), 0))
 
     means = average(statistics), average(measures)
     return Summary(family, count, *nan_unless(valid & jnp.all(jnp.isfinite(means[0])), means))

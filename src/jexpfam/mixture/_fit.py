@@ -22,6 +22,7 @@ from jexpfam.mixture import _em, _seeding
 from jexpfam.mixture._model import Mixture, checked
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
 from jexpfam.numerics._implicit import implicit_root, only_derivative
+from jexpfam.numerics._linalg import weighted_mean
 from jexpfam.numerics._status import HasStatus, Status, describe_status, is_concrete, report
 
 _ADVICE = {
@@ -233,7 +234,8 @@ def _seeds(
         points = _seeding.features(few.x, statistics, shares, restart)
         members = _seeding.partition(key, points, shares, num_components)
         counts, unknown = jnp.sum(members, axis=1), jnp.full((), -jnp.inf, dtype)
-        means, row_shares = _seeding.part_means(members, statistics), None
+        parts, row_shares = members / counts[:, None], None
+        means = jax.lax.map(lambda part: weighted_mean(part, statistics.T), parts)
         if rows.family.batch_shape:
             row_shares = jnp.zeros((num_components, len(rows.x)), dtype).at[:, chosen].add(members)
         return fallback, _em.Expectation(unknown, unknown, counts, means, row_shares)

@@ -56,17 +56,6 @@ def partition(key: Array, points: Array, shares: Array, num_components: int) -> 
     return memberships(centres) + _SHARED_ROWS / jnp.sum(shares > 0).astype(shares.dtype) * shares
 
 
-def part_means(members: Array, statistics: Array) -> Array:
-    """The mean statistics of each part, `(C, K)`."""
-
-    def mean(shares: Array) -> Array:
-        rough = matmul(shares, statistics)
-        # Far from zero the first sum can round a variance away, so a second one mends it.
-        return rough + matmul(shares, statistics - rough)
-
-    return jax.lax.map(mean, members / jnp.sum(members, axis=1, keepdims=True))
-
-
 def _spread_out(key: Array, points: Array, shares: Array, count: int) -> Array:
     """Greedy k-means++: draw rows by their squared distance, and keep the one that helps most."""
     num_candidates = 2 + int(math.log(count))

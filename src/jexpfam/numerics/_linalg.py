@@ -34,6 +34,16 @@ def total(values: Array) -> Array:
     return jnp.sum(values)
 
 
+def weighted_mean(shares: Array, values: Array) -> Array:
+    """The mean over the last axis, for `shares` that sum to 1.
+
+    A second pass mends the rounding of the first. The mean of equal values is then exact, so a
+    boundary stays a boundary, and values far from zero keep their variance.
+    """
+    rough = jax.lax.stop_gradient(jnp.sum(shares * values, axis=-1))
+    return rough + jnp.sum(shares * (values - rough[..., None]), axis=-1)
+
+
 def inner(a: Array, b: Array) -> Array:
     """`Σ a·b` over all axes after broadcasting, where zero times infinity is zero."""
     if a.shape != b.shape:
