@@ -14,14 +14,20 @@ nav:
       - concepts.md
       - families.md
       - declaring.md
+      - tails.md
       - precision.md
   - Models:
       - glm.md
+      - formulas.md
+      - inference.md
+      - likelihoods.md
+      - networks.md
       - optimizers.md
       - mixtures.md
       - bayes.md
       - energy.md
       - plotting.md
+      - saving.md
   - Speed:
       - scaling.md
       - performance.md

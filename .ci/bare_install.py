@@ -14,6 +14,7 @@ print(fit.summary())
 
 for extra, use in {
     "formula": lambda: glm.fit_formula(glm.poisson(), "y ~ x", {"x": [0], "y": [1]}),
+    "sklearn": lambda: importlib.import_module("jexpfam.sklearn"),
     "plot": lambda: importlib.import_module("jexpfam.plot").coefficients(fit),
 }.items():
     try:

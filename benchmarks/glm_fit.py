@@ -1,28 +1,25 @@
-"""Whole fits from NumPy arrays: a million rows, factors as codes, and small data.
+"""Whole fits in float64: edits of a formula, a million rows, factors as codes, and small data.
 
 Name workloads on the command line to run only those.
 """
 
-import subprocess
 import sys
 
 import jax
 import numpy as np
 import scipy.special
-from harness import OURS, Timing, installed, race
+from harness import OURS, Timing, Workload, installed, race_from_new_processes
 
 from jexpfam import glm
 
-FIRST_FIT = """
-import time, numpy as np, jax
 jax.config.update("jax_enable_x64", True)
-from jexpfam import glm
-X = np.random.default_rng(0).normal(size=(200, 5))
-y = np.random.default_rng(1).poisson(np.exp(X[:, 0] / 3))
-start = time.perf_counter()
-glm.fit(glm.poisson(), X, y).params.block_until_ready()
-print(time.perf_counter() - start)
-"""
+
+EDITS = (
+    "age", "age + sex", "age + sex + region", "age + sex + region + income",
+    "age * sex + region + income", "age + I(age**2) + sex + region + income",
+    "age + sex + region + np.log(income)", "age + sex * region + np.log(income)",
+    "age + sex + region + np.log(income) + C(chronic)", "sex + region + C(chronic)",
+)  # fmt: skip
 
 
 def correlated_data(kind: str, rows: int, columns: int = 50):
@@ -60,7 +57,7 @@ def glum_fit(kind: str, X, y, **options):
     )
 
 
-def dense(kind: str) -> list[Timing]:
+def dense(kind: str) -> Workload:
     X, y = correlated_data(kind, 10**6)
     response = glm.binomial() if kind == "logistic" else glm.poisson()
     contenders = {
@@ -71,8 +68,10 @@ def dense(kind: str) -> list[Timing]:
         from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
         options = {"solver": "newton-cholesky", "tol": 1e-8}
+        is_renamed = "alpha" in LogisticRegression().get_params()  # since scikit-learn 1.10
+        unpenalised = {"alpha": 0} if is_renamed else {"C": np.inf}
         model = (
-            LogisticRegression(C=np.inf, **options)
+            LogisticRegression(**unpenalised, **options)
             if kind == "logistic"
             else PoissonRegressor(alpha=0, **options)
         )
@@ -85,13 +84,10 @@ def dense(kind: str) -> list[Timing]:
         family = glmax.Binomial() if kind == "logistic" else glmax.Poisson()
         full = np.c_[np.ones(len(X)), X]
         contenders["glmax"] = lambda: glmax.fit(family, full, y).params.beta
-    reference = optimum(kind, X, y)
-    return race(
-        f"{kind} fit, 10⁶ × 50, float64", contenders, tolerance=1e-7, rounds=5, reference=reference
-    )
+    return Workload(f"{kind} fit, 10⁶ × 50", contenders, 1e-7, 5, lambda: optimum(kind, X, y))
 
 
-def beside_statsmodels(rows: int, columns: int, rounds: int) -> list[Timing]:
+def beside_statsmodels(rows: int, columns: int, rounds: int) -> Workload:
     X, y = correlated_data("Poisson", rows, columns)
 
     def ours():
@@ -108,10 +104,10 @@ def beside_statsmodels(rows: int, columns: int, rounds: int) -> list[Timing]:
 
         full, contenders["statsmodels"] = sm.add_constant(X), theirs
     workload = f"Poisson fit with standard errors, {rows} × {columns}"
-    return race(workload, contenders, tolerance=1e-6, rounds=rounds)
+    return Workload(workload, contenders, tolerance=1e-6, rounds=rounds)
 
 
-def resamples() -> list[Timing]:
+def resamples() -> Workload:
     """Fits back to back, as in cross-validation or a bootstrap, each with its own length."""
     X, y = correlated_data("Poisson", 200, 5)
     counts = np.random.default_rng(1).poisson(1, (100, len(y)))
@@ -124,10 +120,12 @@ def resamples() -> list[Timing]:
         contenders["statsmodels"] = lambda: [
             sm.GLM(*sample, sm.families.Poisson()).fit().bse for sample in full
         ]
-    return race("100 Poisson bootstrap fits of about 200 × 5", contenders, tolerance=1e-4, rounds=9)
+    return Workload(
+        "100 Poisson bootstrap fits of about 200 × 5", contenders, tolerance=1e-4, rounds=9
+    )
 
 
-def factors() -> list[Timing]:
+def factors() -> Workload:
     rng, levels = np.random.default_rng(0), (200, 100, 50, 20, 10, 10)
     X, codes = rng.standard_normal((10**6, 5)), [rng.integers(0, count, 10**6) for count in levels]
     z = X @ rng.normal(size=5) / 5 + sum(
@@ -147,20 +145,39 @@ def factors() -> list[Timing]:
             **{f"f{i}": pd.Categorical(c) for i, c in enumerate(codes)}
         )
         contenders["glum"] = glum_fit("Poisson", frame, y, drop_first=True)
-    return race(
+    return Workload(
         "Poisson fit, 10⁶ rows, 5 columns and 6 factors", contenders, tolerance=1e-6, rounds=5
     )
 
 
-def first_fit() -> list[Timing]:
-    command = [sys.executable, "-c", FIRST_FIT]
-    times = sorted(float(subprocess.check_output(command)) for _ in range(5))
-    print(f"\nfirst 200 × 5 fit in a process: {times[2]:.2f} s ({times[0]:.2f} to {times[-1]:.2f})")
-    return [Timing("first 200 × 5 fit in a new process", OURS, times[2], times[2], None)]
+def formula_edits() -> Workload:
+    """A statistician's first minute: each formula has other columns, and each gets a summary."""
+    import formulaic  # noqa: F401, so that neither side is timed importing it
+    import narwhals  # noqa: F401
+    import pandas as pd
+
+    rng, rows = np.random.default_rng(0), 4400
+    frame = pd.DataFrame({"age": rng.uniform(6, 11, rows), "income": rng.lognormal(size=rows)})
+    frame["sex"], frame["chronic"] = rng.choice(["f", "m"], rows), rng.binomial(6, 0.3, rows)
+    frame["region"] = rng.choice(["east", "north", "south", "west"], rows)
+    frame["visits"] = rng.poisson(np.exp(0.1 * frame.age + 0.2 * frame.chronic))
+
+    def edits(fit):
+        fits = [fit(f"visits ~ {terms}") for terms in EDITS]
+        return [(str(fit.summary()), np.sort(fit.params))[1] for fit in fits]
+
+    contenders = {OURS: lambda: edits(lambda f: glm.fit_formula(glm.poisson(), f, frame))}
+    if installed("statsmodels"):
+        import statsmodels.api as sm
+        import statsmodels.formula.api as smf
+
+        family = sm.families.Poisson()
+        contenders["statsmodels"] = lambda: edits(lambda f: smf.glm(f, frame, family=family).fit())
+    return Workload("ten formulas with summaries, 4,400 rows", contenders, 1e-6)
 
 
 WORKLOADS = {
-    "first": first_fit,
+    "formulas": formula_edits,
     "small": lambda: beside_statsmodels(200, 5, rounds=101),
     "resamples": resamples,
     "logistic": lambda: dense("logistic"),
@@ -170,10 +187,9 @@ WORKLOADS = {
 }
 
 
-def run(names=WORKLOADS) -> list[Timing]:
-    jax.config.update("jax_enable_x64", True)
-    return [timing for name in names for timing in WORKLOADS[name]()]
+def run(names=None) -> list[Timing]:
+    return race_from_new_processes("glm_fit", names)
 
 
 if __name__ == "__main__":
-    run(sys.argv[1:] or WORKLOADS)
+    run(sys.argv[1:])

@@ -3,6 +3,7 @@
 With `--sweep` it covers responses, precisions and widths, each with 256 MiB of X.
 """
 
+import functools
 import itertools
 import sys
 
@@ -56,33 +57,40 @@ def pytorch(params, X, y):
     return run
 
 
-def compare(kind: str, dtype: type, columns: int, peers: bool, rounds: int) -> list[Timing]:
+def compare(
+    kind: str, dtype: type, columns: int, peers: bool, rounds: int, vectors: int = 0
+) -> list[Timing]:
+    """With `vectors`, that many parameter vectors are mapped over."""
     rng, response = np.random.default_rng(0), RESPONSES[kind]()
     rows = 2**28 // np.dtype(dtype).itemsize // columns
     X = rng.standard_normal((rows, columns), dtype)
-    params = rng.standard_normal((1 + columns, *response.predictor_shape), dtype) / columns**0.5
+    shape = (vectors,) * bool(vectors) + (1 + columns, *response.predictor_shape)
+    params = rng.standard_normal(shape, dtype) / columns**0.5
     y = (
         rng.integers(0, 10, rows, np.int32)
         if kind == "softmax"
         else rng.integers(0, 2, rows).astype(dtype)
     )
     prepared, (on_params, on_X, on_y) = glm.design(X), jax.device_put((params, X, y))
-    plain = jax.jit(jax.value_and_grad(plain_loss, 1), static_argnums=0)
     read = jax.jit(jnp.sum)
 
-    def ours(design):
+    def ours(params, X, y):
         # The plain Poisson loss leaves out log y!, as training does.
-        return lambda: glm.log_loss_and_grad(
-            response, on_params, design, on_y, base_measure=kind != "Poisson"
-        )
+        return glm.log_loss_and_grad(response, params, X, y, base_measure=kind != "Poisson")
+
+    def timed(function, X):
+        function = jax.jit(jax.vmap(function, (0, None, None)) if vectors else function)
+        return lambda: function(on_params, X, on_y)
 
     def read_once():
         read(on_X).block_until_ready()
 
     contenders = {
-        OURS: ours(prepared),
-        "jexpfam, plain X": ours(on_X),
-        "plain JAX with optax": lambda: plain(kind, on_params, on_X, on_y),
+        OURS: timed(ours, prepared),
+        "jexpfam, plain X": timed(ours, on_X),
+        "plain JAX with optax": timed(
+            jax.value_and_grad(functools.partial(plain_loss, kind)), on_X
+        ),
         "one read of X": read_once,
     }
     if peers and installed("torch"):
@@ -90,6 +98,7 @@ def compare(kind: str, dtype: type, columns: int, peers: bool, rounds: int) -> l
     if peers and installed("sklearn"):
         contenders["scikit-learn"] = scikit_learn(params, X, y)
     workload = f"{kind} loss and gradient, {rows} × {columns}, {np.dtype(dtype)}"
+    workload += f", {vectors} parameter vectors" * bool(vectors)
     timings = race(
         workload, contenders, tolerance=1e-4 if dtype == np.float32 else 1e-10, rounds=rounds
     )
@@ -100,7 +109,11 @@ def compare(kind: str, dtype: type, columns: int, peers: bool, rounds: int) -> l
 
 def run() -> list[Timing]:
     jax.config.update("jax_enable_x64", True)
-    return compare("logistic", np.float32, 64, peers=True, rounds=21)
+    return [
+        *compare("logistic", np.float32, 64, peers=True, rounds=21),
+        *compare("logistic", np.float32, 64, peers=False, rounds=7, vectors=16),
+        *compare("softmax", np.float32, 64, peers=False, rounds=7),
+    ]
 
 
 def sweep() -> list[Timing]:

@@ -1,12 +1,14 @@
 """10,000 Poisson fits that share a design, and 1,000 that do not."""
 
+import sys
+
 import jax
 import numpy as np
-from harness import OURS, Timing, installed, race
+from harness import OURS, Timing, Workload, installed, race_from_new_processes
 
 from jexpfam import glm
 
-LOOPED = 200
+jax.config.update("jax_enable_x64", True)
 
 
 def glmax_under_vmap(X, Y, design_axis):
@@ -19,34 +21,22 @@ def glmax_under_vmap(X, Y, design_axis):
     return lambda: fit(full, Y)
 
 
-def shared_design() -> list[Timing]:
+def shared_design() -> Workload:
     rng = np.random.default_rng(0)
     X = rng.standard_normal((500, 10))
     Y = rng.poisson(np.exp(0.5 + rng.normal(size=(10_000, 10)) @ X.T / 6)).astype(float)
+    jitted = jax.jit(lambda X, Y: glm.fit_many(glm.poisson(), X, Y, cov_type=None).params)
     contenders = {
         OURS: lambda: glm.fit_many(glm.poisson(), X, Y, cov_type=None).params,
         "jexpfam with standard errors": lambda: glm.fit_many(glm.poisson(), X, Y).params,
+        "jexpfam under jit": lambda: jitted(X, Y),
     }
     if installed("glmax"):
         contenders["glmax under vmap"] = glmax_under_vmap(X, Y, None)
-    loop = f"statsmodels, {LOOPED} of the fits"
-    if installed("statsmodels"):
-        import statsmodels.api as sm
-
-        def looped():
-            found.clear()
-            found.extend(sm.GLM(y, full, sm.families.Poisson()).fit().params for y in Y[:LOOPED])
-
-        full, found, contenders[loop] = sm.add_constant(X), [], looped
-    timings = race("10,000 Poisson fits of 500 × 10, one design", contenders, tolerance=1e-6)
-    if loop in contenders:
-        np.testing.assert_allclose(contenders[OURS]()[:LOOPED], found, atol=1e-6)
-        ratio = timings[-1].seconds * len(Y) / LOOPED / timings[0].seconds
-        print(f"  statsmodels, scaled to all fits: {ratio:.0f} times ours")
-    return timings
+    return Workload("10,000 Poisson fits of 500 × 10, one design", contenders, tolerance=1e-6)
 
 
-def separate_designs() -> list[Timing]:
+def separate_designs() -> Workload:
     rng = np.random.default_rng(1)
     X = rng.standard_normal((1000, 500, 10))
     Y = rng.poisson(np.exp(0.5 + X @ rng.normal(size=10) / 6)).astype(float)
@@ -54,13 +44,15 @@ def separate_designs() -> list[Timing]:
     contenders = {OURS: lambda: fit(X, Y)}
     if installed("glmax"):
         contenders["glmax under vmap"] = glmax_under_vmap(X, Y, 0)
-    return race("1,000 Poisson fits of 500 × 10, vmap over designs", contenders, tolerance=1e-6)
+    return Workload("1,000 Poisson fits of 500 × 10, vmap over designs", contenders, tolerance=1e-6)
 
 
-def run() -> list[Timing]:
-    jax.config.update("jax_enable_x64", True)
-    return shared_design() + separate_designs()
+WORKLOADS = {"shared": shared_design, "separate": separate_designs}
+
+
+def run(names=None) -> list[Timing]:
+    return race_from_new_processes("glm_many", names)
 
 
 if __name__ == "__main__":
-    run()
+    run(sys.argv[1:])

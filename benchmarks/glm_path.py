@@ -1,10 +1,14 @@
 """Lasso paths, with and without cross-validation, beside glum."""
 
+import sys
+
 import jax
 import numpy as np
-from harness import OURS, Timing, installed, race
+from harness import OURS, Timing, Workload, installed, race_from_new_processes
 
 from jexpfam import glm
+
+jax.config.update("jax_enable_x64", True)
 
 NUM_PENALTIES = 50
 NUM_FOLDS = 5
@@ -18,19 +22,20 @@ def make_data(num_rows, num_columns):
     return X, rng.poisson(np.exp(0.5 + X @ coef)).astype(float)
 
 
-def race_paths(num_rows, num_columns, validate):
+def paths(num_rows, num_columns, validate):
     X, y = make_data(num_rows, num_columns)
     folds = np.arange(num_rows) % NUM_FOLDS if validate else None
     options = {"num_penalties": NUM_PENALTIES, "min_ratio": 1e-3, "folds": folds}
 
     def ours():
         path = glm.fit_path(glm.poisson(), X, y, **options)
-        return path.coef[path.best_index] if validate else path.coef
+        return np.asarray(path.coef)[path.best_index] if validate else path.coef
 
-    def peer():
+    if has_peer := installed("glum"):
         import glum
         from sklearn.model_selection import PredefinedSplit
 
+    def peer():
         settings = {"family": "poisson", "l1_ratio": 1.0, "gradient_tol": 1e-7}
         settings |= {"n_alphas": NUM_PENALTIES, "min_alpha_ratio": 1e-3}
         if validate:
@@ -40,14 +45,19 @@ def race_paths(num_rows, num_columns, validate):
 
     workload = f"Poisson lasso path, {num_rows} x {num_columns}, {NUM_PENALTIES} penalties"
     workload += f", {NUM_FOLDS} folds" * validate
-    contenders = {OURS: ours} | ({"glum": peer} if installed("glum") else {})
-    return race(workload, contenders, tolerance=1e-4, rounds=3)
+    contenders = {OURS: ours} | ({"glum": peer} if has_peer else {})
+    return Workload(workload, contenders, tolerance=1e-4, rounds=3)
 
 
-def run() -> list[Timing]:
-    jax.config.update("jax_enable_x64", True)
-    return race_paths(20_000, 50, validate=False) + race_paths(2_000, 50, validate=True)
+WORKLOADS = {
+    "validated": lambda: paths(2_000, 50, validate=True),
+    "long": lambda: paths(20_000, 50, validate=False),
+}
+
+
+def run(names=None) -> list[Timing]:
+    return race_from_new_processes("glm_path", names)
 
 
 if __name__ == "__main__":
-    run()
+    run(sys.argv[1:])

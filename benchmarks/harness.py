@@ -3,8 +3,11 @@
 import dataclasses
 import importlib.util
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +15,8 @@ import numpy as np
 
 OURS = "jexpfam"
 _LONGEST_PAUSE = 0.25
+# Seconds from which one new process is enough.
+_LONG_CALL = 8
 
 
 @dataclasses.dataclass
@@ -25,12 +30,47 @@ class Timing:
     error: float | None
 
 
+@dataclasses.dataclass
+class Workload:
+    """The arguments of `race`, for contenders whose first calls each get a new process."""
+
+    title: str
+    contenders: Mapping[str, Callable[[], Any]]
+    tolerance: float
+    rounds: int = 5
+    reference: Callable[[], Any] = lambda: None
+
+
+def race_from_new_processes(module: str, names: Any = None) -> list[Timing]:
+    """Race some of a module's `WORKLOADS`. A first call is the median of three new processes."""
+    timings, workloads = [], importlib.import_module(module).WORKLOADS
+    for name in names or workloads:
+        work, first = workloads[name](), {}
+        for _ in range(3):
+            for contender in work.contenders:
+                if max(times := first.setdefault(contender, []), default=0) < _LONG_CALL:
+                    command = [sys.executable, Path(__file__), module, name, contender]
+                    times.append(float(subprocess.check_output(command).split()[-1]))
+        options = {"tolerance": work.tolerance, "rounds": work.rounds}
+        medians = {contender: statistics.median(times) for contender, times in first.items()}
+        timings += race(
+            work.title, work.contenders, **options, reference=work.reference(), firsts=medians
+        )
+    return timings
+
+
 def installed(package: str) -> bool:
     """Whether a peer can be imported. A missing one is reported and skipped."""
     found = importlib.util.find_spec(package) is not None
     if not found:
         print(f"skipping {package}: not installed")
     return found
+
+
+def _start_afresh() -> None:
+    """Forget all traces but start the compiler, so that a first call owes nothing to its turn."""
+    jax.clear_caches()
+    jax.jit(lambda x: x + 1)(1.0).block_until_ready()
 
 
 def race(
@@ -40,16 +80,24 @@ def race(
     tolerance: float,
     rounds: int = 5,
     reference: Any = None,
+    fresh: bool = False,
+    firsts: Mapping[str, float] | None = None,
 ) -> list[Timing]:
     """Time the contenders in turns, and print a table with their ratios to ours.
 
     Each answer is compared with `reference`, or else with ours, relative to its largest entry. A
     peer that is off by more than `tolerance` is marked; ours raises. A contender that returns
-    `None` is a yardstick, with no answer to compare.
+    `None` is a yardstick, with no answer to compare. With `fresh`, each first call starts with
+    JAX's caches empty. `firsts` are first calls that were timed elsewhere.
     """
     first, answers = {}, {}
     for name, run in contenders.items():
+        if fresh:
+            _start_afresh()
         first[name], answers[name] = _time(run)
+    for run in contenders.values() if fresh else ():
+        _time(run)  # a later contender's start may have dropped its compiled code
+    first |= firsts or {}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
@@ -63,13 +111,14 @@ def race(
         for name, answer in answers.items()
     ]
     ours = next(timing for timing in timings if timing.contender == OURS)
-    print(f"\n{workload}\n  {'':34}{'warm ms':>11}{'first ms':>11}{'÷ ours':>9}{'error':>10}")
+    print(f"\n{workload}")
+    print(f"  {'':34}{'first ms':>11}{'÷ ours':>8}{'warm ms':>11}{'÷ ours':>8}     error")
     for t in timings:
         error = "" if t.error is None else f"{t.error:10.0e}"
         flag = "" if t.error is None or t.error <= tolerance else "  DISAGREES"
-        ratio = t.seconds / ours.seconds
-        milliseconds = f"{1e3 * t.seconds:11.2f}{1e3 * t.first:11.0f}"
-        print(f"  {t.contender:34}{milliseconds}{ratio:9.2f}{error}{flag}")
+        cold = f"{1e3 * t.first:11.0f}{t.first / ours.first:8.2f}"
+        warm = f"{1e3 * t.seconds:11.2f}{t.seconds / ours.seconds:8.2f}"
+        print(f"  {t.contender:34}{cold}{warm}{error}{flag}")
     if ours.error is not None and not ours.error <= tolerance:
         raise AssertionError(f"{workload}: our answer is off by {ours.error:.1e}")
     return timings
@@ -92,3 +141,8 @@ def _error(answer: Any, expected: Any) -> float | None:
         for tree in (answer, expected)
     )
     return float(np.max(np.abs(got - want)) / np.max(np.abs(want)))
+
+
+if __name__ == "__main__":
+    module, name, contender = sys.argv[1:]
+    print(_time(importlib.import_module(module).WORKLOADS[name]().contenders[contender])[0])

@@ -19,18 +19,22 @@ from harness import OURS
 
 HERE = Path(__file__).parent
 NAMES = (
+    "training",
     "glm_loss",
     "glm_fit",
     "glm_many",
     "glm_path",
+    "glm_screen",
+    "glm_search",
     "mixture",
+    "heads",
     "distributions",
     "glm_loss:sweep",
     "glm_scaling",
     "convergence",
     "rbm",
 )
-CHARTED = NAMES[:5]
+CHARTED = NAMES[1:8]
 
 
 def run_one(name: str, folder: Path) -> None:
@@ -47,17 +51,14 @@ def run_one(name: str, folder: Path) -> None:
     (folder / f"{name.replace(':', '_')}.json").write_text(json.dumps(results, indent=1))
 
 
-def speedups(timings: list[dict]) -> dict[str, float]:
+def speedups(timings: list[dict], key: str) -> dict[str, float]:
     """For each workload, the time of the fastest peer that gave an answer, over ours."""
     found = {}
     for workload in dict.fromkeys(timing["workload"] for timing in timings):
         rows = {t["contender"]: t for t in timings if t["workload"] == workload}
-        peers = [t for name, t in rows.items() if OURS not in name and t["error"] is not None]
+        peers = [t[key] for name, t in rows.items() if OURS not in name and t["error"] is not None]
         if peers:
-            best = min(peers, key=lambda timing: timing["seconds"])
-            found[f"{workload}\nbeside {best['contender']}"] = (
-                best["seconds"] / rows[OURS]["seconds"]
-            )
+            found[workload] = min(peers) / rows[OURS][key]
     return found
 
 
@@ -66,21 +67,23 @@ def draw_chart(folder: Path) -> None:
 
     paths = [path for name in CHARTED if (path := folder / f"{name}.json").exists()]
     results = [json.loads(path.read_text()) for path in paths]
-    ratios = speedups([timing for result in results for timing in result["timings"]])
-    if not ratios:
+    timings = [timing for result in results for timing in result["timings"]]
+    panels = {"first call": speedups(timings, "first"), "warm": speedups(timings, "seconds")}
+    if not panels["warm"]:
         return
-    figure = Figure(figsize=(9, 1 + 0.48 * len(ratios)), layout="constrained")
-    axes = figure.subplots()
-    colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios.values()]
-    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in ratios.values()], padding=3)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel=f"fastest peer's time ÷ ours, warm, on {results[0]['device']}")
-    axes.set_xlim(min(0.9, 0.6 * min(ratios.values())), 1.8 * max(ratios.values()))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "25" else "")
-    axes.tick_params(axis="y", labelsize=8)
-    axes.invert_yaxis()
+    figure = Figure(figsize=(11, 1.2 + 0.36 * len(panels["warm"])), layout="constrained")
+    figure.supxlabel(f"fastest peer's time ÷ ours, on {results[0]['device']}", fontsize=10)
+    every = [ratio for ratios in panels.values() for ratio in ratios.values()]
+    both = figure.subplots(1, 2, sharex=True, sharey=True)
+    for axes, (title, ratios) in zip(both, panels.items(), strict=True):
+        colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios.values()]
+        bars = axes.barh(list(ratios), [r - 1 for r in ratios.values()], left=1, color=colours)
+        axes.bar_label(bars, [f"{ratio:.2g}×" for ratio in ratios.values()], padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(xscale="log", title=title, xlim=(min(0.9, 0.08 * min(every)), 5 * max(every)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.tick_params(axis="y", labelsize=8)
+    both[0].invert_yaxis()
     figure.savefig(folder / "speedups.png", dpi=100)
 
 

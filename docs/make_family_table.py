@@ -23,8 +23,9 @@ def row(name: str) -> str:
 
 def page() -> str:
     header = f"| Family | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|\n"
-    prose = PAGE.read_text(encoding="utf-8").split(MARK)[0]
-    return prose + MARK + "\n" + header + "".join(map(row, families.__all__))
+    before, rest = PAGE.read_text(encoding="utf-8").split(MARK)
+    after = rest[rest.index("\n## ") :]
+    return before + MARK + "\n" + header + "".join(map(row, families.__all__)) + after
 
 
 if __name__ == "__main__":

@@ -5,16 +5,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import mpmath
 import numpy as np
 from scipy import integrate, special, stats
 
 import jexpfam as jef
 from jexpfam import families
-
-# These programs run once on a few numbers, so optimising them would take longer than it saves.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 @dataclasses.dataclass(frozen=True)

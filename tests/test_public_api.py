@@ -22,7 +22,7 @@ MODULES = [jexpfam] + [
     for module in pkgutil.iter_modules(jexpfam.__path__)
     if not module.name.startswith("_") and module.name not in ("core", "numerics")
 ]
-PYTREE_PROTOCOL = ("tree_flatten", "tree_unflatten")
+PYTREE_PROTOCOL = ("tree_flatten", "tree_flatten_with_keys", "tree_unflatten")
 OPERATORS = ("__add__", "__radd__", "__call__", "__getitem__", "__iter__", "__len__")
 
 

@@ -1,9 +1,9 @@
 """Exponential families and GLMs on JAX, derived from three functions."""
 
 from jexpfam import bayes, energy, families, glm, mixture, optim, supports, testing
+from jexpfam.core._cumulative import cdf, log_cdf, log_survival, quantile
 from jexpfam.core._density import (
     in_domain,
-    log_loss,
     log_partition,
     log_prob,
     score,
@@ -21,28 +21,39 @@ from jexpfam.core._derivatives import (
 from jexpfam.core._divergences import bregman_divergence, dual_divergence, kl_divergence
 from jexpfam.core._duality import convex_dual, fisher_information_mean, from_mean, log_prob_mean
 from jexpfam.core._entropy import cross_entropy, entropy
-from jexpfam.core._estimation import Estimate, fit
-from jexpfam.core._family import ClosedForms, Family, Parameterization
+from jexpfam.core._estimate import Estimate
+from jexpfam.core._estimation import fit
+from jexpfam.core._family import Family
+from jexpfam.core._hooks import Bijection, ClosedForms, Frame, Parameterization
+from jexpfam.core._losses import expected_log_loss, log_loss
+from jexpfam.core._matrices import pack, unpack
 from jexpfam.core._maximum_entropy import maximum_entropy
 from jexpfam.core._moments import mean, variance
-from jexpfam.core._product import product
 from jexpfam.core._renyi import chernoff_information, hellinger_distance, renyi_divergence
 from jexpfam.core._sampling import sample
 from jexpfam.core._standard import from_standard, to_standard
 from jexpfam.core._summary import Summary, summarize
-from jexpfam.core._transform import transform
-from jexpfam.numerics._status import ConvergenceWarning, Status
+from jexpfam.core._unconstrained import from_unconstrained, to_unconstrained
+from jexpfam.core.combinators._independent import independent
+from jexpfam.core.combinators._product import product
+from jexpfam.core.combinators._transform import transform
+from jexpfam.core.combinators._truncate import truncate
+from jexpfam.numerics.saving._format import restore
+from jexpfam.numerics.solvers._status import ConvergenceWarning, Status
 
 __all__ = [
+    "Bijection",
     "ClosedForms",
     "ConvergenceWarning",
     "Estimate",
     "Family",
+    "Frame",
     "Parameterization",
     "Status",
     "Summary",
     "bayes",
     "bregman_divergence",
+    "cdf",
     "chernoff_information",
     "convex_dual",
     "cross_entropy",
@@ -50,6 +61,7 @@ __all__ = [
     "dual_divergence",
     "energy",
     "entropy",
+    "expected_log_loss",
     "families",
     "fisher_information",
     "fisher_information_mean",
@@ -57,22 +69,29 @@ __all__ = [
     "fit",
     "from_mean",
     "from_standard",
+    "from_unconstrained",
     "glm",
     "hellinger_distance",
     "in_domain",
+    "independent",
     "is_minimal",
     "kl_divergence",
+    "log_cdf",
     "log_loss",
     "log_partition",
     "log_prob",
     "log_prob_mean",
+    "log_survival",
     "maximum_entropy",
     "mean",
     "mixture",
     "optim",
+    "pack",
     "product",
     "pullback_fisher",
+    "quantile",
     "renyi_divergence",
+    "restore",
     "sample",
     "score",
     "score_covariance",
@@ -82,6 +101,9 @@ __all__ = [
     "testing",
     "to_mean",
     "to_standard",
+    "to_unconstrained",
     "transform",
+    "truncate",
+    "unpack",
     "variance",
 ]

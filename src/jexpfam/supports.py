@@ -1,7 +1,7 @@
 """The sets on which observations lie, for `Family(..., support=...)`."""
 
-from jexpfam.core._shaped_supports import positive_definite, simplex, sphere
-from jexpfam.core._supports import Support, finite, integers, interval, positive, real
+from jexpfam.core.supports._constrained import positive_definite, simplex, sphere
+from jexpfam.core.supports._entrywise import Support, finite, integers, interval, positive, real
 
 __all__ = [
     "Support",

@@ -15,7 +15,6 @@ KEY = jax.random.key(0)
 COVARIANCE = np.array([[2.0, 0.5], [0.5, 1.0]])
 LOC, POINTS = np.array([1.0, -1.0]), np.array([[0.0, 0.5], [4.0, -3.0]])
 SECOND = COVARIANCE + np.outer(LOC, LOC)
-once = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def with_count_of_three(family, mu):
@@ -70,7 +69,7 @@ PREDICTIVES = {
 def test_exact_predictive(name):
     args, mu, x, oracle = PREDICTIVES[name]
     prior, x = with_count_of_three(getattr(families, name)(*args), mu), np.array(x)
-    found = once(functools.partial(bayes.log_predictive, method="exact"))(prior, x)
+    found = jax.jit(functools.partial(bayes.log_predictive, method="exact"))(prior, x)
     assert_allclose(found, oracle(x), rtol=1e-10)
 
 
@@ -99,34 +98,36 @@ def test_an_unseen_category_keeps_some_probability():
     assert_allclose(jax.nn.softmax(eta), [0.6, 0.3, 0.1], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_quadrature_for_a_users_family_with_a_bounded_domain():
     rayleigh = jef.Family(lambda x: x**2, jnp.log, lambda eta: -jnp.log(-2 * eta))
     count, x = np.array([0.05, 3, 1e5]), 1.7
     prior = bayes.Prior(rayleigh, np.full(3, 2.0), count)
     expected = stats.lomax(count + 1, scale=2 * count).logpdf(x**2) + np.log(2 * x)
-    assert_allclose(once(bayes.log_predictive)(prior, x), expected, atol=1e-9)
+    assert_allclose(jax.jit(bayes.log_predictive)(prior, x), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_quadrature_draws_stop_at_a_pole():
     """This log partition is finite and convex again beyond its pole at zero."""
     family = jef.Family(
         jnp.log, lambda x: -x - jnp.log(x), jax.scipy.special.gammaln, interior_point=1.0
     )
     prior = bayes.Prior(family, jnp.asarray(-1.0), jnp.asarray(0.5))
-    draws = once(lambda prior: bayes.sample(KEY, prior, 1000))(prior)
+    draws = jax.jit(lambda prior: bayes.sample(KEY, prior, 1000))(prior)
     grid = np.linspace(1e-9, 30, 30001)
     cdf = np.cumsum(np.exp(0.5 * (-grid - special.gammaln(grid))))
     assert stats.kstest(draws, lambda eta: np.interp(eta, grid, cdf / cdf[-1])).pvalue > 1e-3
 
 
 def test_laplace_must_be_named_and_approaches_the_exact_evidence():
-    family = dataclasses.replace(families.categorical(3), name="renamed")
+    family = families.categorical(3).replace(log_partition=jax.nn.logsumexp)
     mu, x = np.array([0.2, 0.3, 0.5]), np.repeat([0, 1, 2], [300, 100, 50])
     prior = bayes.Prior(family, mu, np.array(1000.0))
     with pytest.raises(ValueError, match='method="laplace"'):
         bayes.log_evidence(prior, x)
 
-    @once
+    @jax.jit
     def laplace(prior):
         draws = bayes.sample(KEY, prior, 4000, method="laplace")
         return bayes.log_evidence(prior, x, method="laplace"), draws[:, 0] - draws[:, 1]
@@ -162,3 +163,16 @@ def test_refusals():
     impostor = dataclasses.replace(families.poisson(), log_partition=jnp.cosh)
     with pytest.raises(ValueError, match="no exact form"):
         bayes.conjugate(with_count_of_three(impostor, 1.0))
+
+
+def test_a_pair_follows_the_log_partition_and_not_the_name():
+    def standard(family, mu):
+        return jef.to_standard(*bayes.conjugate(bayes.prior(family, mu, 3)))
+
+    poisson, gamma = families.poisson(), {"concentration": 6, "rate": 3}
+    assert standard(poisson.replace(name="visits"), 2.0) == pytest.approx(gamma)
+    assert standard(dataclasses.replace(poisson, name="visits"), 2.0) == pytest.approx(gamma)
+    assert standard(jef.transform(poisson, jnp.negative, jnp.negative), 2.0) == pytest.approx(gamma)
+    assert standard(jef.product(poisson, families.binomial(4)), [2.0, 1.0]) == pytest.approx(
+        {"concentration_0": 6, "rate_0": 3, "concentration1_1": 3, "concentration0_1": 9}
+    )

@@ -137,3 +137,25 @@ def test_observations_as_users_hold_them(x):
 def test_errors_name_the_argument(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda family, eta: jef.log_prob(family, eta, 0.5),
+        lambda family, eta: jef.kl_divergence(family, [0, -1], eta),
+        lambda family, eta: jef.log_loss(family, eta, [0.5]),
+        lambda family, eta: jef.sample(jax.random.key(0), family, eta),
+        lambda family, eta: jef.mixture.log_prob(jef.mixture.Mixture(family, [1], [eta]), 0.5),
+    ],
+    ids=range(5),
+)
+def test_standard_parameters_in_place_of_natural_ones_get_a_word(call, recwarn):
+    loc_and_scale = np.array([0.0, 1.0])
+    assert np.isnan(jax.jit(call)(families.normal(), loc_and_scale))
+    assert np.isfinite(call(families.normal(), -loc_and_scale)) and not recwarn
+    with pytest.warns(
+        UserWarning, match="outside the domain of the normal.*`from_standard`"
+    ) as caught:
+        assert np.isnan(call(families.normal(), loc_and_scale))
+    assert [warning.filename for warning in caught] == [__file__]

@@ -18,16 +18,17 @@ from scipy import special, stats
 
 import jexpfam as jef
 from jexpfam import Status, families
-from jexpfam.core._batching import map_examples
-from jexpfam.core._moment_matching import match_moments
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.solvers._moment_matching import match_moments
 
 OK, EDGE, NONE = Status.CONVERGED, Status.BOUNDARY, Status.INFEASIBLE
 
 
 def match(family, mu, dtype=float):
-    return map_examples(match_moments, family, {"mu": np.asarray(mu, dtype)})
+    return map_examples(match_moments, family, {"mu": np.asarray(mu, dtype)})[:3]
 
 
+@pytest.mark.slow
 def test_the_textbook_gamma_over_twelve_orders_of_magnitude():
     shapes = np.r_[np.geomspace(0.05, 2000, 30), np.geomspace(1e-6, 1e6, 13)]
     shape, scale = (v.ravel() for v in np.meshgrid(shapes, np.geomspace(1e-6, 1e6, 25)))
@@ -81,6 +82,7 @@ def test_the_dual_and_its_limits():
     assert_allclose(jef.convex_dual(families.bernoulli(), [0, 0.5, 1]), [0, -np.log(2), 0])
 
 
+@pytest.mark.slow
 def test_the_duals_derivatives_are_eta_and_the_inverse_fisher_information():
     mu, eta = np.array([1.0, 5.0]), normal_eta(1.0, 2.0)
 

@@ -28,6 +28,7 @@ def test_gamma_fits_match_scipy_and_are_asymptotically_normal():
     assert stats.kstest(distances, stats.chi2(2).cdf).pvalue > 0.01
 
 
+@pytest.mark.slow
 def test_a_plain_multivariate_normal():
     x = np.random.default_rng(0).normal(size=(50, 2)) @ [[30, 0.1], [0, 0.01]] + [100, -1]
     estimate = jef.fit(BIVARIATE_NORMAL, pd.DataFrame(x))
@@ -66,6 +67,7 @@ def test_a_valid_row_of_weight_zero_may_be_impossible_under_the_estimate():
         assert jef.fit(families.poisson(), [0, 0, 0, 5], [1, 1, 1, 0]).log_likelihood == 0
 
 
+@pytest.mark.slow
 def test_per_row_args_and_derivatives_in_everything():
     def fitted(x, weights, exposure):
         estimate = jef.fit(with_exposure(exposure), x, weights)
@@ -116,6 +118,7 @@ def test_a_batch_of_summaries_warns_once():
     assert_array_equal(estimates.mean_params, [2, 0, np.nan])
 
 
+@pytest.mark.default_mode
 def test_equal_values_stay_on_the_boundary_in_float32():
     with pytest.warns(jef.ConvergenceWarning, match="BOUNDARY"):
         estimate = jef.fit(families.normal(), np.full(100_000, 0.1, np.float32))
@@ -162,3 +165,28 @@ def test_errors_name_the_cause(call, message):
 
 def summary_of(family):
     return jef.Summary(family, jnp.asarray(1.0), jnp.asarray(1.0), jnp.asarray(0.0))
+
+
+@pytest.mark.slow
+def test_a_maximum_on_the_edge_of_a_quadrature_family_is_the_limiting_family():
+    x = stats.invgamma(3.5, scale=8).ppf((np.arange(200) + 0.5) / 200)
+    x[-1] *= 3
+    with pytest.warns(jef.ConvergenceWarning, match="edge of the domain"):
+        estimate = jef.fit(jef.families.generalized_inverse_gaussian(), x)
+    shape, _, scale = stats.invgamma.fit(x, floc=0)
+    assert_allclose(estimate.natural_params, [-shape, 0, -scale], rtol=1e-3, atol=1e-5)
+
+
+def test_a_maximum_on_the_edge_of_a_declared_domain_is_on_the_boundary():
+    family = jef.Family(
+        lambda x: x,
+        None,
+        lambda eta: jnp.sum(eta**2) / 2 + eta[0] * eta[1] / 2,
+        event_shape=(2,),
+        domain=lambda eta: eta[0] < 1,
+        interior_point=0.0,
+    )
+    with pytest.warns(jef.ConvergenceWarning, match="edge of the domain"):
+        estimate = jef.fit(family, [[3.0, 1.0]])
+    assert_allclose(estimate.natural_params, [1, 0.5], rtol=1e-6)
+    assert np.isnan(jef.from_mean(family, [3.0, 1.0])).all()

@@ -1,7 +1,6 @@
 """Sums and integrals against closed forms. One family to a support, since compiling dominates."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +15,6 @@ from jexpfam import supports
 
 KEY = jax.random.key(0)
 NAN = np.nan
-# Each program runs once on little data, so it is not worth optimising.
-once = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 LINE = jef.Family.from_support(
     lambda x: jnp.stack([x, x**2, x**4, jnp.abs(x - 1.3), jnp.log(jnp.cosh(x))]),
@@ -43,7 +40,7 @@ POISSON = jef.Family.from_support(
 
 def assert_log_partition(family, cases):
     eta, expected = zip(*cases, strict=True)
-    found = once(jef.log_partition)(family, np.array(eta, float))
+    found = jax.jit(jef.log_partition)(family, np.array(eta, float))
     assert np.isnan(found).tolist() == np.isnan(expected).tolist()
     assert_allclose(found, expected, atol=1e-9, rtol=1e-14, equal_nan=True)
 
@@ -88,7 +85,7 @@ def test_half_line_value_and_three_derivatives():
         return lambda eta: (lambda d, values: (*values, d))(*jax.jacfwd(both, has_aux=True)(eta))
 
     derivatives = with_value(with_value(jax.value_and_grad(HALF_LINE.log_partition)))
-    value, mu, fisher, third = once(jax.vmap(derivatives))(np.stack([shape, -rate], 1))
+    value, mu, fisher, third = jax.jit(jax.vmap(derivatives))(np.stack([shape, -rate], 1))
     a, b = shape[:7], rate[:7]
     assert_allclose(value[:7], special.gammaln(a) - a * np.log(b), atol=1e-9, rtol=1e-14)
     assert_allclose(mu[:7].T, [special.digamma(a) - np.log(b), a / b], rtol=1e-8)
@@ -99,6 +96,7 @@ def test_half_line_value_and_three_derivatives():
     assert np.isnan(value[7:]).all() and np.isnan(mu[7:]).all()
 
 
+@pytest.mark.slow
 def test_singular_ends_of_per_row_intervals_and_derivatives_in_args():
     a = np.array([1, 0.5, 0.1, 0.01, 5, 1e3, 1e4, 0.3, 0.5, 2, 2])
     b = np.array([1, 0.5, 0.1, 0.01, 0.3, 0.05, 2e4, 0.4, 2.5, 0, -0.1])
@@ -108,7 +106,7 @@ def test_singular_ends_of_per_row_intervals_and_derivatives_in_args():
     def log_partition(eta, low, high):
         return jef.log_partition(dataclasses.replace(INTERVAL, args=(low, high)), eta)
 
-    value, (mu, by_high) = once(jax.vmap(jax.value_and_grad(log_partition, (0, 2))))(
+    value, (mu, by_high) = jax.jit(jax.vmap(jax.value_and_grad(log_partition, (0, 2))))(
         np.stack([a, b], 1) - 1, low, high
     )
     a, b, length = a[:9], b[:9], (high - low)[:9]
@@ -145,6 +143,8 @@ def test_per_row_upper_bound_with_mass_at_either_end():
     assert_allclose(jef.log_partition(family, eta), n * np.logaddexp(0, eta), atol=1e-9)
 
 
+@pytest.mark.default_mode
+@pytest.mark.slow
 def test_two_sided_integers_in_float32():
     family = jef.Family.from_support(jnp.abs, None, supports.integers(None, None))
     eta = np.array([-3, -0.1, -1e-3, 0], np.float32)
@@ -153,15 +153,17 @@ def test_two_sided_integers_in_float32():
     assert_allclose(found, [*-np.log(np.tanh(-eta[:3].astype(float) / 2)), NAN], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_fit_matches_the_closed_form():
     x = np.random.default_rng(0).poisson(250, 200)
-    estimate = once(jef.fit)(POISSON, x)
+    estimate = jax.jit(jef.fit)(POISSON, x)
     assert estimate.converged
     assert_allclose(estimate.natural_params, np.log(x.mean()), rtol=1e-12)
     assert_allclose(estimate.covariance, 1 / x.sum(), rtol=1e-9)
     assert_allclose(estimate.log_likelihood, stats.poisson.logpmf(x, x.mean()).sum(), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_three_functions_and_a_support_give_entropy_and_moments():
     pareto = jef.Family(
         jnp.log,
@@ -171,7 +173,7 @@ def test_three_functions_and_a_support_give_entropy_and_moments():
     )
     shape = np.array([50, 2.1, 1.5, 0.5])
 
-    @once
+    @jax.jit
     def derived(eta):
         return jef.entropy(pareto, eta), jef.mean(pareto, eta), jef.variance(pareto, eta)
 
@@ -182,11 +184,12 @@ def test_three_functions_and_a_support_give_entropy_and_moments():
     assert_allclose(variance, [*reference.var()[:2], NAN, NAN], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_continuous_draws_follow_the_density_and_are_reparameterised():
     gamma = dataclasses.replace(jef.families.gamma(), sampler=None)
     shape = np.array([0.2, 3, 1e4])
     eta = np.stack([shape, np.full(3, -2)], 1)
-    draws, by_rate = once(
+    draws, by_rate = jax.jit(
         lambda eta: jax.jvp(
             lambda eta: jef.sample(KEY, gamma, eta, 2000), (eta,), (np.tile([0.0, -1], (3, 1)),)
         )
@@ -196,9 +199,10 @@ def test_continuous_draws_follow_the_density_and_are_reparameterised():
     assert_allclose(by_rate, -draws / 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_count_draws_follow_the_density():
     rates = np.array([0.3, 29, 1e4])
-    draws = once(jef.sample, static_argnums=3)(KEY, POISSON, np.log(rates), 8000)
+    draws = jax.jit(jef.sample, static_argnums=3)(KEY, POISSON, np.log(rates), 8000)
     assert draws.dtype == np.int64
     # Spreading each count over its step of the distribution function makes it uniform.
     spread = np.random.default_rng(0).random(draws.shape) * stats.poisson.pmf(draws, rates)
@@ -247,6 +251,6 @@ def test_supports_that_cannot_be_laid_out_are_refused(support, shape, message):
     "function", [jef.entropy, jef.mean, jef.variance, lambda *args: jef.sample(KEY, *args)]
 )
 def test_without_a_support_the_error_says_what_to_add(function):
-    family = jef.Family(lambda x: x, lambda x: 0.0, lambda eta: -jnp.log(-eta))
+    family = jef.Family(lambda x: x**2, jnp.log, lambda eta: -jnp.log(-2 * eta))
     with pytest.raises(ValueError, match="Add a support"):
         function(family, -1.0)

@@ -18,7 +18,6 @@ def solver(statistic, support, **fields):
     """One program for all targets, left unoptimised since compiling it takes the longest."""
     return jax.jit(
         lambda target: jef.maximum_entropy(statistic, target, support, **fields),
-        compiler_options={"xla_backend_optimization_level": 0},
     )
 
 
@@ -41,6 +40,7 @@ def test_bad_targets():
         jef.maximum_entropy(lambda x: jnp.stack([x, x**2]), 4.5, DIE)
 
 
+@pytest.mark.slow
 def test_a_mean_on_the_half_line_gives_the_exponential():
     solve = solver(identity, supports.positive(), interior_point=-1.0)
     for mean in (1e-4, 2.0, 1e5):
@@ -48,6 +48,7 @@ def test_a_mean_on_the_half_line_gives_the_exponential():
     assert solve(-1.0).status == Status.INFEASIBLE
 
 
+@pytest.mark.slow
 def test_four_moments_on_the_line():
     solve = solver(lambda x: jnp.stack([x, x**2, x**3, x**4]), supports.real())
     x = np.linspace(-20, 20, 4001)

@@ -6,6 +6,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import jexpfam as jef
 from jexpfam import families
@@ -42,6 +43,7 @@ def test_other_values_compile_nothing(caplog):
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.slow
 def test_sharded_batches_give_the_same_answers():
     code = """
 import jax, numpy as np

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from registry import quick_jit
 from scipy import stats
 
 import jexpfam as jef
@@ -26,7 +25,7 @@ def test_a_product_carries_args_standard_parameters_and_moments():
     trials = np.array([3, 10])
     pair = jef.product(families.binomial(trials), families.normal(), families.normal())
 
-    @quick_jit
+    @jax.jit
     def describe(pair):
         eta = jef.from_standard(pair, probs_0=0.3, loc_1=1.0, scale_1=2.0, loc_2=0.0, scale_2=1.0)
         log_prob = jef.log_prob(pair, eta, np.array([[[2, 0.5, 0]], [[4, 0.5, 0]]]))
@@ -44,9 +43,11 @@ def test_a_product_carries_args_standard_parameters_and_moments():
 
 def test_a_product_of_three_plain_functions_can_be_solved():
     pair = jef.product(PLAIN, families.poisson())
-    assert_allclose(quick_jit(jef.from_mean)(pair, np.array([4.0, 1.0])), [-0.25, 0], atol=1e-14)
+    assert_allclose(jax.jit(jef.from_mean)(pair, np.array([4.0, 1.0])), [-0.25, 0], atol=1e-14)
+    expected = stats.expon.entropy() + stats.poisson(1).entropy()
+    assert_allclose(jef.entropy(pair, [-1.0, 0.0]), expected)
     with pytest.raises(ValueError, match="Add a support"):
-        jef.entropy(pair, [-1.0, 0.0])
+        jef.entropy(jef.product(PLAIN.replace(log_base_measure=jnp.log), PLAIN), [-1.0, -1.0])
 
 
 def test_repeated_calls_need_no_new_program():
@@ -61,7 +62,7 @@ def test_repeated_calls_need_no_new_program():
 def test_a_decreasing_transform_finds_its_jacobian_and_its_support():
     power = jef.transform(families.exponential(), lambda x: jnp.exp(-x), lambda y: -jnp.log(y))
     y, law = np.array([0.3, 1.5, -1.0]), stats.beta(2.5, 1)
-    found = quick_jit(lambda: (jef.log_prob(power, -2.5, y), jef.entropy(power, -2.5)))()
+    found = jax.jit(lambda: (jef.log_prob(power, -2.5, y), jef.entropy(power, -2.5)))()
     assert_allclose(found[0], law.logpdf(y))
     assert_allclose(found[1], law.entropy())
 
@@ -70,7 +71,7 @@ def test_a_transform_of_counts_has_no_jacobian():
     family, law = jef.transform(families.poisson(), rescale, restore), stats.poisson(np.e)
     y = np.array([rescale(3), 1.35, 0.9])
 
-    @quick_jit
+    @jax.jit
     def describe():
         return jef.log_prob(family, 1.0, y), jef.entropy(family, 1.0), jef.variance(family, 1.0)
 
@@ -81,14 +82,14 @@ def test_a_transform_of_counts_has_no_jacobian():
 
 def test_a_transform_of_a_finite_family():
     spin = jef.transform(families.bernoulli(), lambda x: 2 * x - 1, lambda y: (y + 1) / 2)
-    found = quick_jit(lambda: (jef.log_prob(spin, 1.0, [1, 0]), jef.mean(spin, 1.0)))()
+    found = jax.jit(lambda: (jef.log_prob(spin, 1.0, [1, 0]), jef.mean(spin, 1.0)))()
     assert_allclose(found[0], [-np.log1p(np.exp(-1)), -np.inf])
     assert_allclose(found[1], np.tanh(0.5))
 
 
 def test_rounding_does_not_put_a_transformed_count_off_its_support():
     family = jef.transform(families.categorical(4), lambda x: 0.1 * x - 0.3, lambda y: 10 * y + 3)
-    found = quick_jit(jef.log_prob)(family, np.zeros(4), np.array([0.0, -0.1, -0.15, 0.1]))
+    found = jax.jit(jef.log_prob)(family, np.zeros(4), np.array([0.0, -0.1, -0.15, 0.1]))
     assert_allclose(np.exp(found), [0.25, 0.25, 0, 0])
 
 
@@ -100,14 +101,14 @@ def test_a_transform_of_a_family_whose_support_differs_per_row():
         args=(np.array([1.0, 3.0]),),
         support=lambda high: jef.supports.interval(0, high),
     )
-    found = quick_jit(jef.log_prob)(jef.transform(bounded, rescale, restore), -1.0, 1.2)
+    found = jax.jit(jef.log_prob)(jef.transform(bounded, rescale, restore), -1.0, 1.2)
     assert_allclose(found, stats.truncexpon.logpdf(1.2, [1, 3], 1, 0.1))
 
 
 def test_a_transform_of_vectors_excludes_what_only_its_inverse_reaches():
     roots = jef.transform(jef.product(*[families.exponential()] * 2), jnp.sqrt, jnp.square)
     y = np.array([[0.5, 2.0], [-0.5, 2.0]])
-    found = quick_jit(jef.log_prob)(roots, np.full(2, -0.5), y)
+    found = jax.jit(jef.log_prob)(roots, np.full(2, -0.5), y)
     assert_allclose(found, stats.rayleigh.logpdf(y).sum(axis=1))
 
 

@@ -74,6 +74,7 @@ def test_chernoff_information_at_the_extremes():
     assert_allclose(jef.chernoff_information(families.bernoulli(), p, q), expected, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_chernoff_derivatives_follow_the_best_order():
     def closed_form(eta):
         mean = jnp.expm1(eta) / eta

@@ -47,6 +47,10 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     np.testing.assert_allclose(fits.params, many, atol=1e-7)
     assert fits.params.addressable_shards[0].data.shape == (2, 4)
 
+    counts = jef.sample(jax.random.key(0), families.poisson(), data[1], 2)
+    np.testing.assert_array_equal(counts, jef.sample(jax.random.key(0), families.poisson(), y, 2))
+    assert counts.addressable_shards[0].data.shape == (2, ROWS // 4)
+
 with jax.set_mesh(by_rows.mesh):
     fits = glm.fit_many(glm.poisson(), X[:50], jax.numpy.asarray(Y[:7]), cov_type=None)
 np.testing.assert_allclose(fits.params, many[:7], atol=1e-7)

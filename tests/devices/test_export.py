@@ -5,9 +5,10 @@ import re
 import jax
 import numpy as np
 import pytest
+from marks import slow_if
 
 import jexpfam as jef
-from jexpfam import families, glm
+from jexpfam import families, glm, mixture, optim
 
 
 def floats(*shape):
@@ -24,7 +25,14 @@ def distributions(eta, x):
     )
 
 
+def steps(eta, x):
+    family, key = families.multivariate_normal(2), jax.random.key(0)
+    optimizer = optim.natural_gradient(family, 0.1, 0.01, max_kl=0.1)
+    return optimizer.update(eta, optimizer.init(eta), eta), mixture.fit(key, family, x, 2)
+
+
 PROGRAMS = {
+    "steps": (steps, floats(5), floats(9, 2)),
     "distributions": (distributions, floats(5), floats(9, 2)),
     "fit": (lambda X, y: glm.fit(glm.binomial(), X, y), floats(10**6, 8), floats(10**6)),
     "fit_many": (lambda X, Y: glm.fit_many(glm.poisson(), X, Y), floats(50, 3), floats(7, 50)),
@@ -43,7 +51,7 @@ def lowered(name, platforms):
     return jax.export.export(flat, platforms=platforms)(*inputs).mlir_module()
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", slow_if(lambda name: name == "steps", PROGRAMS))
 def test_lowers_for_cuda_and_tpu(name):
     text = lowered(name, ["cuda", "tpu"])
     assert "callback" not in text

@@ -7,17 +7,20 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import statsmodels.api as sm
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "distributed.py"
 
 
+@pytest.mark.slow
 def test_four_devices_give_equal_answers_without_gathering_rows():
     script = Path(__file__).with_name("sharded_checks.py")
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert "all equal" in done.stdout, done.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_two_processes_fit_one_model():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

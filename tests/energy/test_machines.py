@@ -55,6 +55,7 @@ def test_gibbs_chains_reach_the_model(machine):
     assert stats.chisquare(counts, 2000 * special.softmax(log_weights(machine))).pvalue > 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"persistent": False, "num_steps": 3}], ids=["pcd", "cd"])
 def test_stochastic_fit_approaches_the_exact_one(options):
     x, family = exact_draws(VISIBLE, 2000), jef.families.boltzmann(5)
@@ -65,6 +66,7 @@ def test_stochastic_fit_approaches_the_exact_one(options):
         assert_allclose(getattr(result.params, name), value, atol=0.06)
 
 
+@pytest.mark.default_mode
 def test_restricted_fit_reaches_the_likelihood_of_the_truth_in_float32():
     x = exact_draws(RESTRICTED, 2000).astype(np.float32)
     optimizer = optax.adam(optax.cosine_decay_schedule(0.05, 3000))

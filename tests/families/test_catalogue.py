@@ -5,12 +5,23 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from marks import slow_if
 from numpy.testing import assert_allclose
-from registry import CASES, quick_jit
+from registry import CASES
 
 import jexpfam as jef
 
 each_family = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+COMMON = {
+    "bernoulli",
+    "binomial",
+    "categorical",
+    "poisson",
+    "exponential",
+    "gamma",
+    "normal",
+    "multivariate_normal",
+}
 # Their closed-form entropy and moments are also compared with sums and integrals of `s` and `M`.
 INTEGRATED = {"bernoulli", "categorical", "poisson", "gamma", "von_mises"}
 
@@ -19,7 +30,7 @@ def test_the_registry_has_every_family():
     assert set(CASES) == set(jef.families.__all__) - {"boltzmann"}
 
 
-@quick_jit
+@jax.jit
 def describe(family, params, x):
     eta = jef.from_standard(family, **params)
     plain = dataclasses.replace(family, closed_forms=jef.ClosedForms())
@@ -34,8 +45,9 @@ def describe(family, params, x):
     }
 
 
-@each_family
-def test_against_the_oracle(case):
+@pytest.mark.parametrize("name", slow_if(lambda name: name not in COMMON, CASES))
+def test_against_the_oracle(name):
+    case = CASES[name]
     params = {name: np.asarray(value) for name, value in case.params.items()}
     found = describe(case.family, params, np.asarray(case.x))
     for quantity in ("log_prob", "entropy", "mean", "variance"):
@@ -56,6 +68,7 @@ def test_against_the_oracle(case):
     assert "normalisation" in report.passed or family.name not in INTEGRATED
 
 
+@pytest.mark.slow
 @each_family
 def test_float32_stays_float32(case):
     def quantities(params, x):

@@ -1,12 +1,13 @@
 """Values and derivatives where the textbook formulas fail."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from registry import quick_jit
 from scipy import special, stats
 
 import jexpfam as jef
@@ -15,7 +16,7 @@ from jexpfam import families
 LOGITS = np.array([-800.0, -40.0, 0.0, 40.0, 800.0])
 
 
-@quick_jit
+@jax.jit
 def log_prob_and_derivatives(family, eta, x):
     def one(eta, x):
         def log_prob(eta):
@@ -26,7 +27,7 @@ def log_prob_and_derivatives(family, eta, x):
     return jax.vmap(one)(eta, x)
 
 
-@quick_jit
+@jax.jit
 def at(family, x, **params):
     eta = jef.from_standard(family, **params)
     return jef.log_prob(family, eta, x), jef.entropy(family, eta)
@@ -62,6 +63,7 @@ def test_an_empty_class_of_a_multinomial():
     assert_allclose(entropy, [stats.binom.entropy(4, 0.25), 0], atol=1e-14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "x", "statistic", "area"),
     [
@@ -82,6 +84,7 @@ def test_the_continuous_bernoulli_is_uniform_at_zero():
     assert_allclose(np.ravel(found), [0, 0.5, -1 / 12])
 
 
+@pytest.mark.default_mode
 def test_a_large_poisson_count_in_float32():
     rate = np.float32([1e7, 1e-6, 0])
     log_prob, entropy = at(families.poisson(), np.float32([1e7, 0, 0]), rate=rate)
@@ -89,10 +92,18 @@ def test_a_large_poisson_count_in_float32():
     assert_allclose(entropy, [9.477986, 1.4815511e-5, 0], 2e-6)
 
 
+@pytest.mark.default_mode
 def test_an_overdispersed_entropy_in_float32():
     # With so many failures the count is a gamma variable.
     _, entropy = at(families.negative_binomial(3.0), np.float32(0), probs=np.float32(1e-7))
     assert_allclose(entropy, stats.gamma(3, scale=1e7).entropy(), 1e-5)
+
+
+@pytest.mark.default_mode
+def test_a_gamma_whose_mean_is_beyond_the_floats():
+    for shape, rate in np.float32([[1e-20, 1e20], [1e10, 1e-30]]):
+        found = jef.log_partition(families.gamma(), np.array([shape, -rate]))
+        assert_allclose(found, math.lgamma(shape) - float(shape) * math.log(rate), rtol=1e-6)
 
 
 def test_huge_and_tiny_shapes_in_float32():
@@ -133,7 +144,7 @@ def test_huge_and_tiny_shapes_in_float32():
     ],
 )
 def test_the_ends_of_the_support_and_beyond(family, x, params, expected):
-    log_prob = quick_jit(lambda: jef.log_prob(family, jef.from_standard(family, **params), x))
+    log_prob = jax.jit(lambda: jef.log_prob(family, jef.from_standard(family, **params), x))
     assert_allclose(log_prob(), expected, atol=1e-14)
 
 
@@ -175,7 +186,7 @@ def test_a_parameter_out_of_range_raises_or_is_nan(family, params, culprit):
     with pytest.raises(ValueError, match=f"`{culprit}` must be"):
         jef.from_standard(family, **params)
     arrays = {name: jnp.asarray(value) for name, value in params.items()}
-    assert np.isnan(quick_jit(jef.from_standard)(family, **arrays)).all()
+    assert np.isnan(jax.jit(jef.from_standard)(family, **arrays)).all()
 
 
 def test_fixed_quantities_out_of_range_are_refused():
@@ -203,3 +214,30 @@ def test_the_usual_slips_are_told_the_right_call():
     ):
         with pytest.raises(TypeError, match=r"PRNG key.*comes first"):
             call()
+
+
+@pytest.mark.default_mode
+def test_an_integer_count_stays_an_integer_and_a_negative_one_is_nan():
+    made = [
+        families.binomial(10),
+        families.binomial([2, 3]),
+        families.multinomial(np.int64(4), 3),
+        families.negative_binomial(2),
+    ]
+    assert {leaf.dtype.kind for leaf in jax.tree.leaves(made)} == {"i"}
+    assert families.binomial(10**12).args[0] == np.float32(1e12)
+    traced = jax.jit(lambda n: jef.mean(families.binomial(n), 0.0))(jnp.array([4, -4]))
+    assert_allclose(traced, [2, np.nan])
+
+
+@pytest.mark.default_mode
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_tolerance_of_a_support_follows_the_dtype(dtype):
+    x = jax.random.normal(jax.random.key(0), (100, 64), dtype)
+    units, shares = x / jnp.linalg.norm(x, axis=-1, keepdims=True), jax.nn.softmax(x)
+    exact = np.float64(units) / np.linalg.norm(np.float64(units), axis=-1, keepdims=True)
+    sphere, eta = families.von_mises_fisher(64), jnp.ones(64)
+    expected = stats.vonmises_fisher(np.ones(64) / 8, 8).logpdf(exact)
+    assert_allclose(jef.log_prob(sphere, eta, units), expected, rtol=1e-5)
+    assert np.all(jef.log_prob(sphere, eta, 1.1 * units) == -np.inf)
+    assert np.isfinite(jef.summarize(families.dirichlet(64), shares).mean_statistic).all()

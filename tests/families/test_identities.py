@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from marks import slow_if
 from numpy.testing import assert_allclose
-from registry import CASES, quick_jit
+from registry import CASES
 
 import jexpfam as jef
 
@@ -19,7 +20,7 @@ GUESSED = ["logarithmic", "chi", "dirichlet", "continuous_bernoulli", "von_mises
 NUM_DRAWS = 20_000
 
 
-@quick_jit
+@jax.jit
 def derive(family, eta, other, x):
     def log_prob(eta):
         return jef.log_prob(family, eta, x)
@@ -48,7 +49,7 @@ def assert_mean(draws, expected):
     assert np.all(np.abs(draws.mean(axis=0) - expected) <= 5 * error + 1e-12)
 
 
-@pytest.mark.parametrize("name", FIRST)
+@pytest.mark.parametrize("name", slow_if(lambda name: "known" in name, FIRST))
 def test_identities(name):
     case = CASES[name]
     _, eta, other = np.asarray(case.eta)
@@ -70,12 +71,13 @@ def test_identities(name):
     assert (np.linalg.matrix_rank(fisher) == size) == case.minimal
 
 
-@quick_jit
+@jax.jit
 def round_trip(family, eta):
     mu = jef.to_mean(family, eta)
     return mu, jef.to_mean(family, jef.from_mean(family, mu))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GUESSED)
 def test_the_solver_inverts_the_mean_map_from_the_guess(name):
     assert_allclose(*round_trip(CASES[name].family, CASES[name].eta), rtol=1e-11, atol=1e-14)
@@ -92,7 +94,7 @@ def test_maximum_likelihood_is_the_textbook_estimate_and_may_be_on_the_boundary(
     on_a_line, constant_column, equal = x[:, :1] * [1, -2] + 3, x * [1, 0] + 0.1, 0 * x + 0.3
     data = np.stack([x, on_a_line, constant_column, equal])
 
-    @quick_jit
+    @jax.jit
     def fit(data):
         estimate = jax.vmap(lambda x: jef.fit(family, x))(data)
         return estimate.status, jef.to_standard(family, estimate.natural_params)

@@ -1,11 +1,11 @@
 """Round trips and inequalities at parameters that hypothesis chooses."""
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from registry import quick_jit
 
 import jexpfam as jef
 from jexpfam import families
@@ -14,7 +14,7 @@ POSITIVE = st.floats(-3, 3).map(lambda power: 10.0**power)
 PROBABILITY = st.floats(1e-9, 1 - 1e-9)
 
 
-@quick_jit
+@jax.jit
 def compare(family, first, second):
     p, q = jef.from_standard(family, **first), jef.from_standard(family, **second)
     own, other, middle = (jef.log_partition(family, eta) for eta in (p, q, (p + q) / 2))
@@ -22,6 +22,7 @@ def compare(family, first, second):
     return back, jef.kl_divergence(family, p, q), own, other, middle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "ranges"),
     [

@@ -31,7 +31,12 @@ def assert_is_maximum(fit, log_likelihood):
     "family",
     [
         jef.Family(lambda x: x, lambda x: -gammaln(x + 1), jnp.exp),
-        jef.Family.from_support(lambda x: x, lambda x: -gammaln(x + 1), jef.supports.integers()),
+        pytest.param(
+            jef.Family.from_support(
+                lambda x: x, lambda x: -gammaln(x + 1), jef.supports.integers()
+            ),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["three functions", "two functions"],
 )
@@ -57,6 +62,7 @@ def test_a_constrained_domain_needs_no_intercept_and_no_hint():
     )
 
 
+@pytest.mark.slow
 def test_the_textbook_gamma_stays_on_the_right_side_of_its_poles():
     family = jef.Family(
         lambda x: jnp.stack([jnp.log(x), x]),
@@ -83,6 +89,7 @@ def test_a_family_that_is_not_minimal_has_its_last_predictor_aliased():
     assert fit.aliased[:, 2].all() and fit.deviance == pytest.approx(-2 * expected.llf)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The Power link")
 def test_a_link_may_be_one_function_of_the_mean():
     fit = glm.fit(glm.Response(families.poisson(), lambda mu: mu ** (1 / 3)), X, COUNTS)
@@ -107,6 +114,7 @@ def test_each_predictor_may_have_its_own_design_far_from_zero():
     np.testing.assert_allclose(fit.predict((X, X[:, :1])), loc)
 
 
+@pytest.mark.slow
 def test_dirichlet_regression():
     draws = np.random.default_rng(4).gamma(np.exp(FULL @ [[1, 0.5, 1], [1, 0, 0], [0, 1, -1]]))
     y = draws / draws.sum(1, keepdims=True)

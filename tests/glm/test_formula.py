@@ -73,3 +73,38 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "formulaic", None)
     with pytest.raises(ImportError, match=r"jexpfam\[formula\]"):
         fit_to(FRAME)
+
+
+def test_trials_may_name_a_column():
+    frame = FRAME.assign(n=(COUNTS + np.arange(60) % 5 + 1))[["y", "x", "n"]]
+    frame.loc[9, "n"] = np.nan
+    fit = glm.fit_formula(glm.binomial(), "y ~ .", frame, trials="n", missing="drop")
+    kept = frame.dropna()
+    want = sm.GLM(np.c_[kept.y, kept.n - kept.y], sm.add_constant(kept.x), sm.families.Binomial())
+    assert_allclose(fit.params, want.fit().params, 1e-7)
+    assert_allclose(fit.predict({"x": [0.0]}), want.fit().predict([1, 0]), 1e-7)
+    assert_allclose(np.nansum(glm.diagnostics(fit, frame).leverage), 2)
+    with pytest.raises(ValueError, match=r"needs `glm\.binomial"):
+        glm.fit_formula(glm.poisson(), "y ~ x", kept, trials="n")
+
+
+def test_terms_hold_their_rows_of_params():
+    fit = fit_to(FRAME, "y ~ g * poly(x, 2)")
+    got = {term: rows.tolist() for term, rows in fit.terms.items()}
+    assert got == {"g": [1, 2, 3], "poly(x, 2)": [4, 5], "g:poly(x, 2)": [6, 7, 8, 9, 10, 11]}
+
+
+def test_a_table_of_ratios(oracle):
+    fit = fit_to(FRAME)
+    table = fit.to_frame(exponentiate=True)
+    want = np.exp(np.c_[oracle.params, oracle.conf_int()])
+    assert_allclose(table[["estimate", "lower", "upper"]], want, 1e-6)
+    assert_allclose(table.p_value, oracle.pvalues, 1e-5)
+    assert f"{want[1, 0]:.6g}" in fit.summary(exponentiate=True)
+
+
+def test_a_summary_shows_the_penalties_and_class_labels():
+    fit = glm.fit_formula(glm.softmax(4), "g ~ x + w", COMPLETE, l1=1e-3, l2=[0, 0.5])
+    assert "l1 = 0.001, l2 = 0 to 0.5" in fit.summary() and "\nd: x " in fit.summary()
+    assert fit.to_frame()["class"].unique().tolist() == ["b", "c", "d"]
+    assert fit.to_frame().loc["class 1"]["class"].iloc[0] == "b"

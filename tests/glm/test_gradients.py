@@ -55,6 +55,7 @@ def test_the_lasso_and_junk_in_a_row_of_weight_zero():
     assert np.isfinite(gradients["weights"]).all()
 
 
+@pytest.mark.slow
 def test_an_estimated_theta_moves_with_the_data():
     y = RNG.negative_binomial(2, 2 / (2 + MEAN))
 

@@ -12,6 +12,7 @@ from jax.scipy.special import ndtr, ndtri
 import jexpfam as jef
 from jexpfam import Status, glm
 
+pytestmark = pytest.mark.usefixtures("route")
 GROUPS = np.repeat([[0.0, 0.0], [1.0, 0.0], [0.0, 1.0]], 4, axis=0)
 
 
@@ -34,7 +35,12 @@ def has_recession_direction(X, y):
 
 
 @pytest.mark.parametrize(
-    "link, dtype", [("logit", float), ("logit", np.float32), ("cloglog", float)]
+    "link, dtype",
+    [
+        ("logit", float),
+        ("logit", np.float32),
+        pytest.param("cloglog", float, marks=pytest.mark.slow),
+    ],
 )
 def test_separation_is_reported_exactly_when_linear_programming_finds_it(link, dtype):
     rng, seen = np.random.default_rng(0), set()
@@ -59,6 +65,7 @@ def test_a_group_of_zero_counts_is_on_the_boundary_along_any_direction():
     assert status_of(glm.poisson(), GROUPS, np.zeros(12)) == Status.BOUNDARY
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "response", [glm.poisson("sqrt"), glm.poisson("identity"), glm.tweedie(1.5)]
 )
@@ -81,7 +88,7 @@ def test_a_class_that_one_group_lacks_is_on_the_boundary():
 def test_the_warning_offers_firth_which_adds_a_half_to_each_cell():
     y = np.array([0, 1, 0, 1, 1, 1, 1, 1, 0, 0, 0, 1])
     with pytest.warns(jef.ConvergenceWarning, match="BOUNDARY.*firth=True"):
-        assert np.isnan(glm.fit(glm.binomial(), GROUPS, y).std_errors).all()
+        assert glm.fit(glm.binomial(), GROUPS, y).divergent.tolist() == [False, True, False]
     fit = glm.fit(glm.binomial(), GROUPS, y, firth=True)
     np.testing.assert_allclose(fit.predict(GROUPS[::4]), np.array([2.5, 4.5, 1.5]) / 5, rtol=1e-9)
 
@@ -100,6 +107,7 @@ def test_a_perfect_fit_and_a_huge_coefficient_are_not_separation():
     assert fit.deviance == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_fisher_weights_may_span_more_than_the_precision():
     y = np.repeat([1e-3, 1.0, 1e3], 4) * np.tile([0.5, 1.5, 0.8, 1.2], 3)
     fit = glm.fit(glm.inverse_gaussian(), GROUPS[::-1], y)
@@ -194,6 +202,7 @@ def test_a_row_of_weight_zero_is_a_removed_row_whatever_it_holds(junk):
         np.testing.assert_allclose(getattr(fit, name), getattr(expected, name), 1e-9, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_start_is_found_when_the_offset_makes_the_mean_negative():
     offset = np.array([-50.0, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0])
     y = np.array([1, 52, 50, 49, 5, 7, 6, 6, 8, 4, 4, 4])
@@ -208,6 +217,7 @@ def test_running_out_of_steps_is_reported():
     assert fit.num_steps == 1 and not fit.converged
 
 
+@pytest.mark.slow
 def test_a_users_link_may_round_the_mean_to_one():
     rng = np.random.default_rng(6)
     X = 3 * rng.normal(size=(500, 1))
@@ -217,6 +227,7 @@ def test_a_users_link_may_round_the_mean_to_one():
     np.testing.assert_allclose(fit.params, expected.params, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_row_of_zero_trials_is_a_removed_row():
     trials, y = np.repeat([5, 5, 0], 4), np.array([1, 2, 3, 2, 4, 4, 3, 5, 0, 0, 0, 0])
     with pytest.warns(UserWarning, match="x1 are aliased"):
@@ -227,6 +238,16 @@ def test_a_row_of_zero_trials_is_a_removed_row():
         glm.fit(glm.binomial(trials=trials), GROUPS, y + (np.arange(12) == 11))
 
 
+@pytest.mark.slow
 def test_hc3_is_undefined_when_a_row_has_leverage_one():
     fit = glm.fit(glm.poisson(), GROUPS[:9], [1, 3, 2, 2, 5, 7, 6, 6, 4], cov_type="HC3")
     assert fit.converged and np.isnan(fit.std_errors).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_column_that_differs_from_a_sum_by_its_own_rounding_is_aliased(dtype):
+    rng = np.random.default_rng(0)
+    X, y = (10 + rng.normal(size=(50, 2))).astype(dtype), rng.poisson(3, 50)
+    with pytest.warns(UserWarning, match="x2 are aliased"):
+        fit = glm.fit(glm.poisson(), np.c_[X, X[:, 0] / 3 + X[:, 1]], y)
+    np.testing.assert_allclose(fit.params[:3], glm.fit(glm.poisson(), X, y).params, 1e-4)

@@ -100,9 +100,11 @@ def test_repeats_and_similar_sizes_compile_nothing(caplog):
         assert "Compiling" in caplog.text
 
 
-def test_rounding_float64_data_warns():
-    with jax.enable_x64(False), pytest.warns(UserWarning, match="`X` is float64.*jax_enable_x64"):
+def test_rounding_float64_data_warns_only_where_it_happens():
+    with jax.enable_x64(False):
         assert glm.fit(glm.poisson(), X, Y).params.dtype == np.float32
+        with pytest.warns(UserWarning, match="`X` is float64.*jax_enable_x64"):
+            jax.eval_shape(lambda y: glm.fit(glm.poisson(), X, y), Y)
 
 
 def test_pandas_rows_in_another_order_are_refused_not_paired_by_position():
@@ -135,3 +137,11 @@ def test_a_dict_of_scalars_is_one_new_row():
     fit = glm.fit_formula(glm.poisson(), "y ~ a + b", {"y": Y, "a": X[:, 0], "b": X[:, 1]})
     np.testing.assert_allclose(fit.predict({"a": 1, "b": 1}), np.exp([fit.params.sum()]))
     assert "names=('Intercept', 'a', 'b')" in repr(fit)
+
+
+@pytest.mark.parametrize("response", [glm.binomial, glm.quasi_binomial])
+def test_trials_in_the_wrong_place_are_told_the_right_one(response):
+    with pytest.raises(TypeError, match="trials=10"):
+        response(10)
+    with pytest.raises(ValueError, match=r"fit_formula.*trials='n'"):
+        response(trials="n")

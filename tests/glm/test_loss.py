@@ -115,3 +115,27 @@ def test_bad_rows_raise_unless_their_weight_is_zero():
     )(PARAMS)
     expected = glm.log_loss_and_grad(glm.poisson(), PARAMS, X[1:], Y[1:])
     np.testing.assert_allclose([masked[0], *masked[1]], [expected[0], *expected[1]])
+
+
+@pytest.mark.parametrize("prepare", [np.asarray, glm.design])
+def test_many_parameter_vectors_in_small_blocks_give_the_plain_loss_and_its_hessian(
+    monkeypatch, prepare
+):
+    monkeypatch.setattr("jexpfam.glm._data._design.TILE_BYTES", 1 << 19)
+    rng = np.random.default_rng(0)
+    X, y, params = (
+        rng.normal(size=(9001, 16)),
+        rng.poisson(1, 9001),
+        rng.normal(size=(3, 8, 17)) / 9,
+    )
+    design = prepare(X)
+
+    def ours(params):
+        return glm.log_loss_and_grad(glm.poisson(), params, design, y, base_measure=False)
+
+    z, full = params @ np.c_[np.ones(9001), X].T, np.c_[np.ones(9001), X]
+    values, gradients = jax.vmap(jax.vmap(ours))(params)
+    np.testing.assert_allclose(values, (np.exp(z) - y * z).mean(-1))
+    np.testing.assert_allclose(gradients, (np.exp(z) - y) @ full / 9001)
+    first_rows = jax.vmap(jax.grad(lambda params: ours(params)[1][0]))(params[0])
+    np.testing.assert_allclose(first_rows, np.exp(z[0]) @ full / 9001)

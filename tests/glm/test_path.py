@@ -83,3 +83,22 @@ def test_failures_are_reported():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         poisson_path(**options)
+
+
+@pytest.mark.parametrize("l1_ratio", [1.0, 0.5, 0.0])
+def test_a_standardized_formula_is_the_path_of_scaled_columns(l1_ratio):
+    rng = np.random.default_rng(0)
+    frame = {"g": rng.choice(list("abc"), 90), "year": 2e3 + 30 * rng.normal(size=90)}
+    frame |= {"w": rng.uniform(1, 3, 90), "y": rng.poisson(1 + 2 * (frame["g"] == "b"))}
+    X = np.c_[frame["g"] == "b", frame["g"] == "c", frame["year"]]
+    scales = np.sqrt(np.diag(np.cov(X.T, aweights=frame["w"], ddof=0)))
+    options = {"l1_ratio": l1_ratio, "num_penalties": 4, "min_ratio": 0.01, "folds": 3}
+    path = glm.fit_path(
+        glm.poisson(), "y ~ g + year", frame, weights="w", standardize=True, **options
+    )
+    scaled = glm.fit_path(glm.poisson(), X / scales, frame["y"], weights=frame["w"], **options)
+    assert path.names == ("Intercept", "g[T.b]", "g[T.c]", "year")
+    np.testing.assert_allclose(path.penalties, scaled.penalties, 1e-7)
+    np.testing.assert_allclose(path.coef * scales, scaled.coef, atol=1e-8)
+    np.testing.assert_allclose(path.cv_deviance, scaled.cv_deviance, 1e-7)
+    np.testing.assert_allclose(path.predict(frame), scaled.predict(X / scales), 1e-7)

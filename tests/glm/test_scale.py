@@ -11,8 +11,6 @@ import statsmodels.api as sm
 
 import jexpfam as jef
 from jexpfam import Status, glm
-from jexpfam.glm._data._inputs import read_batch
-from jexpfam.glm._data._padding import pad
 
 FIELDS = "params", "std_errors", "deviance", "null_deviance", "log_likelihood", "df_residual"
 
@@ -34,13 +32,14 @@ def poisson_oracle(X, y, **options):
     return sm.GLM(y, sm.add_constant(X), sm.families.Poisson(), **options).fit(tol=1e-12)
 
 
-def test_the_fast_path_and_what_it_must_hand_over():
+def test_the_fast_path_and_what_it_must_hand_over(route):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(90_001, 1)) + rng.normal(size=(90_001, 3)) / 2
     y = rng.poisson(np.exp(X @ [0.5, -0.2, 0.1]))
     X, y = X[np.argsort(y)], np.sort(y)
     fit = glm.fit(glm.poisson(), X, y)
     assert_matches(fit, poisson_oracle(X, y))
+    assert fit.route == f"{route}, from a sample"
 
     far = glm.fit(glm.poisson(), X + np.array([1.7e9, 0, 0]), y)
     np.testing.assert_allclose(far.std_errors[1:], fit.std_errors[1:], rtol=1e-6)
@@ -49,52 +48,12 @@ def test_the_fast_path_and_what_it_must_hand_over():
     with pytest.warns(jef.ConvergenceWarning, match="BOUNDARY"):
         glm.fit(glm.poisson(), X, y)
     y[8] = 1
-    assert_matches(glm.fit(glm.poisson(), X, y), poisson_oracle(X, y), 1e-6)
+    fit = glm.fit(glm.poisson(), X, y)
+    assert_matches(fit, poisson_oracle(X, y), 1e-6)
+    assert fit.route == route
     X[50_001, 1] = np.nan
     with pytest.raises(ValueError, match=r"`X` holds .* in row 50001"):
         glm.fit(glm.poisson(), X, y)
-
-
-def at_address(X, remainder):
-    """A copy of `X` that starts so many bytes past a 64-byte boundary."""
-    buffer = np.empty(X.size + 16, X.dtype)
-    start = (remainder - buffer.ctypes.data) % 64 // X.itemsize
-    copy = buffer[start : start + X.size].reshape(X.shape)
-    copy[:] = X
-    return copy
-
-
-def test_a_large_array_gives_one_fit_wherever_it_lies_in_memory():
-    rng = np.random.default_rng(6)
-    X, offset = rng.normal(size=(5 * 2**14 + 31, 4)), rng.normal(size=5 * 2**14 + 31) / 3
-    y = rng.poisson(np.exp(X @ [0.5, -0.2, 0.1, 0] + offset))
-    fit = glm.fit(glm.poisson(), np.asfortranarray(X), y, offset=offset)
-    assert_matches(fit, poisson_oracle(X, y, offset=offset))
-    for remainder in range(0, 64, 8):
-        moved = glm.fit(glm.poisson(), at_address(X, remainder), y, offset=offset)
-        np.testing.assert_allclose(moved.params, fit.params, rtol=1e-12)
-
-
-def test_a_large_array_is_read_in_place_on_a_cpu_and_in_one_piece_elsewhere(monkeypatch):
-    X = at_address(np.ones((10**5, 8)), 16)  # so that no row starts on a boundary
-    batch = read_batch(glm.poisson(), X, X[:, 0], True)[0]
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert pad(batch).design._block_rows(2**20) == len(pad(batch).y) >= len(X)
-    monkeypatch.undo()
-    if jax.default_backend() == "cpu":
-        assert np.shares_memory(np.asarray(pad(batch).design.window), X)
-
-
-def test_samples_of_similar_length_share_a_compiled_fit(caplog):
-    rng = np.random.default_rng(7)
-    X, y = rng.normal(size=(200, 5)), rng.poisson(2, 200)
-    glm.fit(glm.poisson(), X, y)
-    with jax.log_compiles():
-        fit = glm.fit(glm.poisson(), X[:183], y[:183])
-        assert "Compiling" not in caplog.text
-        glm.fit(glm.poisson(), X[:100], y[:100])
-        assert "Compiling" in caplog.text
-    assert_matches(fit, poisson_oracle(X[:183], y[:183]))
 
 
 def test_vmap_over_more_designs_than_one_block_of_lanes():
@@ -161,6 +120,7 @@ def test_many_responses_across_chunks_with_bad_members():
         assert_matches(one, poisson_oracle(X, Y[lane], offset=offset[lane]))
 
 
+@pytest.mark.slow
 def test_no_small_negative_binomial_fit_stops_below_the_true_likelihood():
     rng = np.random.default_rng(4)
     X, theta = rng.normal(size=(24, 2)), 10 ** rng.uniform(-0.7, 2.5, (400, 1))
@@ -172,6 +132,26 @@ def test_no_small_negative_binomial_fit_stops_below_the_true_likelihood():
     truth = scipy.stats.nbinom.logpmf(Y, theta, theta / (theta + mean)).sum(1)
     assert fits.converged[(Y > 0).sum(1) > 3].all()
     assert np.all(fits.log_likelihood >= truth) and np.isinf(fits.auxiliary).any()
+
+
+def test_a_stream_may_reuse_its_buffer_and_keeps_a_users_response():
+    rng = np.random.default_rng(6)
+    X, trials = rng.normal(size=(400, 2)), rng.integers(5, 30, 400)
+    y = rng.binomial(trials, rng.beta(2, 2, 400))
+
+    def response(trials):
+        return glm.Response(jef.families.binomial(trials), estimate_dispersion=True)
+
+    def batches():
+        buffer = np.empty((100, 4))
+        for part in np.split(np.c_[X, y, trials], 4):
+            buffer[:] = part
+            yield {"X": buffer[:, :2], "y": buffer[:, 2], "trials": buffer[:, 3]}
+
+    fit = glm.fit_stream(response(1), batches)
+    expected = sm.GLM(np.c_[y, trials - y], sm.add_constant(X), sm.families.Binomial()).fit()
+    np.testing.assert_allclose(fit.params, expected.params, 1e-7)
+    np.testing.assert_allclose(fit.dispersion, expected.pearson_chi2 / 397, 1e-7)
 
 
 def test_a_stream_of_uneven_batches_gives_the_exact_fit(capsys):
@@ -205,6 +185,7 @@ def test_a_sparse_column_of_timestamps_is_not_aliased(factors):
     np.testing.assert_allclose(fit.deviance, poisson_oracle(expanded, y).deviance)
 
 
+@pytest.mark.default_mode
 def test_float32_sums_over_a_level_do_not_drift():
     design = glm.design(np.zeros((10**6, 0), np.float32), [(np.arange(10**6) % 2, 2)])
     y = np.zeros(10**6)

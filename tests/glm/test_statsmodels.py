@@ -53,6 +53,7 @@ def test_tweedie_with_the_observed_information():
     assert_allclose(fit.covariance, np.linalg.inv(-hessian), 1e-6)
 
 
+@pytest.mark.slow
 def test_beta_regression_from_a_formula_with_two_parts():
     frame = pd.DataFrame(X, columns=list("abc")).assign(y=SHARES)
     fit = glm.fit_formula(glm.beta(), "y ~ a + b | c", frame, cov_type="observed")
@@ -65,6 +66,7 @@ def test_beta_regression_from_a_formula_with_two_parts():
     assert_allclose(fit.predict(frame), oracle.predict(), 1e-6)
 
 
+@pytest.mark.slow
 def test_multinomial_logit_with_intervals_and_diagnostics():
     fit, model = glm.fit(glm.softmax(3), X, CLASSES), sm.MNLogit(CLASSES, DESIGN)
     oracle = model.fit(disp=0, tol=1e-13)

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from marks import slow_if
 from numpy.testing import assert_allclose
 from plain_families import POISSON, gamma_eta, normal_eta
 from scipy import special, stats
@@ -48,6 +49,7 @@ def test_iris_reaches_the_likelihood_of_scikit_learn():
     assert_climbs(result)
 
 
+@pytest.mark.slow
 def test_gamma_components_are_recovered_from_many_blocks_of_rows():
     rng = np.random.default_rng(0)
     x = np.sort(np.r_[rng.gamma(2, 1, 6000), rng.gamma(30, 0.5, 3001)])
@@ -61,6 +63,8 @@ def test_gamma_components_are_recovered_from_many_blocks_of_rows():
     assert_climbs(result)
 
 
+@pytest.mark.default_mode
+@pytest.mark.slow
 def test_von_mises_components_across_the_wrap_in_float32():
     rng = np.random.default_rng(0)
     x = np.r_[rng.vonmises(np.pi, 8, 700), rng.vonmises(0.5, 4, 300)].astype(np.float32)
@@ -95,6 +99,7 @@ def test_weights_statuses_and_derivatives_for_a_plain_family():
     assert_allclose(gradients[0, 4], (rates[1] - rates[2]) / 2, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_trial_counts_may_differ_per_row():
     rng = np.random.default_rng(0)
     trials = rng.integers(1, 40, 5000)
@@ -155,7 +160,13 @@ def two_normals(first, second, scale):
     return np.float32(np.repeat([first, second], 200) + scale * noise)
 
 
-@pytest.mark.parametrize("case", [(1000, 1010, 2), (0, 500, 1), (200, 202.5, 1)])
+BEYOND_PLAIN_SUMS = [(1000, 1010, 1), (0, 5000, 1), (1e5, 1e5 + 10, 1)]
+
+
+@pytest.mark.default_mode
+@pytest.mark.parametrize(
+    "case", [(1000, 1010, 2), (0, 500, 1), (200, 202.5, 1), *BEYOND_PLAIN_SUMS]
+)
 def test_normals_far_from_zero_in_float32(case):
     x = two_normals(*case)
     result = mixture.fit(KEY, families.normal(), x, 2)
@@ -168,6 +179,8 @@ def test_normals_far_from_zero_in_float32(case):
     assert_allclose(np.sort(locs), np.sort(theirs.means_[:, 0]), atol=0.1)
 
 
+@pytest.mark.default_mode
+@pytest.mark.slow
 def test_long_float32_sums_do_not_collapse_the_seeds():
     noise = stats.zscore(np.random.default_rng(0).normal(size=(2, 2000)), axis=1)
     x = np.float32([[1000], [1010]] + 2 * noise).ravel()
@@ -178,12 +191,15 @@ def test_long_float32_sums_do_not_collapse_the_seeds():
     assert_allclose(standard["scale"], 2, rtol=0.05)
 
 
-@pytest.mark.parametrize("case", [(1000, 1010, 1), (0, 5000, 1), (1e5, 1e5 + 10, 1)])
-def test_what_float32_cannot_resolve_warns(case):
+@pytest.mark.default_mode
+@pytest.mark.parametrize("case", BEYOND_PLAIN_SUMS)
+def test_what_float32_cannot_resolve_without_a_frame_warns(case):
+    family = families.normal().replace(frame=None)
     with pytest.warns(jef.ConvergenceWarning, match="centre"):
-        assert mixture.fit(KEY, families.normal(), two_normals(*case), 2).collapsed.any()
+        assert mixture.fit(KEY, family, two_normals(*case), 2).collapsed.any()
 
 
+@pytest.mark.default_mode
 def test_large_counts_in_float32():
     x = np.float32(np.random.default_rng(0).poisson([[20000], [40000]], (2, 200)))
     result = mixture.fit(KEY, families.poisson(), x.ravel(), 2)
@@ -192,3 +208,16 @@ def test_large_counts_in_float32():
     assert_allclose(np.sort(np.exp(result.natural_params)), rates, rtol=1e-5)
     expected = stats.poisson.logpmf(x.astype(float), rates[:, None]).sum() - 400 * np.log(2)
     assert_allclose(result.log_likelihood, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", slow_if(lambda name: name != "poisson", ["poisson", "exponential"])
+)
+def test_seeds_go_by_the_familys_own_divergence(name):
+    means = np.array([1, 30, 3000] if name == "poisson" else [1, 1e3, 1e6])
+    x = getattr(np.random.default_rng(0), name)(np.repeat(means, 200))
+    family = getattr(families, name)()
+    fits = jax.vmap(lambda key: mixture.fit(key, family, x, 3, num_restarts=1))(
+        jax.random.split(KEY, 20)
+    )
+    assert_allclose(np.sort(jef.mean(family, fits.natural_params)), [means] * 20, rtol=0.2)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from jexpfam.numerics._arrays import as_numbers, float_dtype, nan_unless
-from jexpfam.numerics._static import bind
+from jexpfam.numerics.tracing._static import bind
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jexpfam import ConvergenceWarning, Status
-from jexpfam.numerics import _newton
-from jexpfam.numerics._implicit import implicit_root
-from jexpfam.numerics._status import report
+from jexpfam.numerics.solvers import _newton
+from jexpfam.numerics.solvers._implicit import implicit_root
+from jexpfam.numerics.solvers._status import report
 
 
 def test_newton_is_safeguarded_and_lanes_end_apart():

@@ -6,13 +6,12 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from registry import quick_jit
 from scipy import special, stats
 
 from jexpfam.numerics import _variates as variates
-from jexpfam.numerics._special_bessel import log_sphere_mean, log_sphere_mean_scaled
-from jexpfam.numerics._special_gamma import gamma_excess, log_beta, log_gamma
-from jexpfam.numerics._special_integrals import mills_ratio, scaled_exp1
+from jexpfam.numerics.special._bessel import log_sphere_mean, log_sphere_mean_scaled
+from jexpfam.numerics.special._gamma import gamma_excess, log_beta, log_gamma
+from jexpfam.numerics.special._integrals import mills_ratio, scaled_exp1
 
 POINTS = np.float32([1e-8, 1e-3, 0.3, 1.5, 3.9, 4.1, 7.9, 8.1, 9.9, 10.1, 50, 1e3, 1e6])
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -28,7 +27,7 @@ def assert_matches(found, exact, ulps):
 def test_the_gamma_function_and_its_derivatives(dtype):
     slope = jax.grad(gamma_excess)
     functions = gamma_excess, slope, jax.grad(slope), jax.grad(jax.grad(slope)), log_gamma
-    found = quick_jit(lambda x: [jax.vmap(f)(x) for f in functions])(POINTS.astype(dtype))
+    found = jax.jit(lambda x: [jax.vmap(f)(x) for f in functions])(POINTS.astype(dtype))
     assert_matches(found[0], lambda x: mpmath.loggamma(x) - x * mpmath.log(x) + x, 200)
     assert_matches(found[1], lambda x: mpmath.psi(0, x) - mpmath.log(x), 50)
     assert_matches(found[2], lambda x: mpmath.psi(1, x) - 1 / x, 50)
@@ -39,7 +38,7 @@ def test_the_gamma_function_and_its_derivatives(dtype):
 @pytest.mark.parametrize("size", [2, 20])
 def test_log_beta_keeps_the_gradient_of_a_dominant_entry(size):
     x = np.float32([1e6] + [2] * (size - 1))
-    value, slope = quick_jit(jax.value_and_grad(log_beta))(x)
+    value, slope = jax.jit(jax.value_and_grad(log_beta))(x)
     x = x.astype(float)
     assert_allclose(value, special.gammaln(x).sum() - special.gammaln(x.sum()), 1e-6)
     assert_allclose(slope, special.digamma(x) - special.digamma(x.sum()), 1e-6)
@@ -59,7 +58,7 @@ def test_the_mean_over_a_sphere(dim, dtype):
     def ratio(kappa):
         return mpmath.besseli(dim / 2, kappa) / mpmath.besseli(dim / 2 - 1, kappa)
 
-    value, (scaled, slope) = quick_jit(jax.vmap(values))(POINTS.astype(dtype))
+    value, (scaled, slope) = jax.jit(jax.vmap(values))(POINTS.astype(dtype))
     assert_matches(value, exact, 50)
     assert_matches(slope, lambda kappa: ratio(kappa) - 1, 500)
     assert_matches(scaled, lambda kappa: exact(kappa) - kappa, 500)
@@ -67,7 +66,7 @@ def test_the_mean_over_a_sphere(dim, dtype):
 
 @each_dtype
 def test_integrals_over_the_half_line(dtype):
-    found = quick_jit(jax.vmap(lambda z: (scaled_exp1(z), mills_ratio(z))))(POINTS.astype(dtype))
+    found = jax.jit(jax.vmap(lambda z: (scaled_exp1(z), mills_ratio(z))))(POINTS.astype(dtype))
     assert_matches(found[0], lambda z: mpmath.exp(z) * mpmath.e1(z), 100)
     assert_matches(found[1], lambda z: mpmath.ncdf(-z) / mpmath.npdf(z), 100)
 
@@ -75,7 +74,7 @@ def test_integrals_over_the_half_line(dtype):
 def draws(function, values):
     keys = jax.random.split(jax.random.key(0), 10_000)
     mapped = jax.vmap(jax.vmap(function, (0, None)), (None, 0))
-    return jax.tree.map(np.asarray, quick_jit(mapped)(keys, jnp.asarray(values)))
+    return jax.tree.map(np.asarray, jax.jit(mapped)(keys, jnp.asarray(values)))
 
 
 def test_poisson_draws_at_any_rate():

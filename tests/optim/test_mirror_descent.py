@@ -31,6 +31,7 @@ def test_multiplicative_update(make):
         assert_allclose(found, weights, rtol=1e-12)
 
 
+@pytest.mark.default_mode
 @ON_SIMPLEX
 def test_in_float32_a_vanished_weight_grows_back_and_a_large_gradient_costs_no_precision(make):
     optimizer = make(1.0)
@@ -67,6 +68,89 @@ def test_an_optimizer_runs_in_the_dual_space():
     found = descend(optim.exponentiated_gradient(optax.adam(0.1)), lambda w: cost * w, start, 5)
     logits = descend(optax.adam(0.1), lambda z: cost * jax.nn.softmax(z), np.log(start), 5)
     assert_allclose(found, special.softmax(logits, axis=1), rtol=1e-12)
+
+
+BACKTRACKING = optax.scale_by_backtracking_linesearch(10, store_grad=True)
+
+
+def search(optimizer, loss, start, target, num_steps):
+    """The last iterate of the loop that optax recommends for a line search."""
+
+    def step(carry, _):
+        mu, state = carry
+        value, grad = optax.value_and_grad_from_state(loss)(mu, state=state, target=target)
+        extra = {"value": value, "grad": grad, "value_fn": loss, "target": target}
+        updates, state = optimizer.update(grad, state, mu, **extra)
+        return (optax.apply_updates(mu, updates), state), None
+
+    return jax.lax.scan(step, (start, optimizer.init(start)), length=num_steps)[0][0]
+
+
+def cross_entropy(weights, target):
+    """Its gradient is −1 at the optimum, and NaN at a weight of zero."""
+    return -jnp.sum(jnp.where(target > 0, target * jnp.log(weights), 0))
+
+
+def squared_error(mu, target):
+    return jnp.sum((mu - target) ** 2)
+
+
+@pytest.mark.default_mode
+@ON_SIMPLEX
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.lbfgs(),
+        pytest.param(optax.chain(optax.sgd(1.0), BACKTRACKING), marks=pytest.mark.slow),
+    ],
+    ids=["lbfgs", "backtracking"],
+)
+def test_a_line_search_finds_the_optimum_on_the_simplex(make, inner):
+    start, target = np.float32([[[0.7, 0.2, 0.1], [0, 0.9, 0.1]], [[0.2, 0.3, 0.5], [0, 0.3, 0.7]]])
+    assert_allclose(search(make(inner), cross_entropy, start, target, 60), target, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("inner", "scale"),
+    [(optax.lbfgs(), 1), (optax.chain(optax.sgd(1.0), BACKTRACKING), 100)],
+    ids=["lbfgs", "backtracking"],
+)
+def test_a_line_search_turns_back_from_outside_the_domain(inner, scale):
+    # At the larger scale, all that the first searches try is outside.
+    start, target = scale * np.array([[0.3, 5.0, 9.0, 1.0], [4.0, 0.2, 3.0, 8.0]])
+    optimizer = optim.mirror_descent(families.exponential(), inner)
+    found = jax.vmap(lambda *ends: search(optimizer, squared_error, *ends, 100))(start, target)
+    assert_allclose(found, target, rtol=1e-4)
+
+
+@pytest.mark.parametrize("remembers", [False, True])
+def test_a_search_keeps_the_mirror_direction_unless_the_optimizer_has_a_memory(remembers):
+    start, target = np.array([0.7, 0.2, 0.1]), np.array([0.2, 0.3, 0.5])
+    inner = optax.chain(optax.sgd(0.1, momentum=0.5 if remembers else None), BACKTRACKING)
+    found = search(optim.exponentiated_gradient(inner), cross_entropy, start, target, 1)
+    gradient = start - target if remembers else -target / start
+    assert_allclose(found, special.softmax(np.log(start) - 0.1 * gradient))
+
+
+@pytest.mark.slow
+def test_train_offers_a_search_the_dual_loss_and_leaves_adam_alone():
+    start, target = np.array([0.7, 0.2, 0.1]), np.array([0.2, 0.3, 0.5])
+
+    def loss_fn(weights, batch, key):
+        return squared_error(weights["w"], batch[0])
+
+    def run(inner):
+        optimizer, options = (
+            optim.exponentiated_gradient(inner),
+            {"batch_size": 1, "num_epochs": 30},
+        )
+        key = jax.random.key(0)
+        return optim.train(key, loss_fn, {"w": start}, target[None], optimizer, **options).params
+
+    assert_allclose(run(optax.lbfgs())["w"], target, atol=1e-8)
+    adam = optax.adam(0.1)
+    path = descend(optim.exponentiated_gradient(adam), lambda w: 2 * (w - target), start, 30)
+    assert_allclose(run(adam)["w"], path[-1], rtol=1e-10)
 
 
 def test_a_family_of_three_functions():

@@ -71,6 +71,7 @@ def test_rows_that_share_a_parameter_average_their_information():
     assert_allclose(step, -0.7 / (trials.mean() / 4))
 
 
+@pytest.mark.default_mode
 @pytest.mark.parametrize("rate", [1.0, 100.0])
 def test_iterates_stay_in_the_domain_in_float32(rate):
     scales = 10.0 ** np.arange(-3, 4)
@@ -96,8 +97,8 @@ def test_refusals():
         optim.natural_gradient(GAMMA, 1.0).init(jnp.array([1.0, 1.0]))
     with pytest.raises(ValueError, match="last axes must be"):
         optim.natural_gradient(GAMMA, 1.0).init(jnp.ones(3))
-    with pytest.raises(ValueError, match="model_natural_gradient"):
-        optim.natural_gradient(families.categorical(5000), 1.0)
+    with pytest.raises(ValueError, match="`max_kl` must be"):
+        optim.natural_gradient(GAMMA, 1.0, max_kl=-1.0)
     with pytest.raises(ValueError, match="Make a list into an array"):
         optim.natural_gradient(GAMMA, 1.0).init([1.0, -1.0])
     with pytest.raises(TypeError, match="a number or a schedule"):
@@ -157,6 +158,7 @@ def test_a_models_outputs_stay_in_the_domain():
     assert_allclose(X.T @ (y + 1 / (X @ path[-1])), 0, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_network_of_100_000_parameters_in_linear_memory():
     rng = np.random.default_rng(4)
     X, y = rng.normal(size=(16, 400)) / 20, rng.normal(size=16)

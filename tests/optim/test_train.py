@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,6 +75,34 @@ def test_an_optimizer_with_a_line_search():
     assert_allclose(result.params, np.linalg.lstsq(X, Y)[0], atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "accumulate",
+    [
+        lambda inner: optax.MultiSteps(inner, 2),
+        lambda inner: optax.MultiSteps(
+            optax.chain(optax.zero_nans(), inner), 2
+        ).gradient_transformation(),
+    ],
+    ids=["object", "transformation"],
+)
+def test_gradient_accumulation_passes_the_extra_arguments_on(accumulate):
+    def per_row(updates, state, params=None, *, batch, **_):
+        return updates / len(batch[1]), state
+
+    inner = optax.chain(
+        optax.GradientTransformationExtraArgs(optax.init_empty_state, per_row), optax.sgd(2.5)
+    )
+    options = {"batch_size": 25, "num_epochs": 1}
+    result = optim.train(KEY, squared_error, np.zeros(3), (X, Y), accumulate(inner), **options)
+    assert_allclose(result.params, 0.1 * 2 * X.T @ Y / 50, rtol=1e-6)
+
+
+def test_gradient_accumulation_around_an_optimizer_that_takes_no_extra_arguments():
+    optimizer, options = optax.MultiSteps(optax.scale(-0.1), 2), {"batch_size": 25, "num_epochs": 1}
+    result = optim.train(KEY, squared_error, np.zeros(3), (X, Y), optimizer, **options)
+    assert_allclose(result.params, 0.1 * 2 * X.T @ Y / 50, rtol=1e-6)
+
+
 def log_loss(params, batch, key):
     """Has the gradient 1, and is NaN below zero."""
     return params + 0 * jnp.log(jax.lax.stop_gradient(params))
@@ -141,8 +170,35 @@ def test_refusals(change, error, message):
         optim.train(KEY, **valid | change)
 
 
+@pytest.mark.slow
 def test_sharded_rows():
     script = Path(__file__).with_name("sharded_training.py")
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+class Network(eqx.Module):
+    mlp: eqx.nn.MLP
+    dropout: eqx.nn.Dropout
+    columns: jax.Array
+
+
+def test_an_equinox_model_is_trained_whole():
+    model = Network(eqx.nn.MLP(2, "scalar", 4, 1, key=KEY), eqx.nn.Dropout(0.1), jnp.array([0, 2]))
+    start = {"model": model, "shift": 0}
+
+    def loss(params, batch, key):
+        model = params["model"]
+        inputs = model.dropout(batch[0][:, model.columns], key=KEY)
+        return jnp.mean((jax.vmap(model.mlp)(inputs) + params["shift"] - batch[1]) ** 2)
+
+    data = np.tile(X[:1], (4, 1)), np.ones(4)
+    result = optim.train(KEY, loss, start, data, optax.sgd(0.1), batch_size=4, num_epochs=1)
+    start["shift"] = jnp.zeros(())
+    gradient = eqx.filter_jit(eqx.filter_grad(loss))(start, data, KEY)
+    expected = eqx.apply_updates(start, jax.tree.map(lambda slope: -0.1 * slope, gradient))
+    assert eqx.tree_equal(result.params, expected, rtol=1e-12)
+    assert result.params["model"].dropout.p == 0.1 and result.params["shift"] != 0
+    with pytest.raises(TypeError, match="no numbers to train"):
+        optim.train(KEY, loss, object(), data, optax.sgd(0.1), batch_size=4, num_epochs=1)

@@ -106,3 +106,26 @@ def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ModuleNotFoundError, match=r"jexpfam\[plot\]"):
         importlib.reload(plot)
+
+
+def test_a_qq_plot_pairs_sorted_data_with_quantiles(ax):
+    family, x = families.exponential(), [3.0, np.nan, 1.0, 2.0]
+    assert plot.qq(family, -0.5, x, weights=[1, 0, 1, 2], ax=ax) is ax
+    assert_allclose(
+        ax.lines[0].get_data(), [stats.expon(0, 2).ppf([1 / 8, 1 / 2, 7 / 8]), [1, 2, 3]]
+    )
+    many = plot.qq(family, -0.5, np.arange(9999), ax=Figure().subplots()).lines[0].get_ydata()
+    assert len(many) <= 2000 and (many[0], many[-1]) == (0, 9998)
+    with pytest.raises(ValueError, match="one member"):
+        plot.qq(family, [-1, -2], [1, 2], ax=ax)
+
+
+def test_dollars_in_a_name_stay_text():
+    frame = pd.DataFrame({"cost_$_per_$": np.arange(6.0)})
+    fit = glm.fit(glm.poisson(), frame, [1, 3, 2, 5, 7, 6])
+    path = glm.fit_path(glm.poisson(), frame, [1, 3, 2, 5, 7, 6], penalties=[0.1, 0.01], folds=None)
+    figure, (left, right) = plt.subplots(1, 2)
+    plot.coefficients(fit, ax=left), plot.penalty_path(path, ax=right)
+    figure.canvas.draw()
+    labels = left.get_yticklabels()[0], right.get_legend().get_texts()[0]
+    assert [label.get_text() for label in labels] == [r"cost_\$_per_\$"] * 2

@@ -9,15 +9,17 @@ from jax import Array
 
 from jexpfam.bayes._methods import Method, choose_method, require_pair
 from jexpfam.bayes._prior import Prior, add_observations, as_summary, require_prior
-from jexpfam.core import _single
-from jexpfam.core._batching import broadcast_over, cast_args, map_examples
-from jexpfam.core._family import Family, Shape
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._family import Family
 from jexpfam.core._sampling import as_key, as_sample_shape, key_first
 from jexpfam.core._summary import Summary
-from jexpfam.numerics._arrays import Data, nan_unless
-from jexpfam.numerics._static import bind
+from jexpfam.core.inputs._batching import broadcast_over, cast_args, map_examples
+from jexpfam.numerics._arrays import Data, Shape, nan_unless
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.tracing._static import bind
 
 
+@saved("bayes.Conjugate")
 class Conjugate(NamedTuple):
     """A prior as a member of a built-in family, over the likelihood's textbook parameters."""
 
@@ -107,8 +109,7 @@ def sample(
 
 
 def _conjugate_params(family: Family, mu: Array, count: Array) -> Array:
-    pair, conjugate = require_pair(family)
-    return pair.natural_params(conjugate, mu, count, *family.args)
+    return require_pair(family)[0].natural_params(mu, count, *family.args)
 
 
 def _log_ratio(
@@ -128,15 +129,15 @@ def _log_evidence(
     method: Method,
 ) -> Array:
     eta, log_ratio = _log_ratio(family, mu, count, statistic, added, method)
-    return added * (_single.dual_value(family, eta, statistic) + measure) + log_ratio
+    return added * (unbatched.dual_value(family, eta, statistic) + measure) + log_ratio
 
 
 def _log_predictive(family: Family, mu: Array, x: Array, count: Array, method: Method) -> Array:
-    support = _single.support_of(family)
+    support = unbatched.support_of(family)
     possible = x if support is None else jnp.where(support.contains(x), x, support.member(x))
-    statistic = _single.statistic(family, possible)
+    statistic = unbatched.statistic(family, possible)
     eta, log_ratio = _log_ratio(family, mu, count, statistic, jnp.ones_like(count), method)
-    return _single.log_prob(family, eta, x) + log_ratio
+    return unbatched.log_prob(family, eta, x) + log_ratio
 
 
 @jax.jit(static_argnums=(2, 3))

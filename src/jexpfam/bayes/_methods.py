@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.bayes._pairs import Pair, find_pair
-from jexpfam.core import _single
-from jexpfam.core._domain import can_reach
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
-from jexpfam.core._integration import Integrated
-from jexpfam.core._moment_matching import match_moments
+from jexpfam.core._hooks import ConjugatePair
 from jexpfam.core._moments import mean
 from jexpfam.core._sampling import checked_draw
-from jexpfam.numerics._charts import IntervalChart
-from jexpfam.numerics._integrand import Integrand
+from jexpfam.core.solvers._domain import can_reach
+from jexpfam.core.solvers._moment_matching import match_moments
+from jexpfam.core.supports._integration import Integrated
 from jexpfam.numerics._linalg import matmul, pseudo_inverse, whiten
-from jexpfam.numerics._quadrature import fit_rule
+from jexpfam.numerics.quadrature._charts import IntervalChart
+from jexpfam.numerics.quadrature._integrand import Integrand
+from jexpfam.numerics.quadrature._rule import fit_rule
 
 # The integral over η stops where the log density has fallen by this much.
 _NEGLIGIBLE_DROP = 50.0
@@ -41,32 +41,30 @@ class Method(NamedTuple):
     draw: Callable[[Array, Family, Array, Array], Array]
 
 
-def require_pair(family: Family) -> tuple[Pair, Family]:
+def require_pair(family: Family) -> tuple[ConjugatePair, Family]:
     """The family's classical pair, or an error that names the other methods."""
-    found = find_pair(family)
-    if found is None:
+    pair = family._traits.conjugate
+    if pair is None:
         raise ValueError(
             f"The prior of the {family.name} family is not built in, so it has no exact form. "
             'Evidence, prediction and draws are still to be had: by method="quadrature" where η '
             'is a scalar, and approximately by method="laplace".'
         )
-    return found
+    return pair, pair.family()
 
 
 def _exact_log_ratio(family: Family, means: Array, counts: Array) -> tuple[Array, Array]:
     # Any θ would do. At the posterior's mean no term is large, so nothing cancels.
     pair, conjugate = require_pair(family)
-    params = jax.vmap(lambda mu, n: pair.natural_params(conjugate, mu, n, *family.args))(
-        means, counts
-    )
+    params = jax.vmap(lambda mu, n: pair.natural_params(mu, n, *family.args))(means, counts)
     theta = jax.lax.stop_gradient(mean(conjugate, params[1]))
-    before, after = jax.vmap(_single.log_prob, (None, 0, None))(conjugate, params, theta)
+    before, after = jax.vmap(unbatched.log_prob, (None, 0, None))(conjugate, params, theta)
     return pair.to_natural(theta, *family.args), before - after
 
 
 def _exact_draw(key: Array, family: Family, mu: Array, count: Array) -> Array:
     pair, conjugate = require_pair(family)
-    params = pair.natural_params(conjugate, mu, count, *family.args)
+    params = pair.natural_params(mu, count, *family.args)
     return pair.to_natural(checked_draw(conjugate, params, key), *family.args)
 
 
@@ -80,7 +78,7 @@ def _from_normalizer(
         eta = jax.lax.stop_gradient(modes[1])
 
         def log_density(mode: Array, mu: Array, count: Array) -> Array:
-            kernel = count * _single.dual_value(family, eta, mu)
+            kernel = count * unbatched.dual_value(family, eta, mu)
             return kernel - log_normalizer(family, mode, mu, count)
 
         before, after = jax.vmap(log_density)(modes, means, counts)
@@ -100,7 +98,7 @@ def _integrated(family: Family, mode: Array, mu: Array, count: Array) -> Integra
     low, high = jax.vmap(lambda side: _end(*frozen, side))(jnp.array([-1, 1], mode.dtype))
 
     def terms(eta: Array) -> Array:
-        return jnp.stack([eta, _single.partition(family, eta.reshape(mode.shape))])
+        return jnp.stack([eta, unbatched.partition(family, eta.reshape(mode.shape))])
 
     coefficients = count * jnp.stack([mu.reshape(()), -1])
     return Integrated(fit_rule(Integrand(IntervalChart(low, high), terms, coefficients)))
@@ -108,8 +106,8 @@ def _integrated(family: Family, mode: Array, mu: Array, count: Array) -> Integra
 
 def _end(family: Family, mode: Array, mu: Array, count: Array, side: Array) -> Array:
     """Where, on one side of the mode, the domain ends or the concave log density has faded."""
-    deviation = jax.lax.rsqrt(count * _single.fisher(family, mode)[0, 0])
-    floor = _single.dual_value(family, mode, mu) - _NEGLIGIBLE_DROP / count
+    deviation = jax.lax.rsqrt(count * unbatched.fisher(family, mode)[0, 0])
+    floor = unbatched.dual_value(family, mode, mu) - _NEGLIGIBLE_DROP / count
 
     def point(octave: Array) -> Array:
         return mode + side * deviation * jnp.exp2(octave)
@@ -117,7 +115,7 @@ def _end(family: Family, mode: Array, mu: Array, count: Array, side: Array) -> A
     def bisect(_: Array, bracket: Array) -> Array:
         middle = jnp.mean(bracket)
         eta = point(middle)
-        inside = _single.in_domain(family, eta) & (_single.dual_value(family, eta, mu) > floor)
+        inside = unbatched.in_domain(family, eta) & (unbatched.dual_value(family, eta, mu) > floor)
         inside &= can_reach(family, point(bracket[0]), eta, inside)
         return jnp.where(jnp.stack([inside, ~inside]), middle, bracket)
 
@@ -132,16 +130,16 @@ def _quadrature_draw(key: Array, family: Family, mu: Array, count: Array) -> Arr
 
 def _laplace_log_normalizer(family: Family, mode: Array, mu: Array, count: Array) -> Array:
     """`n A*(μ) − ½ log det(n F / 2π)`, over the directions in which `F` is not zero."""
-    precision = count * _single.fisher(family, mode) / (2 * jnp.pi)
+    precision = count * unbatched.fisher(family, mode) / (2 * jnp.pi)
     null = jnp.eye(mode.size, dtype=mode.dtype) - matmul(precision, pseudo_inverse(precision))
     null = jnp.where(jnp.trace(null) > 0.5, null, 0)
     log_det = jnp.linalg.slogdet(precision + null).logabsdet
-    return count * _single.dual_value(family, mode, mu) - log_det / 2
+    return count * unbatched.dual_value(family, mode, mu) - log_det / 2
 
 
 def _laplace_draw(key: Array, family: Family, mu: Array, count: Array) -> Array:
     mode = match_moments(family, mu).eta
-    basis = whiten(_single.fisher(family, mode)).basis
+    basis = whiten(unbatched.fisher(family, mode)).basis
     noise = matmul(basis, jax.random.normal(key, (mode.size,), mode.dtype)) / jnp.sqrt(count)
     return mode + noise.reshape(mode.shape)
 
@@ -158,7 +156,7 @@ METHODS = {
 def choose_method(family: Family, name: str | None) -> Method:
     """The named method, or else the first that is accurate. An approximation must be named."""
     if name is None:
-        if find_pair(family) is not None:
+        if family._traits.conjugate is not None:
             return METHODS["exact"]
         if family.param_shape in ((), (1,)):
             return METHODS["quadrature"]

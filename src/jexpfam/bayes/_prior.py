@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core._batching import map_examples
-from jexpfam.core._domain import require_interior_point
 from jexpfam.core._duality import from_mean
 from jexpfam.core._family import Family
-from jexpfam.core._moment_matching import match_moments
 from jexpfam.core._summary import Summary, require_same_family, summarize
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.solvers._domain import require_interior_point
+from jexpfam.core.solvers._moment_matching import match_moments
 from jexpfam.numerics._arrays import Data, as_numbers, cast, nan_unless
-from jexpfam.numerics._status import Status, is_concrete
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.solvers._status import Status
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 _PROPER_COUNT = ranges.Range(
     "positive and finite, or the prior is improper (it has no finite integral)",
@@ -24,6 +26,7 @@ _PROPER_COUNT = ranges.Range(
 )
 
 
+@saved("bayes.Prior")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Prior:

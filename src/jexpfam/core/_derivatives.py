@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jexpfam.core import _single
-from jexpfam.core._batching import map_examples
-from jexpfam.core._domain import require_interior_point
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
-from jexpfam.core._moment_matching import interior_rank
-from jexpfam.core._ranges import require_size
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.inputs._ranges import require_size
+from jexpfam.core.solvers._domain import require_interior_point
+from jexpfam.core.solvers._fisher import interior_rank
 from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless
 from jexpfam.numerics._linalg import matmul
-from jexpfam.numerics._static import bind
-from jexpfam.numerics._status import is_concrete
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import bind
 
 
 def to_mean(family: Family, eta: Data) -> Array:
@@ -124,14 +124,14 @@ def is_minimal(family: Family) -> bool | Array:
 
 
 def _cumulant(family: Family, eta: Array, order: int) -> Array:
-    derivative = _single.mean_map
+    derivative = unbatched.mean_map
     for _ in range(order - 1):
         derivative = jax.jacfwd(derivative, 1)
-    return nan_unless(_single.in_domain(family, eta), derivative(family, eta))
+    return nan_unless(unbatched.in_domain(family, eta), derivative(family, eta))
 
 
 def _fisher_vector_product(family: Family, eta: Array, v: Array) -> Array:
-    return nan_unless(_single.in_domain(family, eta), _single.fisher_product(family, eta, v))
+    return nan_unless(unbatched.in_domain(family, eta), unbatched.fisher_product(family, eta, v))
 
 
 def _is_list_of_numbers(value: Any) -> bool:

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._batching import map_examples
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._duality import diverges, is_excluded
 from jexpfam.core._family import Family
-from jexpfam.core._moment_matching import match_moments
-from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.solvers._moment_matching import match_moments
+from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless, stored
 from jexpfam.numerics._bregman import bregman
 from jexpfam.numerics._linalg import total
+from jexpfam.numerics._packing import join
 
 
 def bregman_divergence(f: Callable[[Array], Array], a: Data, b: Data) -> Array:
@@ -39,13 +40,14 @@ def kl_divergence(family: Family, eta_p: Data, eta_q: Data) -> Array:
 
     It is never negative, and `inf` if `q` rules out an outcome of `p`. Pairs for which the terms
     of the Bregman formula cancel, such as close ones, get `∫ (1 − t) δᵀF(η_p + tδ) δ dt` instead.
+    The common built-in families have formulas that need no such repair.
 
     Examples:
         >>> import jexpfam as jef
         >>> float(jef.kl_divergence(jef.families.bernoulli(), 0.0, 1e-9))
         1.250000e-19
     """
-    return map_examples(single_kl, family, {"eta_p": eta_p, "eta_q": eta_q})
+    return map_examples(unbatched_kl, family, {"eta_p": eta_p, "eta_q": eta_q})
 
 
 def dual_divergence(family: Family, mu_p: Data, mu_q: Data) -> Array:
@@ -56,15 +58,26 @@ def dual_divergence(family: Family, mu_p: Data, mu_q: Data) -> Array:
     return map_examples(_dual_divergence, family, {"mu_p": mu_p, "mu_q": mu_q})
 
 
-def single_kl(family: Family, eta_p: Array, eta_q: Array) -> Array:
+def unbatched_kl(family: Family, eta_p: Array, eta_q: Array) -> Array:
     """`kl_divergence` for one example."""
+    if (formula := family.closed_forms.kl_divergence) is not None:
+        value = jnp.asarray(formula(eta_p, eta_q, *family.args), eta_p.dtype)
+        # Or a sum that follows would take over the last steps, and store each of their operands.
+        return stored(nan_unless(both_valid(family, eta_p, eta_q), value))
+    if (factors := family._traits.factors) is not None:
+        return jnp.sum(join(factors.map(unbatched_kl, family.args, eta_p, eta_q)))
 
     def screen() -> tuple[Array, Array]:
-        valid = _single.in_domain(family, eta_p) & _single.in_domain(family, eta_q)
-        return valid, excludes(eta_q, eta_p)
+        return both_valid(family, eta_p, eta_q), excludes(eta_q, eta_p)
 
-    p, q = _single.saturate(family, eta_p), _single.saturate(family, eta_q)
-    return bregman(lambda eta: _single.partition(family, eta), q, p, screen)
+    centre = unbatched.member_centre(family, eta_p)
+    p, q = (unbatched.shift(family, unbatched.saturate(family, v), centre) for v in (eta_p, eta_q))
+    return bregman(lambda eta: unbatched.partition(family, eta), q, p, screen)
+
+
+def both_valid(family: Family, eta_p: Array, eta_q: Array) -> Array:
+    """Whether two members are in the domain."""
+    return unbatched.in_domain(family, eta_p) & unbatched.in_domain(family, eta_q)
 
 
 def excludes(eta_q: Array, eta_p: Array) -> Array:
@@ -77,4 +90,4 @@ def _dual_divergence(family: Family, mu_p: Array, mu_q: Array) -> Array:
     infinite = is_excluded(family, q, mu_q, mu_p) | diverges(family, p, mu_p)
     feasible = ~jnp.any(jnp.isnan(p.eta) | jnp.isnan(q.eta))
     limit = jnp.where(jnp.all(mu_p == mu_q), 0, jnp.inf).astype(mu_p.dtype)
-    return jnp.where(infinite & feasible, limit, single_kl(family, p.eta, q.eta))
+    return jnp.where(infinite & feasible, limit, unbatched_kl(family, p.eta, q.eta))

@@ -5,14 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._batching import map_examples
-from jexpfam.core._domain import require_interior_point
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
-from jexpfam.core._moment_matching import Match, match_moments
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.solvers._domain import require_interior_point
+from jexpfam.core.solvers._fisher import inverse_fisher
+from jexpfam.core.solvers._moment_matching import Match, match_moments
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
-from jexpfam.numerics._linalg import matmul, pseudo_inverse, total, whiten
-from jexpfam.numerics._status import Status, is_concrete
+from jexpfam.numerics._linalg import matmul, total, whiten
+from jexpfam.numerics.solvers._status import Status
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 
 def from_mean(family: Family, mu: Data) -> Array:
@@ -37,7 +39,7 @@ def convex_dual(family: Family, mu: Data) -> Array:
 
     On the boundary it is the limit, which may be `inf`. It is NaN for an infeasible mean.
     """
-    return map_examples(single_convex_dual, family, {"mu": mu})
+    return map_examples(_convex_dual, family, {"mu": mu})
 
 
 def log_prob_mean(family: Family, mu: Data, x: Data) -> Array:
@@ -62,11 +64,11 @@ def fisher_information_mean(family: Family, mu: Data) -> Array:
     return map_examples(_fisher_information_mean, family, {"mu": mu})
 
 
-def single_convex_dual(family: Family, mu: Array) -> Array:
+def _convex_dual(family: Family, mu: Array) -> Array:
     """`convex_dual` for one example."""
     match = match_moments(family, mu)
     return jnp.where(
-        diverges(family, match, mu), jnp.inf, _single.dual_value(family, match.eta, mu)
+        diverges(family, match, mu), jnp.inf, unbatched.dual_value(family, match.eta, mu)
     )
 
 
@@ -75,12 +77,12 @@ def diverges(family: Family, match: Match, mu: Array) -> Array:
 
     Towards such a point `η·(∇A(η) − μ)` stays near a constant; towards any other it vanishes.
     """
-    if _single.is_discrete(family):
+    if unbatched.is_discrete(family):
         return jnp.asarray(False)
     family, eta, mu = jax.lax.stop_gradient((family, match.eta, mu))
-    gap = jnp.abs(_single.mean_map(family, eta) - mu) + 8 * epsilon(mu) * jnp.abs(mu)
+    gap = jnp.abs(unbatched.mean_map(family, eta) - mu) + 8 * epsilon(mu) * jnp.abs(mu)
     unbounded = total(jnp.where((gap == 0) | jnp.isinf(eta), 0, jnp.abs(eta) * gap)) > 0.01
-    return (match.status == Status.BOUNDARY) & (unbounded | ~_single.in_domain(family, eta))
+    return (match.status == Status.BOUNDARY) & (unbounded | ~unbatched.in_domain(family, eta))
 
 
 def is_excluded(family: Family, match: Match, mu: Array, other: Array) -> Array:
@@ -89,10 +91,10 @@ def is_excluded(family: Family, match: Match, mu: Array, other: Array) -> Array:
     The solver stops at a finite `η` that only nearly excludes `other`, which then lies an enormous
     number of standard deviations away, or along a direction with no variance left.
     """
-    if family.closed_forms.from_mean is not None and _single.is_discrete(family):
+    if family.closed_forms.from_mean is not None and unbatched.is_discrete(family):
         return jnp.asarray(False)  # its infinite η excludes exactly
     family, eta, gap = jax.lax.stop_gradient((family, match.eta, (other - mu).reshape(-1)))
-    fisher = _single.fisher(family, eta)
+    fisher = unbatched.fisher(family, eta)
     whitening, eps = whiten(fisher), epsilon(mu)
     far = total(whitening.coordinates(gap) ** 2) > 1 / (64 * eps)
     unexplained = gap - matmul(fisher, whitening.solve(gap))
@@ -106,12 +108,14 @@ def _from_mean(family: Family, mu: Array) -> Array:
 
 def _log_prob_mean(family: Family, mu: Array, x: Array) -> Array:
     match = match_moments(family, mu)
-    excluded = is_excluded(family, match, mu, _single.statistic(family, x))
-    value = jnp.where(diverges(family, match, mu), jnp.inf, _single.log_prob(family, match.eta, x))
+    excluded = is_excluded(family, match, mu, unbatched.statistic(family, x))
+    value = jnp.where(
+        diverges(family, match, mu), jnp.inf, unbatched.log_prob(family, match.eta, x)
+    )
     return jnp.where(excluded, -jnp.inf, value)
 
 
 def _fisher_information_mean(family: Family, mu: Array) -> Array:
     match = match_moments(family, mu)
-    inverse = pseudo_inverse(_single.fisher(family, match.eta)).reshape(mu.shape + mu.shape)
+    inverse = inverse_fisher(family, match.eta).reshape(mu.shape + mu.shape)
     return nan_unless(match.status == Status.CONVERGED, inverse)

@@ -1,19 +1,18 @@
 """Maximum likelihood by moment matching."""
 
 import dataclasses
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._batching import broadcast_over, cast_args
-from jexpfam.core._density import log_prob
-from jexpfam.core._domain import interior_point, require_interior_point
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._centring import Centred, best_known
+from jexpfam.core._estimate import Estimate, covariance_of
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._moment_matching import match_moments
+from jexpfam.core._row_sums import map_rows
 from jexpfam.core._summary import (
     Summary,
     as_sample,
@@ -22,16 +21,22 @@ from jexpfam.core._summary import (
     require_same_family,
     summarize_rows,
 )
+from jexpfam.core.combinators._pooling import padded, partition_varies, pool
+from jexpfam.core.inputs._batching import broadcast_over, cast_args
+from jexpfam.core.solvers._domain import require_interior_point
+from jexpfam.core.solvers._moment_matching import match_moments
 from jexpfam.numerics._arrays import Data, nan_unless
-from jexpfam.numerics._linalg import inner, pseudo_inverse
-from jexpfam.numerics._sharding import with_auto_axes
-from jexpfam.numerics._status import HasStatus, Status, describe_status, is_concrete, report
+from jexpfam.numerics._masking import without_junk
+from jexpfam.numerics.solvers._status import Status, report
+from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
+from jexpfam.numerics.tracing._sharding import is_sharded, with_auto_axes
 
 _ADVICE = {
     Status.BOUNDARY: (
         "The mean statistic lies on the edge of what the family can reach, as for an empty "
         "category, all-zero counts or equal values, so the estimate is a limit and has no "
-        "covariance. If the values do differ, their spread is lost to rounding: centre them or "
+        "covariance. Or the likelihood still rises at an edge of the domain, where the estimate "
+        "then lies. If the values differ and their spread is lost to rounding, centre them or "
         "enable x64."
     ),
     Status.INFEASIBLE: (
@@ -42,45 +47,6 @@ _ADVICE = {
     Status.MAX_STEPS: "Rescale the data, or give the family an `interior_point` near the answer.",
     Status.NON_FINITE: "The gradient of `log_partition` is not finite at the `interior_point`.",
 }
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Estimate(HasStatus):
-    """A fitted member of a family.
-
-    Attributes:
-        family: The family.
-        natural_params: `η̂`, of shape `param_shape`.
-        mean_params: `∇A(η̂)`, the data's mean statistic.
-        covariance: The asymptotic covariance of `η̂`, `F⁻¹ / Σw`, of shape `param_shape` twice.
-            It is the pseudo-inverse for a family that is not minimal, and NaN on the boundary.
-        log_likelihood: `Σ w log p(x | η̂)`.
-        status: A `Status`, as an integer array.
-        num_steps: Newton steps taken; 0 for a closed form.
-    """
-
-    family: Family
-    natural_params: Array
-    mean_params: Array
-    covariance: Array
-    log_likelihood: Array
-    status: Array
-    num_steps: Array
-
-    @property
-    def std_errors(self) -> Array:
-        """The roots of the diagonal of `covariance`, in the shape of `natural_params`."""
-        if self.covariance.ndim == self.natural_params.ndim:
-            return jnp.sqrt(self.covariance)
-        return jnp.sqrt(jnp.diagonal(self.covariance, axis1=-2, axis2=-1))
-
-    def __repr__(self) -> str:
-        return (
-            f"Estimate({self.family}, natural_params={self.natural_params!s}, "
-            f"mean_params={self.mean_params!s}, log_likelihood={self.log_likelihood!s}, "
-            f"status={describe_status(self.status)})"
-        )
 
 
 def fit(family: Family, x: Data | Summary, weights: Data | None = None) -> Estimate:
@@ -122,68 +88,72 @@ def fit(family: Family, x: Data | Summary, weights: Data | None = None) -> Estim
     return estimate
 
 
-@jax.jit
-def fit_summary(family: Family, summary: Summary) -> Estimate:
-    """The traced part of `fit` for a summary, which may have batch axes."""
+@jax.jit(static_argnames="allow_edge")
+def fit_summary(family: Family, summary: Summary, allow_edge: bool = True) -> Estimate:
+    """The solver of `fit`, which never sees the rows. The summary may have batch axes."""
     operands = {
         "count": (summary.count, ()),
         "mean_statistic": (summary.mean_statistic, family.param_shape),
         "mean_log_base_measure": (summary.mean_log_base_measure, ()),
     }
-    fields = broadcast_over(_estimate, cast_args(family, summary.mean_statistic.dtype), operands)
-    return Estimate(family, *fields)
+    if summary._centred is not None and family.frame is not None:
+        operands |= summary._centred.operands(family, "centred")
+    solve = functools.partial(_estimate, allow_edge=allow_edge)
+    eta, mu, log_likelihood, status, num_steps = broadcast_over(
+        solve, cast_args(family, summary.mean_statistic.dtype), operands
+    )
+    covariance = covariance_of(family, eta, summary.count, status)
+    count = jnp.broadcast_to(summary.count, status.shape)
+    return Estimate(family, eta, mu, covariance, log_likelihood, status, num_steps, count)
 
 
-def _estimate(family: Family, count: Array, mu: Array, measure: Array) -> tuple[Array, ...]:
+def _estimate(
+    family: Family, count: Array, mu: Array, measure: Array, *centred: Array, allow_edge: bool
+) -> tuple[Array, ...]:
     valid = (count > 0) & ~jnp.isnan(measure)
-    mu = nan_unless(valid, mu)
-    eta, status, num_steps = match_moments(family, mu)
-    status = jnp.where(valid, status, Status.INVALID_DATA.value)
-    covariance = pseudo_inverse(_single.fisher(family, eta)).reshape(mu.shape + mu.shape) / count
-    covariance = jnp.where(status == Status.CONVERGED, covariance, jnp.nan)
-    log_likelihood = count * (_single.dual_value(family, eta, mu) + measure)
-    return eta, mu, covariance, log_likelihood, status, num_steps
+    mean, centre = best_known(family, Centred(*centred), mu) if centred else (mu, None)
+    mu, mean = nan_unless(valid, (mu, mean))
+    match = match_moments(family, mean, allow_edge)
+    eta = unbatched.unshift(family, match.eta, centre)
+    fit = unbatched.dual_value(family, match.eta, mean)
+    if centred:
+        if (from_mean := family.closed_forms.from_mean) is not None:
+            # A limit that is as narrow as floats allow around zero could not be moved back.
+            coarse = from_mean(*jax.lax.stop_gradient((mu, *family.args)))
+            eta = jnp.where(match.is_interior, eta, coarse)
+        # The move leaves `M` alone only if it is linear in η.
+        keeps_measure = jnp.all(unbatched.shift(family, jnp.zeros_like(eta), centre) == 0)
+        is_local = keeps_measure & jnp.all(match.is_interior)
+        fit = jnp.where(is_local, fit, unbatched.dual_value(family, eta, mu))
+    status = jnp.where(valid, match.status, Status.INVALID_DATA.value)
+    return eta, mu, count * (fit + measure), status, match.num_steps
+
+
+def _fit_rows(family: Family, x: Array, weights: Array | None) -> Estimate:
+    """Outside `jit` these are separate programs, so another number of rows reuses the solver's."""
+    summary, model = summarize_rows(family, x, weights), family
+    if family.batch_shape:
+        model = _pooled(family, x, weights)
+        if partition_varies(family) and is_eager(model) and not is_sharded(x):
+            model = padded(model, family)
+    estimate = fit_summary(model, dataclasses.replace(summary, family=None))  # type: ignore[arg-type]
+    fields = vars(estimate) | {"family": family}
+    # Summing the rows avoids the cancellation in η·μ − A(η) + mean M, given a better formula.
+    if family.closed_forms.log_prob is not None or family.frame is not None:
+        fields["log_likelihood"] = _log_likelihood(family, estimate.natural_params, x, weights)
+    return Estimate(**fields)
 
 
 @jax.jit
 @with_auto_axes
-def _fit_rows(family: Family, x: Array, weights: Array | None) -> Estimate:
-    summary = summarize_rows(family, x, weights)
-    row_family, x, weights = clean_rows(family, x, weights)
-    model = pool(row_family, weights) if family.batch_shape else row_family
-    estimate = fit_summary(model, summary)
-    # Summing the rows avoids the cancellation in η·μ − A(η) + mean M.
-    terms = log_prob(row_family, estimate.natural_params, x)
-    log_likelihood = jnp.sum(weights * jnp.where((weights == 0) & jnp.isinf(terms), 0, terms))
-    return dataclasses.replace(estimate, family=family, log_likelihood=log_likelihood)
+def _pooled(family: Family, x: Array, weights: Array | None) -> Family:
+    family, _, weights = clean_rows(family, x, weights)
+    return pool(family, weights)
 
 
-def pool(family: Family, weights: Array) -> Family:
-    """The family of all rows together, whose log partition is their weighted mean."""
-    # The functions below outlive this trace in a cache, so they must not hold its arrays.
-    shape, structure = family.param_shape, jax.tree.structure(family)
-
-    def over_rows(function: Any, eta: Array, args: tuple[Array, ...]) -> Array:
-        return broadcast_over(function, jax.tree.unflatten(structure, args), {"eta": (eta, shape)})
-
-    def log_partition(eta: Array, shares: Array, *args: Array) -> Array:
-        return inner(shares, over_rows(_single.partition, eta, args))
-
-    def domain(eta: Array, _: Array, *args: Array) -> Array:
-        return jnp.all(over_rows(_single.in_domain, eta, args))
-
-    def shared_point(shares: Array, *args: Array) -> Array:
-        return broadcast_over(
-            lambda row: interior_point(row, shares.dtype), jax.tree.unflatten(structure, args), {}
-        )[0]
-
-    args = (weights / jnp.sum(weights), *family.args)
-    return Family(
-        lambda x, *_: jnp.zeros(shape),
-        lambda x, *_: 0.0,
-        log_partition,
-        args=args,
-        arg_ndims=tuple(np.ndim(arg) for arg in args),
-        domain=None if family.domain is None else domain,
-        interior_point=None if family.interior_point is None else shared_point,
-    )
+@jax.jit
+@with_auto_axes
+def _log_likelihood(family: Family, eta: Array, x: Array, weights: Array | None) -> Array:
+    family, x, weights = clean_rows(family, x, weights)
+    terms = map_rows(lambda row, x: unbatched.log_prob(row, eta, x), family, x)
+    return jnp.sum(weights * without_junk(terms, weights != 0))

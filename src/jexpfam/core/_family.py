@@ -3,76 +3,48 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jexpfam.core._integration import Kernel, require_layout
-from jexpfam.core._ranges import Range
-from jexpfam.core._supports import Finite, Support
-from jexpfam.numerics._arrays import as_numbers, float_dtype
-from jexpfam.numerics._static import bind
-
-Function = Callable[..., Any]
-Shape = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Parameterization:
-    """Textbook parameters of a family, for `to_standard` and `from_standard`.
-
-    Attributes:
-        to_standard: `(eta, *args)` to a dict of parameters, for one example.
-        from_standard: `(*args, **parameters)` to `eta`, for one example.
-        ranges: For a parameter's name, `(description, test)`. `from_standard` refuses a value
-            that fails the test, saying that it "must be" the description.
-    """
-
-    to_standard: Function
-    from_standard: Function
-    ranges: Mapping[str, Range | tuple[str, Function]] = dataclasses.field(
-        default_factory=dict, hash=False
-    )
+from jexpfam.core._hooks import (
+    Bijection,
+    ClosedForms,
+    Frame,
+    Function,
+    Parameterization,
+    Traits,
+    changes_between,
+    still_valid,
+)
+from jexpfam.core.inputs._adapters import adapted, declared, declared_layout
+from jexpfam.core.inputs._declaration import traced_param_shape
+from jexpfam.core.supports._entrywise import Finite, Support
+from jexpfam.core.supports._integration import UnnormalizedDensity, require_layout, tail_edges
+from jexpfam.numerics._arrays import Data, Shape, are_equal, as_numbers, float_dtype, leading_shape
+from jexpfam.numerics._layout import Layout
+from jexpfam.numerics.saving._format import builds, saved_as
+from jexpfam.numerics.tracing._static import Origin, Structure, bind, origin
 
 
-@dataclasses.dataclass(frozen=True)
-class ClosedForms:
-    """Optional formulas that replace a derived quantity, for speed or for accuracy.
-
-    Each is written for one example, takes the family's `args` last, and must agree with what the
-    three functions give.
-
-    Attributes:
-        from_mean: `(mu)` to `eta`; NaN for an infeasible mean.
-        guess_from_mean: `(mu)` to a rough `eta`, from which Newton's method starts.
-        log_prob: `(eta, x)`, for `x` on the support.
-        entropy: `(eta)`.
-        mean: `(eta)` to the mean of the observation.
-        variance: `(eta)` to the variance of each entry of the observation.
-    """
-
-    from_mean: Function | None = None
-    guess_from_mean: Function | None = None
-    log_prob: Function | None = None
-    entropy: Function | None = None
-    mean: Function | None = None
-    variance: Function | None = None
-
-
+@saved_as(lambda family: origin("with args", family=origin_of(family), args=family.args))
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Family:
     """An exponential family, `log p(x | η) = η·s(x) + M(x) − A(η)`.
 
     Every function is written for one example, must be traceable by JAX, and receives `args` after
-    its own arguments. Observations arrive as floats. A family is a pytree whose leaves are `args`.
+    its own arguments. A family is a pytree whose leaves are `args`. Two families are equal if they
+    were made by the same call.
 
     Attributes:
-        sufficient_statistic: `s(x)`, a scalar or a vector of length `K`.
+        sufficient_statistic: `s(x)`: a scalar, a vector, or any array or pytree with `K` entries.
         log_base_measure: `M(x)`, a scalar, or `None` for 0.
-        log_partition: `A(η)`, a convex scalar; `η` has the shape of `s(x)`.
+        log_partition: `A(η)`, a convex scalar; `η` has the structure of `s(x)`, here and in
+            the other fields. Everywhere else it is flat: see `ravel`.
         args: Fixed quantities, such as a trial count. They are traced, so a new value compiles
             nothing, and their leading axes broadcast against the batch.
         arg_ndims: For each of `args`, how many trailing axes belong to one value. The default is 0.
@@ -87,6 +59,10 @@ class Family:
         standard: One `Parameterization`, or several alternatives.
         closed_forms: Formulas that replace derived quantities.
         name: Shown in messages and summaries.
+        frame: For a family with a location, a `Frame`. It keeps float32 accurate far from zero.
+        unconstrained: A `Bijection` onto the domain, for `from_unconstrained`.
+        event_dtype: `int` if the functions are to receive observations as integers, which can
+            index a table. Give a `support` too, since JAX does not check an index's range.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -112,8 +88,14 @@ class Family:
     interior_point: Any = None
     sampler: Function | None = None
     standard: Parameterization | Sequence[Parameterization] = ()
-    closed_forms: ClosedForms = ClosedForms()
+    closed_forms: ClosedForms = ClosedForms()  # noqa: RUF009 (it is frozen)
     name: str = "custom"
+    frame: Frame | None = None
+    unconstrained: Bijection | None = None
+    event_dtype: type = float
+    _traits: Traits = Traits()  # noqa: RUF009
+    # `dataclasses.replace` passes on the old one, which tells `__post_init__` what has changed.
+    _structure: Structure = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         if self.log_base_measure is None:
@@ -127,6 +109,9 @@ class Family:
             self.support is None or isinstance(self.support, Support) or callable(self.support)
         ):
             raise TypeError(f"`support` must come from `jexpfam.supports`, not {self.support!r}.")
+        for field, kind in (("frame", Frame), ("unconstrained", Bijection)):
+            if not ((hook := getattr(self, field)) is None or isinstance(hook, kind)):
+                raise TypeError(f"`{field}` must be a `jexpfam.{kind.__name__}`, not {hook!r}.")
         args = tuple(as_numbers(f"args[{i}]", arg) for i, arg in enumerate(self.args))
         arg_ndims = _as_tuple(self.arg_ndims) or (0,) * len(args)
         if len(arg_ndims) != len(args) or any(
@@ -136,17 +121,59 @@ class Family:
                 f"`arg_ndims` must give the trailing axes of each of `args`, but it is {arg_ndims} "
                 f"and their shapes are {[np.shape(arg) for arg in args]}."
             )
-        point = self.interior_point
-        if point is not None and not callable(point):
-            point = np.asarray(point, float).tolist()
-            point = tuple(point) if isinstance(point, list) else point
         vars(self).update(
             args=args,
             arg_ndims=arg_ndims,
             event_shape=_as_tuple(self.event_shape),
-            interior_point=point,
+            event_dtype=_as_event_dtype(self.event_dtype),
             standard=_as_tuple(self.standard),
         )
+        vars(self).update(adapted(vars(self), _example_shapes(self)))
+        if self.interior_point is not None and not callable(self.interior_point):
+            point = np.asarray(self.interior_point, float).tolist()
+            vars(self).update(interior_point=tuple(point) if isinstance(point, list) else point)
+        fields = {name: getattr(self, name) for name in _STATIC_FIELDS}
+        if self._structure is None:
+            given = {name: v for name, v in fields.items() if v != getattr(Family, name, ...)}
+            vars(self).update(_structure=Structure(_call("Family", self, given), fields))
+        else:
+            before = self.tree_unflatten(self._structure, args)
+            vars(self).update(vars(before.replace(**changes_between(_fields(before), fields))))
+
+    def replace(self, **fields: Any) -> Self:
+        """A family with some fields changed, and without what was written for the old ones.
+
+        A new `sufficient_statistic` or `log_base_measure` drops the `sampler`, the `frame` and the
+        formulas of the observation. A new `log_partition` drops every optional field
+        but `args`, `arg_ndims`, `event_shape`, `support` and `name`. To keep a field that still
+        holds, pass it again. The `A` of `from_support` is integrated anew.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> import jexpfam as jef
+            >>> poisson = jef.families.poisson()
+            >>> doubled = poisson.replace(
+            ...     log_base_measure=lambda x: poisson.log_base_measure(x) + x * jnp.log(2.0),
+            ...     log_partition=lambda eta: 2 * jnp.exp(eta),
+            ... )
+            >>> round(float(jef.mean(doubled, 0.0)), 6)
+            2.0
+        """
+        old = _fields(self)
+        if fields.get("log_base_measure", ...) is None:
+            fields["log_base_measure"] = _flat_measure
+        changes = fields = {"args": self.args, **fields}
+        if self.log_partition == _density_of(old) and "log_partition" not in fields:
+            # An `A` that is integrated stays flat, but `s` and `M` may need adapting.
+            density = _density_of(_fields(type(self)(**(still_valid(old, fields) | fields))))
+            if density != self.log_partition and density.support is not None:
+                changes = _integrated(density) | fields
+        family = type(self)(**(still_valid(old, changes) | changes))
+        new = _fields(family)
+        if new == old:
+            return self.tree_unflatten(self._structure, family.args)
+        given = {name: new[name] for name in fields if name != "args"}
+        return made_by(_call("Family.replace", family, given | {"base": origin_of(self)}), family)
 
     @classmethod
     def from_support(
@@ -180,59 +207,134 @@ class Family:
         if isinstance(support, Finite):
             fields.setdefault("event_shape", np.shape(support.points)[1:])
         measure = _flat_measure if log_base_measure is None else log_base_measure
-        event_shape = _as_tuple(fields.get("event_shape", ()))
-        partition = Kernel(sufficient_statistic, measure, support, event_shape)
-        is_listed = isinstance(support, Support) and np.ndim(require_layout(support, event_shape))
-        if is_listed:
-            fields.setdefault("interior_point", 0.0)  # a finite sum converges everywhere
-        # An integral has no poles for a solver to step over: it is finite on one convex set.
-        fields["domain"] = fields.get("domain") or _wherever_finite
-        family = cls(sufficient_statistic, measure, partition, support=support, **fields)
-        forms = family.closed_forms
-        if is_listed or forms.from_mean or forms.guess_from_mean or family.param_shape <= (1,):
-            return family
-        # Imported late, since it works on families and so imports this module.
-        from jexpfam.core._barrier import follow_barrier
-
-        guess = bind(follow_barrier, structure=jax.tree.structure(family))
-        forms = dataclasses.replace(forms, guess_from_mean=guess)
-        return dataclasses.replace(family, closed_forms=forms)
+        draft = cls(
+            sufficient_statistic, measure, support=support, **{"log_partition": measure, **fields}
+        )
+        derived = _integrated(_density_of(_fields(draft)))
+        given = {name: v for name, v in fields.items() if v is not None or name not in derived}
+        if "_traits" in given and "_traits" in derived:
+            given["_traits"] = dataclasses.replace(given["_traits"], edges=derived["_traits"].edges)
+        family = cls(sufficient_statistic, measure, support=support, **(derived | given))
+        names = {"sufficient_statistic", "log_base_measure", "support", *given} - {"args"}
+        recorded = {name: getattr(family, name) for name in names}
+        return made_by(_call("Family.from_support", family, recorded), family)
 
     @property
     def param_shape(self) -> Shape:
         """The shape of one natural or mean parameter: `()` or `(K,)`."""
-        functions = self.sufficient_statistic, self.log_base_measure, self.log_partition
-        shapes = zip(map(np.shape, self.args), self.arg_ndims, strict=True)
-        arg_shapes = tuple(shape[len(shape) - ndim :] for shape, ndim in shapes)
-        return _param_shape(functions, self.event_shape, arg_shapes)
+        functions: Any = self.sufficient_statistic, self.log_base_measure, self.log_partition
+        if origin_of(self).constructor.startswith("families."):
+            functions = functions[:1]  # tracing the others only to check them slows a first call
+        return traced_param_shape(functions, self.event_shape, _example_shapes(self))
 
     @property
     def batch_shape(self) -> Shape:
         """The leading axes over which `args` vary; `()` when all rows share them."""
-        shapes = zip(map(np.shape, self.args), self.arg_ndims, strict=True)
-        return np.broadcast_shapes(*(shape[: len(shape) - ndim] for shape, ndim in shapes))
+        return np.broadcast_shapes(*arg_batch_shapes(self))
+
+    def ravel(self, tree: Any) -> Array:
+        """The flat parameter, `batch + param_shape`, of one with the structure of `s(x)`.
+
+        Leaves are joined in JAX's order, which sorts the keys of a dict. Their leading batch axes
+        broadcast. It serves natural, mean and unconstrained parameters alike.
+
+        Examples:
+            >>> import jax.numpy as jnp
+            >>> import jexpfam as jef
+            >>> pairs = jef.Family(
+            ...     lambda x: {"count": x.sum(), "both": x.prod()},
+            ...     None,
+            ...     lambda eta: jnp.log1p(jnp.exp(eta["count"]) * (2 + jnp.exp(sum(eta.values())))),
+            ...     event_shape=(2,),
+            ... )
+            >>> eta = pairs.ravel({"count": [0.0, 1.0], "both": 0.0})
+            >>> pairs.unravel(jef.to_mean(pairs, eta))["both"].tolist()
+            [0.25, 0.534447]
+        """
+        layout = layout_of(self)
+        leaves = [as_numbers("tree", leaf) for leaf in layout.leaves(tree)]
+        dtype = float_dtype(*leaves)
+        return layout.ravel([jnp.asarray(leaf, dtype) for leaf in leaves])
+
+    def unravel(self, eta: Data) -> Any:
+        """Invert `ravel`: the structure of `s(x)`, with the batch axes in front of each leaf."""
+        eta, layout = as_numbers("eta", eta), layout_of(self)
+        leading_shape("eta", eta, layout.flat_shape)
+        return layout.unravel(jnp.asarray(eta, float_dtype(eta)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Family) and are_equal(self, other)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.event_shape))
 
     def __repr__(self) -> str:
         shown = (f"<{np.shape(a)} array>" if np.ndim(a) else str(a) for a in self.args)
         return f"Family({self.name}{''.join(', ' + arg for arg in shown)})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        return self.args, tuple(getattr(self, name) for name in _STATIC_FIELDS)
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Structure]:
+        return self.args, self._structure
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], args: Sequence[Any]) -> Self:
+    def tree_unflatten(cls, structure: Structure, args: Sequence[Any]) -> Self:
         # JAX passes placeholders as leaves, so the checks of `__post_init__` must not run.
         family = object.__new__(cls)
-        vars(family).update(zip(_STATIC_FIELDS, static, strict=True), args=tuple(args))
+        vars(family).update(structure.fields, args=tuple(args), _structure=structure)
         return family
 
 
-_STATIC_FIELDS = tuple(field.name for field in dataclasses.fields(Family) if field.name != "args")
+_STATIC_FIELDS = [
+    f.name for f in dataclasses.fields(Family) if f.name not in ("args", "_structure")
+]
+_F = TypeVar("_F", bound=Family)
 
 
+def origin_of(family: Family) -> Origin:
+    """The call that made the family."""
+    return family._structure.origin
+
+
+def made_by(call: Origin, family: _F) -> _F:
+    """The same family, recorded as made by `call`, which must determine all but its `args`."""
+    return family.tree_unflatten(Structure(call, family._structure.fields), family.args)
+
+
+@builds("with args")
 def with_args(family: Family, args: Sequence[Any]) -> Family:
     """The same family with other values of its `args`, unchecked."""
-    return jax.tree.unflatten(jax.tree.structure(family), args)
+    return family.tree_unflatten(family._structure, args)
+
+
+def revised(family: Family, **changes: Any) -> Family:
+    """Change fields, or single closed forms, in ways that leave all the others true."""
+    forms = {name: changes.pop(name) for name in vars(family.closed_forms).keys() & changes.keys()}
+    changes |= {"closed_forms": dataclasses.replace(family.closed_forms, **forms)}
+    return Family(args=family.args, **(_fields(family) | changes))
+
+
+def arg_batch_shapes(family: Family) -> list[Shape]:
+    """For each of `args`, the leading axes that do not belong to one value."""
+    pairs = zip(map(np.shape, family.args), family.arg_ndims, strict=True)
+    return [shape[: len(shape) - ndim] for shape, ndim in pairs]
+
+
+def layout_of(family: Family) -> Layout:
+    """The structure that the family's flat parameters stand for."""
+    layout = declared_layout(family.sufficient_statistic) or family._traits.layout
+    if layout is None:
+        return Layout.of(np.empty(family.param_shape))
+    return layout(*map(np.empty, _example_shapes(family)))
+
+
+def per_row_args(family: Family) -> list[bool]:
+    """Which of `args` have an axis of rows."""
+    return [bool(shape) for shape in arg_batch_shapes(family)]
+
+
+def map_row_args(function: Function, family: Family) -> Family:
+    """The family with `function` applied to its `per_row_args`."""
+    pairs = zip(family.args, per_row_args(family), strict=True)
+    return with_args(family, [function(arg) if per_row else arg for arg, per_row in pairs])
 
 
 def standard_forms(family: Family) -> tuple[Parameterization, ...]:
@@ -254,6 +356,53 @@ def require_family(family: Any) -> None:
         )
 
 
+def _call(constructor: str, family: Family, given: Mapping[str, Any]) -> Origin:
+    """A user's call. The shapes of `args` decide the structure of `s`, and so belong to it."""
+    if declared(given.get("log_base_measure")) is _flat_measure:
+        given = {**given, "log_base_measure": None}
+    return origin(constructor, arg_shapes=_example_shapes(family), **given)
+
+
+def _replay(constructor: Function, arg_shapes: Sequence[Shape], **fields: Any) -> Family:
+    return constructor(args=[np.ones(shape) for shape in arg_shapes], **fields)
+
+
+builds("Family")(functools.partial(_replay, Family))
+builds("Family.from_support")(functools.partial(_replay, Family.from_support))
+builds("Family.replace")(lambda base, **fields: _replay(base.replace, **fields))
+
+
+def _example_shapes(family: Family) -> tuple[Shape, ...]:
+    pairs = zip(family.args, arg_batch_shapes(family), strict=True)
+    return tuple(np.shape(arg)[len(batch) :] for arg, batch in pairs)
+
+
+def _as_event_dtype(dtype: Any) -> type:
+    for kind, general in ((int, jnp.integer), (float, jnp.floating)):
+        if isinstance(dtype, type | np.dtype) and jnp.issubdtype(dtype, general):
+            return kind
+    raise TypeError(f"`event_dtype` must be `float` or `int`, not {dtype!r}.")
+
+
+def _fields(family: Family) -> dict[str, Any]:
+    return dict(family._structure.fields)
+
+
+def _density_of(fields: Mapping[str, Any]) -> UnnormalizedDensity:
+    functions = fields["sufficient_statistic"], fields["log_base_measure"]
+    return UnnormalizedDensity(*functions, fields["support"], _as_tuple(fields["event_shape"]))
+
+
+def _integrated(density: UnnormalizedDensity) -> dict[str, Any]:
+    """The fields of a family whose `A` is the log of the integral of `density`."""
+    # An integral has no poles for a solver to step over: it is finite on one convex set.
+    fields = {"log_partition": density, "domain": _wherever_finite}
+    support = density.support
+    if isinstance(support, Support) and np.ndim(require_layout(support, density.event_shape)):
+        return fields | {"interior_point": 0.0}  # a finite sum converges everywhere
+    return fields | {"_traits": Traits(edges=bind(tail_edges, density=density))}
+
+
 def _flat_measure(x: Any, *args: Any) -> float:
     return 0.0
 
@@ -264,42 +413,3 @@ def _wherever_finite(eta: Any, *args: Any) -> bool:
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Sequence) else (value,)
-
-
-@functools.lru_cache(maxsize=512)
-def _param_shape(
-    functions: tuple[Function, Function, Function],
-    event_shape: Shape,
-    arg_shapes: tuple[Shape, ...],
-) -> Shape:
-    """Trace the three functions once, and refuse outputs of the wrong shape."""
-
-    def output_shape(name: str, function: Function, shape: Shape) -> Shape:
-        inputs = [jax.ShapeDtypeStruct(s, float_dtype()) for s in (shape, *arg_shapes)]
-        try:
-            return jax.eval_shape(lambda *values: jnp.asarray(function(*values)), *inputs).shape
-        except (TypeError, ValueError, IndexError) as error:
-            raise ValueError(
-                f"`{name}` failed on float inputs of shapes {[i.shape for i in inputs]}: "
-                f"{str(error).splitlines()[0]}\nIt must use jax.numpy with no Python `if` on "
-                "values, and take the family's `args` after its first argument. Set `event_shape` "
-                "if one observation is not a scalar, and `arg_ndims` if one of `args` is not."
-            ) from error
-
-    statistic, base_measure, partition = functions
-    shape = output_shape("sufficient_statistic", statistic, event_shape)
-    if len(shape) > 1:
-        raise ValueError(
-            f"`sufficient_statistic` must return a scalar or a vector, not shape {shape}. "
-            "Flatten it, and keep one triangle of a symmetric matrix."
-        )
-    for name, function, argument in (
-        ("log_base_measure", base_measure, event_shape),
-        ("log_partition", partition, shape),
-    ):
-        if (found := output_shape(name, function, argument)) != ():
-            raise ValueError(
-                f"`{name}` must return a scalar for one input of shape {argument}, "
-                f"but it returns shape {found}. Sum over the entries."
-            )
-    return shape

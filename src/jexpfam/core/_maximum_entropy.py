@@ -6,14 +6,22 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jexpfam.core._batching import leading_shape
-from jexpfam.core._domain import require_interior_point
-from jexpfam.core._estimation import Estimate, fit_summary
+from jexpfam.core._estimate import Estimate
+from jexpfam.core._estimation import fit_summary
 from jexpfam.core._family import Family
 from jexpfam.core._summary import Summary
-from jexpfam.core._supports import Support
-from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, warn_if_truncated
-from jexpfam.numerics._status import Status, is_concrete, report
+from jexpfam.core.solvers._domain import require_interior_point
+from jexpfam.core.supports._entrywise import Support
+from jexpfam.numerics._arrays import (
+    Data,
+    as_numbers,
+    cast,
+    float_dtype,
+    leading_shape,
+    warn_if_truncated,
+)
+from jexpfam.numerics.solvers._status import Status, report
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 _ADVICE = {
     Status.BOUNDARY: (
@@ -76,7 +84,8 @@ def maximum_entropy(
     mu = cast(numbers, float_dtype(numbers))
     finite = jnp.all(jnp.isfinite(mu), axis=tuple(range(-len(family.param_shape), 0)))
     one = jnp.ones((), mu.dtype)
-    estimate = fit_summary(family, Summary(family, one, mu, jnp.where(finite, 0 * one, jnp.nan)))
+    summary = Summary(family, one, mu, jnp.where(finite, 0 * one, jnp.nan))
+    estimate = fit_summary(family, summary, allow_edge=False)
     if is_concrete(estimate.status) and np.any(estimate.status == Status.NON_FINITE.value):
         _require_normalizable(family)
     report(estimate.status, "maximum_entropy", _ADVICE)

@@ -2,12 +2,12 @@
 
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._batching import map_examples
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._expectations import density_of
 from jexpfam.core._family import Family
-from jexpfam.core._numerical import density_of
+from jexpfam.core.inputs._batching import map_examples
 from jexpfam.numerics._arrays import Data, cast, nan_unless
-from jexpfam.numerics._static import bind
+from jexpfam.numerics.tracing._static import bind
 
 
 def mean(family: Family, eta: Data) -> Array:
@@ -36,4 +36,4 @@ def _moment(family: Family, eta: Array, name: str) -> Array:
         value = density.moments(1)[0] if name == "mean" else density.moments(2)[1]
     else:
         value = cast(formula(eta, *family.args), eta.dtype)
-    return nan_unless(_single.in_domain(family, eta), value)
+    return nan_unless(unbatched.in_domain(family, eta), value)

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _single
-from jexpfam.core._batching import map_examples
-from jexpfam.core._divergences import excludes
-from jexpfam.core._domain import can_reach
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._divergences import both_valid, excludes, unbatched_kl
 from jexpfam.core._family import Family
-from jexpfam.numerics import _newton
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.solvers._domain import can_reach
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
-from jexpfam.numerics._bregman import bregman, finite_difference
-from jexpfam.numerics._implicit import only_derivative
+from jexpfam.numerics._bregman import finite_difference
 from jexpfam.numerics._linalg import total
+from jexpfam.numerics.solvers import _newton
+from jexpfam.numerics.solvers._implicit import only_derivative
 
 _MAX_CHERNOFF_STEPS = 100
 
@@ -77,25 +77,16 @@ def _between(eta_p: Array, eta_q: Array, alpha: Array) -> Array:
 def _overlap(family: Family, eta_p: Array, eta_q: Array, middle: Array) -> Array:
     """Whether `∫ p^α q^(1−α)` is positive and finite."""
     opposed = jnp.any(jnp.isinf(eta_p) & (eta_p == -eta_q))
-    return _single.in_domain(family, middle) & ~opposed
+    return unbatched.in_domain(family, middle) & ~opposed
 
 
 def _to_ends(family: Family, eta_p: Array, eta_q: Array, middle: Array) -> Array:
     """The pair `B_A(η_p, η_α)`, `B_A(η_q, η_α)`."""
-
-    def to_end(end: Array) -> Array:
-        points = _single.saturate(family, end), _single.saturate(family, middle)
-        return bregman(lambda eta: _single.partition(family, eta), *points)
-
-    return jax.vmap(to_end)(jnp.stack([eta_p, eta_q]))
+    return jax.vmap(lambda end: unbatched_kl(family, middle, end))(jnp.stack([eta_p, eta_q]))
 
 
 def _curvature(family: Family, eta: Array, gap: Array) -> Array:
-    return total(gap * _single.fisher_product(family, _single.saturate(family, eta), gap))
-
-
-def _both_valid(family: Family, eta_p: Array, eta_q: Array) -> Array:
-    return _single.in_domain(family, eta_p) & _single.in_domain(family, eta_q)
+    return total(gap * unbatched.fisher_product(family, unbatched.saturate(family, eta), gap))
 
 
 def _renyi(family: Family, eta_p: Array, eta_q: Array, alpha: Array) -> Array:
@@ -111,7 +102,7 @@ def _renyi(family: Family, eta_p: Array, eta_q: Array, alpha: Array) -> Array:
     node = _between(eta_p, eta_q, jnp.where(near_one, (1 + 2 * alpha) / 3, 1))
     limit = (1 - alpha) / 2 * _curvature(family, node, finite_difference(eta_p, eta_q))
     ratio = jnp.where(near_one, limit, to_p / jnp.where(near_one, 1, 1 - alpha))
-    valid = _both_valid(family, eta_p, eta_q) & ~jnp.isnan(alpha)
+    valid = both_valid(family, eta_p, eta_q) & ~jnp.isnan(alpha)
     return nan_unless(valid, jnp.where(finite, to_q + alpha * ratio, jnp.inf))
 
 
@@ -125,7 +116,7 @@ def _jensen_gap(family: Family, eta_p: Array, eta_q: Array, alpha: Array) -> Arr
 def _hellinger(family: Family, eta_p: Array, eta_q: Array) -> Array:
     square = -jnp.expm1(-_jensen_gap(family, eta_p, eta_q, jnp.asarray(0.5, eta_p.dtype)))
     distance = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
-    return nan_unless(_both_valid(family, eta_p, eta_q), distance)
+    return nan_unless(both_valid(family, eta_p, eta_q), distance)
 
 
 def _chernoff(family: Family, eta_p: Array, eta_q: Array) -> Array:
@@ -137,7 +128,7 @@ def _chernoff(family: Family, eta_p: Array, eta_q: Array) -> Array:
     free = (alpha > 0) & (alpha < 1) & (curvature > np.finfo(alpha.dtype).tiny ** 0.5)
     nudge = jnp.where(free, only_derivative(slope), 0) / jnp.where(free, curvature, 1)
     value = _jensen_gap(family, eta_p, eta_q, alpha + nudge)
-    return nan_unless(_both_valid(family, eta_p, eta_q) & (found | jnp.isinf(value)), value)
+    return nan_unless(both_valid(family, eta_p, eta_q) & (found | jnp.isinf(value)), value)
 
 
 def _best_order(family: Family, eta_p: Array, eta_q: Array) -> tuple[Array, Array]:

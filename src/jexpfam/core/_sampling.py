@@ -6,16 +6,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
-from jexpfam.core import _single
-from jexpfam.core._arguments import explain_arguments
-from jexpfam.core._batching import broadcast_over, cast_args, leading_shape
-from jexpfam.core._domain import interior_point
-from jexpfam.core._family import Family, Shape, require_family
-from jexpfam.core._numerical import density_of
-from jexpfam.core._ranges import require_size
-from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, nan_unless
-from jexpfam.numerics._status import is_concrete
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._expectations import density_of
+from jexpfam.core._family import Family, require_family
+from jexpfam.core.inputs._arguments import explain_arguments
+from jexpfam.core.inputs._batching import broadcast_over, cast_args, has_nan, warn_if_outside
+from jexpfam.core.inputs._ranges import require_size
+from jexpfam.core.solvers._domain import interior_point
+from jexpfam.numerics import _variates as variates
+from jexpfam.numerics._arrays import (
+    Data,
+    Shape,
+    as_numbers,
+    cast,
+    float_dtype,
+    leading_shape,
+    nan_unless,
+)
+from jexpfam.numerics._sizes import MAX_UNROLLED_SUM
+from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
+from jexpfam.numerics.tracing._sharding import with_auto_axes
 
 key_first = explain_arguments("The PRNG key comes first, such as `jax.random.key(0)`.")
 
@@ -25,7 +37,7 @@ def sample(key: Array, family: Family, eta: Data, sample_shape: int | Sequence[i
     """Draw observations, by the family's `sampler` or else from its support.
 
     Args:
-        key: A JAX PRNG key.
+        key: A JAX PRNG key, typed or raw, of any generator.
         family: The family.
         eta: Natural parameters, `batch + param_shape`. They broadcast against the family's `args`.
         sample_shape: How many independent draws to take of each member.
@@ -48,13 +60,18 @@ def sample(key: Array, family: Family, eta: Data, sample_shape: int | Sequence[i
     key = as_key(key)
     require_family(family)
     shape = as_sample_shape(sample_shape)
-    draws, failed = _sample(key, family, as_numbers("eta", eta), shape)
-    if failed is not None and is_concrete(failed) and failed:
+    eta = as_numbers("eta", eta)
+    draws, failed = _sample(key, family, eta, shape)
+    if not jnp.issubdtype(draws.dtype, jnp.integer):
+        if is_eager(failed, family, eta) and failed:
+            warn_if_outside(family, {"eta": eta})
+    elif is_concrete(failed) and failed:
         index = np.argwhere(np.asarray(draws) == np.iinfo(draws.dtype).min)[0]
         member = tuple(index[len(shape) : draws.ndim - len(family.event_shape)].tolist())
         raise ValueError(
             f"`eta`{f' at index {member}' if member else ''} is outside the domain of the "
-            f"{family.name} family, or its draws overflow {draws.dtype}. See `jexpfam.in_domain`."
+            f"{family.name} family, or its draws overflow {draws.dtype}. See `jexpfam.in_domain`, "
+            "and convert textbook parameters with `from_standard`."
         )
     return draws
 
@@ -79,7 +96,7 @@ def as_sample_shape(sample_shape: int | Sequence[int]) -> Shape:
 
 
 def as_key(key: Array) -> Array:
-    """One typed PRNG key, from a typed or a raw one."""
+    """One typed Threefry key, from a typed or a raw key of any generator."""
     if getattr(key, "dtype", None) == np.uint32:
         key = jax.random.wrap_key_data(key)
     if not isinstance(key, Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
@@ -88,37 +105,51 @@ def as_key(key: Array) -> Array:
         )
     if key.ndim:
         raise ValueError(f"`key` must be a single key, not shape {key.shape}. Use `sample_shape`.")
-    return key
+    return variates.as_threefry(key)
 
 
 @jax.jit(static_argnums=3)
-def _sample(key: Array, family: Family, eta: Array, shape: Shape) -> tuple[Array, Array | None]:
-    """Return the draws and, for integers, whether any of them failed."""
-    dtype = float_dtype(eta)
-    batch = leading_shape("eta", eta, family.param_shape)
+def _sample(key: Array, family: Family, eta: Array, shape: Shape) -> tuple[Array, Array]:
+    """Return the draws, and whether any of them failed."""
+    eta = cast(eta, float_dtype(eta))
+    members = leading_shape("eta", eta, family.param_shape)
     try:
-        batch = np.broadcast_shapes(batch, family.batch_shape)
+        shape += np.broadcast_shapes(members, family.batch_shape)
     except ValueError:
         raise ValueError(
-            f"The batch axes do not broadcast: `eta` {batch}, `family.args` {family.batch_shape}."
+            f"The batch axes do not broadcast: `eta` {members}, `family.args` {family.batch_shape}."
         ) from None
-    keys = jax.random.split(key, shape + batch)
-    operands = {"eta": (cast(eta, dtype), family.param_shape), "key": (keys, ())}
-    draws = broadcast_over(checked_draw, cast_args(family, dtype), operands)
+
+    def all_draws(key: Array, family: Family, eta: Array) -> Array:
+        operands = {"eta": (eta, family.param_shape), "key": (variates.split(key, shape), ())}
+        return broadcast_over(checked_draw, family, operands)
+
+    # On a mesh, the draws lie where their members do.
+    axes = [None] * (len(shape) - len(members)) + list(jax.typeof(eta).sharding.spec)
+    draws = with_auto_axes(all_draws, PartitionSpec(*axes[: len(shape)]))(key, family, eta)
     if not jnp.issubdtype(draws.dtype, jnp.integer):
-        return draws, None
+        return draws, has_nan(draws)
     return draws, jnp.any(draws == jnp.iinfo(draws.dtype).min)
 
 
 def checked_draw(family: Family, eta: Array, key: Array) -> Array:
-    """`sample` for one example."""
-    inside = _single.in_domain(family, eta)
+    """`sample` for one example. Its `args` may be uncast, so that a count keeps every digit."""
+    given, family = family.args, cast_args(family, eta.dtype)
+    inside = unbatched.in_domain(family, eta)
     # A rejection sampler may never stop outside the domain, so it is given a point inside.
     if family.sampler is not None:
-        eta = jnp.where(inside, eta, interior_point(family, eta.dtype))
-    x = nan_unless(inside, draw(key, family, eta))
-    support = _single.support_of(family)
+        eta = _select(inside, eta, interior_point(family, eta.dtype))
+    support = unbatched.known_support(family)
     if support is None or not support.holds_integers:
-        return x
-    limits = jnp.iinfo(jnp.result_type(int))
-    return jnp.where(jnp.abs(x) < float(limits.max), x.astype(limits.dtype), limits.min)
+        return nan_unless(inside, draw(key, family, eta))
+    if not isinstance(family.sampler, variates.CountSampler):
+        return variates.as_integer(nan_unless(inside, draw(key, family, eta)))
+    count = family.sampler.count(key, eta, *given).exact
+    return jnp.where(inside, count, jnp.iinfo(count.dtype).min)
+
+
+def _select(inside: Array, eta: Array, other: Array) -> Array:
+    """`where`, entry by entry for a short vector, which then fuses with the sampler's slices."""
+    if eta.ndim and len(eta) <= MAX_UNROLLED_SUM:
+        return jnp.stack([jnp.where(inside, *pair) for pair in zip(eta, other, strict=True)])
+    return jnp.where(inside, eta, other)

@@ -7,27 +7,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._arguments import explain_arguments
-from jexpfam.core._batching import broadcast_over, cast_args, map_examples
-from jexpfam.core._family import Family, Parameterization, require_family, standard_forms
-from jexpfam.core._ranges import NOT_NAN, Range, require
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._family import Family, require_family, standard_forms
+from jexpfam.core._hooks import Parameterization
+from jexpfam.core.inputs._arguments import explain_arguments
+from jexpfam.core.inputs._batching import broadcast_over, cast_args, map_examples
+from jexpfam.core.inputs._ranges import NOT_NAN, Range, require
 from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, nan_unless
-from jexpfam.numerics._static import bind
-from jexpfam.numerics._status import is_concrete
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import bind
 
 
 def to_standard(family: Family, eta: Data) -> dict[str, Array]:
     """The textbook parameters of `eta`, each with the batch axes in front.
 
-    A family with alternatives, such as `logits` or `probs`, gives them all.
+    A family with alternatives, such as `logits` or `probs`, gives all but those that are
+    `input_only`.
 
     Examples:
         >>> import jexpfam as jef
         >>> float(jef.to_standard(jef.families.exponential(), -2.0)["rate"])
         2.0
     """
-    return map_examples(_to_standard, family, {"eta": eta})
+    return map_examples(unbatched_standard, family, {"eta": eta})
 
 
 @explain_arguments("Give each parameter by name; `to_standard` shows the names.")
@@ -44,14 +46,11 @@ def from_standard(family: Family, **params: Data) -> Array:
     """
     require_family(family)
     params = {name: as_numbers(name, value) for name, value in params.items()}
-    # Shapes are checked first, because the test of a range may rely on them.
-    _from_standard.eval_shape(family, params)
-    ranges = {name: r for form in parameterizations(family) for name, r in form.ranges.items()}
-    checked = {
-        name: require(name, value, Range(*ranges.get(name, NOT_NAN)))
-        for name, value in params.items()
-    }
-    eta, valid = _from_standard(family, checked)
+    eta, valid = _from_standard(family, params)
+    if not is_concrete(valid) or not np.all(valid):
+        for name, value in params.items():
+            if is_concrete(value):
+                require(name, value, _range_of(family, name))
     if is_concrete(valid) and not np.all(valid):
         raise ValueError(
             f"No member of the {family.name} family has these values of {_quote(params)}: they "
@@ -70,6 +69,11 @@ def parameterizations(family: Family) -> tuple[Parameterization, ...]:
     return standard_forms(family)
 
 
+def _range_of(family: Family, name: str) -> Range:
+    ranges = [form.ranges[name] for form in parameterizations(family) if name in form.ranges]
+    return Range(*ranges[-1]) if ranges else NOT_NAN
+
+
 def _quote(names: Any) -> str:
     return " and ".join(f"`{name}`" for name in names) or "nothing"
 
@@ -78,10 +82,12 @@ def _convert(family: Family, eta: Array, form: Parameterization) -> dict[str, Ar
     return {name: cast(v, eta.dtype) for name, v in form.to_standard(eta, *family.args).items()}
 
 
-def _to_standard(family: Family, eta: Array) -> dict[str, Array]:
-    forms = [_convert(family, eta, form) for form in parameterizations(family)]
-    params = {name: value for form in forms for name, value in form.items()}
-    return nan_unless(_single.in_domain(family, eta), params)
+def unbatched_standard(family: Family, eta: Array, everything: bool = False) -> dict[str, Array]:
+    """`to_standard` for one example, in the declared order; with `everything`, `input_only` too."""
+    forms = [form for form in parameterizations(family) if everything or not form.input_only]
+    params = {name: v for form in forms for name, v in _convert(family, eta, form).items()}
+    inside = unbatched.in_domain(family, eta)
+    return {name: nan_unless(inside, value) for name, value in params.items()}
 
 
 @jax.jit
@@ -102,14 +108,23 @@ def _from_standard(family: Family, params: dict[str, Any]) -> tuple[Array, Array
     form, needed = forms[complete[0]], set(outputs[complete[0]])
 
     def one_example(family: Family, *values: Array) -> tuple[Array, Array]:
+        def convert(given: dict[str, Array]) -> Array:
+            chosen = {name: given[name] for name in needed}
+            return jnp.asarray(form.from_standard(*family.args, **chosen), dtype)
+
         given = dict(zip(params, values, strict=True))
-        eta = form.from_standard(*family.args, **{name: given[name] for name in needed})
-        eta = jnp.asarray(eta, dtype)
-        valid = _single.in_domain(family, eta)
+        eta = convert(given)
+        valid = unbatched.in_domain(family, eta)
+        for name, value in given.items():
+            valid &= jnp.all(_range_of(family, name).test(value))
         for name in set(given) - needed:
-            implied = _to_standard(family, eta)[name]
+            implied = unbatched_standard(family, eta, everything=True)[name]
             valid &= jnp.allclose(implied, given[name], rtol=1e-4, atol=1e-6)
-        return nan_unless(valid, eta), valid
+        if any(len(shapes[name]) > 1 for name in needed):
+            return nan_unless(valid, eta), valid
+        # Without matrices, converting twice is cheap. With nothing between stacking the entries
+        # and taking them apart again, XLA then never stores them interleaved.
+        return convert(nan_unless(valid, given)), valid
 
     operands = {name: (cast(value, dtype), shapes[name]) for name, value in params.items()}
     return broadcast_over(one_example, family, operands)

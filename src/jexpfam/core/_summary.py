@@ -8,35 +8,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._batching import cast_args, map_examples
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._centring import Centred, mean_around
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._rows import (
+from jexpfam.core._row_sums import are_observable, map_rows, mean_statistic
+from jexpfam.core.combinators._pooling import heaviest_row, partition_varies
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.inputs._batching import broadcast_over, cast_args, widen
+from jexpfam.core.inputs._rows import (
     as_weights,
     check_observations,
     check_weights,
     count_rows,
-    fill_unused,
-    fill_unused_args,
+    leave_out,
 )
 from jexpfam.numerics._arrays import (
     Data,
     as_numbers,
-    cast,
     float_dtype,
     nan_unless,
     require_aligned,
     warn_if_truncated,
 )
 from jexpfam.numerics._linalg import weighted_mean
-from jexpfam.numerics._sharding import with_auto_axes
-from jexpfam.numerics._status import is_concrete
+from jexpfam.numerics._masking import pick_row
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._sharding import with_auto_axes
 
 
+@saved("Summary")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Summary:
     """All that a fit needs of a data set. `a + b` is the summary of both sets together.
+
+    `0.9 * a` has the same means and a smaller count, so `0.9 * a + b` forgets old data.
 
     Under `jit`, invalid data make the means NaN, and a fit then has status `INVALID_DATA`.
 
@@ -51,12 +58,28 @@ class Summary:
     count: Array
     mean_statistic: Array
     mean_log_base_measure: Array
+    _centred: Centred | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     def __add__(self, other: "Summary") -> "Summary":
         if not isinstance(other, Summary):
             return NotImplemented
         require_same_family(self.family, other.family)
         return _merge(self, other)
+
+    def __mul__(self, factor: Data) -> "Summary":
+        if isinstance(factor, Summary):
+            return NotImplemented
+        factor = ranges.require("factor", factor, ranges.NON_NEGATIVE)
+        if np.shape(factor) not in ((), np.shape(self.count)):
+            raise ValueError(
+                f"A summary is scaled by one number, or one for each `count`, which has shape "
+                f"{np.shape(self.count)}. The factor has shape {np.shape(factor)}."
+            )
+        count = self.count * factor.astype(self.mean_statistic.dtype)
+        return dataclasses.replace(self, count=count)
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None  # so that a NumPy factor on the left defers to `__rmul__`
 
     def __radd__(self, other: int) -> "Summary":
         # The built-in `sum` starts from 0.
@@ -133,13 +156,13 @@ def _are_close(a: Any, b: Any) -> bool:
 def clean_rows(family: Family, x: Array, weights: Array | None) -> tuple[Family, Array, Array]:
     """Cast to the dtype of `x`, and make rows of weight zero harmless."""
     dtype = float_dtype(x)
-    family, x = cast_args(family, dtype), cast(x, dtype)
+    family = cast_args(family, dtype)
+    x = widen(family, "x", x, dtype)
     if weights is None:
         return family, x, jnp.ones(len(x), dtype)
-    # A valid row stays even at weight zero, so that the derivative in its weight is its own.
-    kept = (weights != 0) | map_examples(_single.is_observable, family, {}, {"x": x})
-    weights = jnp.where(kept, weights.astype(dtype), 0)
-    return fill_unused_args(family, kept), fill_unused(x, kept), weights
+    sound = are_observable(family, x)
+    weights, family, x = leave_out(weights.astype(dtype), sound, family, x)
+    return family, x, weights
 
 
 @jax.jit
@@ -147,34 +170,54 @@ def clean_rows(family: Family, x: Array, weights: Array | None) -> tuple[Family,
 def summarize_rows(family: Family, x: Array, weights: Array | None) -> Summary:
     """The traced part of `summarize`; it also takes per-row `args`."""
     row_family, x, weights = clean_rows(family, x, weights)
-    statistics, measures, observable = map_examples(_row_terms, row_family, {}, {"x": x})
+    measures, observable = map_rows(_row_terms, row_family, x)
     count = jnp.sum(weights)
     valid = jnp.all((observable | (weights == 0)) & (weights >= 0)) & jnp.isfinite(count)
-    shares = weights / jnp.where(count > 0, count, 1)
+    mu = mean_statistic(row_family, x, weights)
+    measure = weighted_mean(
+        weights / jnp.where(count > 0, count, 1), jnp.where(count > 0, measures, 0)
+    )
+    means = nan_unless(valid & jnp.all(jnp.isfinite(mu)), (jnp.where(count > 0, mu, 0), measure))
+    if family.frame is None or partition_varies(family):
+        return Summary(family, count, *means)
+    with jax.default_matmul_precision("highest"):
+        centre = unbatched.data_centre(heaviest_row(row_family, weights), mu)
+    row = jax.lax.stop_gradient(pick_row(x, jnp.argmax(weights)))
+    centred = Centred(mean_statistic(row_family, x, weights, centre), centre, row)  # type: ignore[arg-type]
+    return Summary(family, count, *means, _centred=centred)
 
-    def average(values: Array) -> Array:
-        return weighted_mean(shares, jnp.where(count > 0, jnp.moveaxis(values, 0, -1), 0))
 
-    means = average(statistics), average(measures)
-    return Summary(family, count, *nan_unless(valid & jnp.all(jnp.isfinite(means[0])), means))
+def _row_terms(family: Family, x: Array) -> tuple[Array, Array]:
+    return unbatched.base_measure(family, x), unbatched.is_observable(family, x)
 
 
-def _row_terms(family: Family, x: Array) -> tuple[Array, Array, Array]:
-    observable = _single.is_observable(family, x)
-    return _single.statistic(family, x), _single.base_measure(family, x), observable
+def _blend(counts: tuple[Array, Array], first: Array, second: Array) -> Array:
+    count = counts[0] + counts[1]
+    shape = count.shape + (1,) * (first.ndim - count.ndim)
+    rest, share = ((part / jnp.where(count > 0, count, 1)).reshape(shape) for part in counts)
+    # Moving from the heavier side keeps equal means exact and loses no digits.
+    gap = second - first
+    return jnp.where(share < 0.5, first + share * gap, second - rest * gap)
 
 
 @jax.jit
 def _merge(a: Summary, b: Summary) -> Summary:
-    count = a.count + b.count
+    counts = a.count, b.count
+    mu = _blend(counts, a.mean_statistic, b.mean_statistic)
+    measure = _blend(counts, a.mean_log_base_measure, b.mean_log_base_measure)
+    if a._centred is None or b._centred is None:
+        return Summary(a.family, a.count + b.count, mu, measure)
+    operands = {"a": (a.count, ()), "b": (b.count, ()), "mu": (mu, a.family.param_shape)}
+    operands |= {**a._centred.operands(a.family, "a"), **b._centred.operands(a.family, "b")}
+    centred = broadcast_over(_merge_centred, cast_args(a.family, mu.dtype), operands)
+    return Summary(a.family, a.count + b.count, mu, measure, _centred=centred)
 
-    def blend(first: Array, second: Array) -> Array:
-        shape = count.shape + (1,) * (first.ndim - count.ndim)
-        share = (b.count / jnp.where(count > 0, count, 1)).reshape(shape)
-        rest = (a.count / jnp.where(count > 0, count, 1)).reshape(shape)
-        # Moving from the heavier side keeps equal means exact and loses no digits.
-        gap = second - first
-        return jnp.where(share < 0.5, first + share * gap, second - rest * gap)
 
-    measure = blend(a.mean_log_base_measure, b.mean_log_base_measure)
-    return Summary(a.family, count, blend(a.mean_statistic, b.mean_statistic), measure)
+def _merge_centred(family: Family, a: Array, b: Array, mu: Array, *fields: Array) -> Centred:
+    centre: Any = unbatched.data_centre(family, mu)
+    first, second = Centred(*fields[:3]), Centred(*fields[3:])
+    means = [
+        jnp.where(count == 0, 0, mean_around(family, part, centre))
+        for count, part in ((a, first), (b, second))
+    ]
+    return Centred(_blend((a, b), *means), centre, jnp.where(a < b, second.row, first.row))

@@ -8,11 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core._ranges import require_size
 from jexpfam.core._sampling import as_key
-from jexpfam.energy._learning import Kernel, LogDensity, step_chains
+from jexpfam.core.inputs._ranges import require_size
+from jexpfam.energy._learning import LogDensity, UnnormalizedDensity, step_chains
 from jexpfam.numerics._arrays import float_dtype
-from jexpfam.numerics._status import HasStatus, Status, describe_status, first_status, report
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.solvers._status import (
+    HasStatus,
+    Status,
+    describe_status,
+    first_status,
+    report,
+)
 from jexpfam.optim._batches import as_rows
 
 # When fewer chains than this carry the weight, their spread says little about the error.
@@ -28,6 +35,7 @@ _ADVICE = {
 }
 
 
+@saved("energy.AnnealingResult")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class AnnealingResult(HasStatus):
@@ -62,7 +70,7 @@ class AnnealingResult(HasStatus):
 def annealed_importance_sampling(
     key: Array,
     log_density: LogDensity,
-    kernel: Kernel,
+    kernel: UnnormalizedDensity,
     params: Any,
     *,
     base_params: Any,
@@ -101,7 +109,7 @@ def annealed_importance_sampling(
 @jax.jit(static_argnums=(0, 1, 2))
 def _anneal(
     log_density: LogDensity,
-    kernel: Kernel,
+    kernel: UnnormalizedDensity,
     num_steps: int,
     key: Array,
     ends: tuple[Any, Any],

@@ -8,20 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
 from jexpfam.core._density import log_partition
+from jexpfam.core._sampling import as_key
 from jexpfam.core._standard import from_standard
+from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.families._boltzmann import COUPLINGS, boltzmann
 from jexpfam.numerics._arrays import Data, as_numbers, describe_fields, float_dtype
-from jexpfam.numerics._hypercube import MAX_UNITS, log_sum_over_corners
 from jexpfam.numerics._linalg import matmul
-from jexpfam.numerics._special import softplus
-from jexpfam.numerics._status import is_concrete
+from jexpfam.numerics._sizes import MAX_UNITS, STATE_BLOCK_ROWS
+from jexpfam.numerics.quadrature._hypercube import log_sum_over_corners
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.special._elementary import softplus
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 BINARY = ranges.Range("0 or 1 (threshold or sample other values)", lambda x: (x == 0) | (x == 1))
-_BLOCK_SIZE = 256
 
 
+@saved("energy.BoltzmannMachine")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class BoltzmannMachine:
@@ -60,7 +63,7 @@ class BoltzmannMachine:
         """Draw each unit in turn given all others, for states of shape `batch + (n,)`."""
         machine, x = _as_arrays(self, x)
         couplings = machine._symmetric()
-        thresholds = jax.random.logistic(key, x.shape, x.dtype) - machine.bias
+        thresholds = jax.random.logistic(as_key(key), x.shape, x.dtype) - machine.bias
 
         def draw(unit: Array, x: Array) -> Array:
             on = matmul(x, couplings[unit]) > thresholds[..., unit]
@@ -89,6 +92,7 @@ class BoltzmannMachine:
         return self.independent(logits), jnp.sum(softplus(logits))
 
 
+@saved("energy.RestrictedBoltzmannMachine")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RestrictedBoltzmannMachine:
@@ -111,7 +115,7 @@ class RestrictedBoltzmannMachine:
     def init(cls, key: Array, logits: Data, num_hidden: int, scale: float = 0.01) -> Self:
         """A start for fitting: `logits` as the visible bias, and normal weights of this scale."""
         bias, size = _as_logits(logits), ranges.require_size("num_hidden", num_hidden)
-        weights = scale * jax.random.normal(key, (len(bias), size), bias.dtype)
+        weights = scale * jax.random.normal(as_key(key), (len(bias), size), bias.dtype)
         return cls(bias, jnp.zeros(size, bias.dtype), weights)
 
     @property
@@ -133,7 +137,8 @@ class RestrictedBoltzmannMachine:
     def gibbs(self, key: Array, x: Data) -> Array:
         """Draw the hidden units and then the visible ones, for states of shape `batch + (n,)`."""
         (machine, x), size = _as_arrays(self, x), self.num_visible
-        noise = jax.random.uniform(key, (*x.shape[:-1], size + len(self.hidden_bias)), x.dtype)
+        shape = *x.shape[:-1], size + len(self.hidden_bias)
+        noise = jax.random.uniform(as_key(key), shape, x.dtype)
         hidden = (noise[..., size:] < self.hidden_probs(x)).astype(x.dtype)
         return (noise[..., :size] < machine._mirrored().hidden_probs(hidden)).astype(x.dtype)
 
@@ -176,7 +181,7 @@ def as_machine(machine: Any) -> Machine:
 @jax.jit
 def _sum_over_visible(machine: RestrictedBoltzmannMachine) -> Array:
     dtype = machine.weights.dtype
-    return log_sum_over_corners(machine.log_density, machine.num_visible, dtype, _BLOCK_SIZE)
+    return log_sum_over_corners(machine.log_density, machine.num_visible, dtype, STATE_BLOCK_ROWS)
 
 
 def _require_enumerable(size: int, what: str) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
 from jexpfam.core._sampling import as_key, key_first
+from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.energy._annealing import AnnealingResult, annealed_importance_sampling
 from jexpfam.energy._learning import fit, run_chains
 from jexpfam.energy._machines import (

@@ -19,9 +19,9 @@ from jexpfam.families._multivariate import (
     complex_normal,
     diagonal_normal,
     isotropic_normal,
-    multivariate_normal,
     multivariate_normal_known_covariance,
 )
+from jexpfam.families._multivariate_normal import multivariate_normal
 from jexpfam.families._positive import exponential, half_normal, pareto, rayleigh, weibull
 from jexpfam.families._real import bernoulli_normal, laplace, log_normal, normal, normal_known_scale
 

@@ -8,19 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization
-from jexpfam.families._common import factory
+from jexpfam.core._family import Family
+from jexpfam.core._hooks import ClosedForms, Parameterization
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.families._common import FREE, factory
 from jexpfam.numerics._arrays import epsilon
-from jexpfam.numerics._hypercube import MAX_UNITS, bits, log_sum_over_corners, map_corners
 from jexpfam.numerics._linalg import matmul
-
-# The first units are enumerated together, for a block of states of the rest at a time.
-_MAX_FIRST_UNITS = 8
-_BLOCK_SIZE = 16
-# Stands in for −inf, whose product with an inactive unit would be NaN.
-_FORBIDDEN = -1e30
+from jexpfam.numerics._sizes import MAX_UNITS, TABLE_BLOCK_ROWS, TABLE_COLUMN_UNITS
+from jexpfam.numerics.quadrature._hypercube import bits, log_sum_over_corners, map_corners
+from jexpfam.numerics.special._logits import beyond_the_rest
 
 
 def _is_couplings(matrix: Array) -> Array:
@@ -83,6 +80,7 @@ def _boltzmann(size: int) -> Family:
             entropy=_entropy, mean=mean, variance=lambda eta: mean(eta) * (1 - mean(eta))
         ),
         name="boltzmann",
+        unconstrained=FREE,
     )
 
 
@@ -98,8 +96,8 @@ class _Table:
     """`η·s(x)` as a table, with a row for each state of the last units, a column for the first."""
 
     def __init__(self, eta: Array):
-        bias, upper = _split(jnp.where(eta == -jnp.inf, _FORBIDDEN, eta))
-        cut = min(len(bias) // 2, _MAX_FIRST_UNITS)
+        bias, upper = _split(jnp.where(eta < 0, beyond_the_rest(eta), eta))
+        cut = min(len(bias) // 2, TABLE_COLUMN_UNITS)
         self.num_last = len(bias) - cut
         self.first = bits(jnp.arange(2**cut, dtype=jnp.int32), cut, eta.dtype)
         self._within_first = _within(self.first, bias[:cut], upper[:cut, :cut])
@@ -117,14 +115,14 @@ def _within(x: Array, bias: Array, upper: Array) -> Array:
 
 def _log_partition(eta: Array) -> Array:
     table = _Table(eta)
-    return log_sum_over_corners(table.rows, table.num_last, eta.dtype, _BLOCK_SIZE)
+    return log_sum_over_corners(table.rows, table.num_last, eta.dtype, TABLE_BLOCK_ROWS)
 
 
 def _entropy(eta: Array) -> Array:
     """`A − η·μ` cancels for a nearly certain state, so logits are first taken from the largest."""
     table = _Table(eta)
     over_blocks = functools.partial(
-        map_corners, num_units=table.num_last, dtype=eta.dtype, block_size=_BLOCK_SIZE
+        map_corners, num_units=table.num_last, dtype=eta.dtype, block_size=TABLE_BLOCK_ROWS
     )
 
     def sums(last: Array) -> Array:
@@ -146,7 +144,7 @@ def _sample(key: Array, eta: Array) -> Array:
         lambda last: jax.nn.logsumexp(table.rows(last), axis=1),
         table.num_last,
         eta.dtype,
-        _BLOCK_SIZE,
+        TABLE_BLOCK_ROWS,
     ).reshape(-1)
     row = jax.random.choice(last_key, len(marginal), p=jax.nn.softmax(marginal))
     last = bits(row, table.num_last, eta.dtype)

@@ -8,19 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization
-from jexpfam.core._product import product
-from jexpfam.core._shaped_supports import simplex
-from jexpfam.core._transform import transform
-from jexpfam.families._common import anywhere, factory, pole_at_zero, revised
-from jexpfam.families._finite import LOGITS_OR_PROBABILITY
+from jexpfam.core._family import Family, revised
+from jexpfam.core._hooks import ClosedForms, Parameterization
+from jexpfam.core.combinators._product import product
+from jexpfam.core.combinators._transform import transform
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.core.supports._constrained import simplex
+from jexpfam.families._common import (
+    ABOVE_ZERO,
+    FREE,
+    LOGITS_OR_PROBABILITY,
+    anywhere,
+    factory,
+    pole_at_zero,
+)
 from jexpfam.families._gamma import rough_inverse_digamma
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._linalg import total
-from jexpfam.numerics._special import half_deviance, log_or_zero, log_sum_exp, polynomial
-from jexpfam.numerics._special_gamma import (
+from jexpfam.numerics.special import _divergences as divergences
+from jexpfam.numerics.special import _tails as tails
+from jexpfam.numerics.special._elementary import half_deviance, log_or_zero, log_sum_exp, polynomial
+from jexpfam.numerics.special._gamma import (
     bernoulli_number,
     gamma_excess,
     log_beta,
@@ -62,6 +71,20 @@ def _guess(mu: Array) -> Array:
     return rough_inverse_digamma(mu + jnp.log((len(mu) - 1) / (2 * shortfall)))
 
 
+def _in_domain(eta: Array) -> Array:
+    return whole(jnp.where(eta > 0, eta, jnp.inf)) < jnp.inf
+
+
+def _solve_fisher(eta: Array, v: Array, damping: Array) -> Array:
+    """`F` is `diag ψ′(η)` less the constant `ψ′(Σ η)`, which suits Sherman and Morrison."""
+    size = jnp.sum(eta)
+    excess, common = gamma_excess(eta, 2) + damping, gamma_excess(size, 2)
+    inverse = eta / (1 + eta * excess)
+    # `1/ψ′(Σ η) − Σ inverse`, with `Σ η` taken out of both terms.
+    slack = jnp.sum(eta * excess * inverse) - size * common * size / (1 + size * common)
+    return inverse * (v + jnp.sum(inverse * v) / slack)
+
+
 def _beta_log_prob(eta: Array, x: Array) -> Array:
     logs = jnp.stack([log_or_zero(x), jnp.log1p(-jnp.where(x == 1, 0, x))])
     return _log_prob(eta, jnp.stack([x, 1 - x]), logs)
@@ -100,8 +123,12 @@ def beta() -> Family:
             entropy=_entropy,
             mean=lambda eta: eta[0] / total(eta),
             variance=lambda eta: _variance(eta)[0],
+            log_tails=lambda eta, x: tails.beta_tails(eta[0], eta[1], jnp.log(x), jnp.log1p(-x)),
+            in_domain=_in_domain,
+            kl_divergence=divergences.of_log_beta,
         ),
         name="beta",
+        unconstrained=ABOVE_ZERO,
     )
 
 
@@ -141,8 +168,12 @@ def _dirichlet(dim: int) -> Family:
             entropy=_entropy,
             mean=lambda eta: eta / total(eta),
             variance=_variance,
+            in_domain=_in_domain,
+            kl_divergence=divergences.of_log_beta,
+            solve_fisher=_solve_fisher,
         ),
         name="dirichlet",
+        unconstrained=ABOVE_ZERO,
     )
 
 
@@ -162,6 +193,13 @@ def generalized_dirichlet(dim: int) -> Family:
 
 def _break_stick(taken: Array, left: Array) -> Array:
     return jnp.append(taken, 1) * jnp.cumprod(jnp.concatenate([jnp.ones(1, left.dtype), left]))
+
+
+def _stick_draw(key: Array, eta: Array) -> Array:
+    # What a share near 1 leaves is drawn with it, since `1 − z` would lose it.
+    pairs = eta.reshape(-1, 2)
+    shares = jax.vmap(variates.dirichlet)(variates.split(key, (len(pairs),)), pairs)
+    return variates.above_zero(_break_stick(*shares.T))
 
 
 def _stick_lengths(x: Array) -> Array:
@@ -222,6 +260,7 @@ def _generalized_dirichlet(dim: int) -> Family:
             ),
             {"concentration1": ranges.POSITIVE, "concentration0": ranges.POSITIVE},
         ),
+        sampler=_stick_draw,
         log_prob=_stick_log_prob,
         entropy=_stick_entropy,
         mean=_stick_mean,
@@ -243,8 +282,14 @@ def _pivoted_log_partition(eta: Array) -> Array:
     return jnp.where(small, series, jnp.log1p(-jnp.exp(-size)) - jnp.log(size))
 
 
+def _tilted_log_cdf(eta: Array, x: Array, rest: Array) -> Array:
+    """`log x + A(η x) − A(η)`, with the pivots' large terms taken together."""
+    pivots = jnp.where(_pivot(eta * x) == 1, -rest, x * _pivot(eta * x) - _pivot(eta))
+    return jnp.log(x) + eta * pivots + _pivoted_log_partition(eta * x) - _pivoted_log_partition(eta)
+
+
 def _tilted_draw(key: Array, eta: Array) -> Array:
-    u = jax.random.uniform(key, (), eta.dtype)
+    u = jax.random.uniform(key, (), eta.dtype, minval=jnp.finfo(eta.dtype).epsneg)
     flat = jnp.abs(eta) < jnp.finfo(eta.dtype).eps ** (1 / 3)
     decay = -jnp.abs(jnp.where(flat, 1, eta))
     distance = jnp.log1p(jnp.where(eta > 0, 1 - u, u) * jnp.expm1(decay)) / decay
@@ -280,6 +325,10 @@ def continuous_bernoulli() -> Family:
             entropy=lambda eta: _pivoted_log_partition(eta) - eta * offset(eta),
             mean=lambda eta: _pivot(eta) + offset(eta),
             variance=jax.grad(offset),
+            log_tails=lambda eta, x: tails.from_smaller(
+                _tilted_log_cdf(eta, x, 1 - x), _tilted_log_cdf(-eta, 1 - x, x)
+            ),
         ),
         name="continuous_bernoulli",
+        unconstrained=FREE,
     )

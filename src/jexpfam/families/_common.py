@@ -1,24 +1,84 @@
 """Pieces that several declarations share."""
 
-import dataclasses
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
-from jexpfam.core._arguments import explain_arguments
-from jexpfam.core._family import ClosedForms, Family
+from jexpfam.core._family import Family, made_by, standard_forms
+from jexpfam.core._hooks import Bijection, ConjugatePair, Function, Parameterization, Traits
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.inputs._arguments import explain_arguments
+from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import epsilon, nan_unless
-from jexpfam.numerics._special import LOG_ROOT_TWO_PI
+from jexpfam.numerics.saving._format import builds
+from jexpfam.numerics.special._bijections import from_positive, positive
+from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI, logit, sigmoid
+from jexpfam.numerics.tracing._static import origin
 
 STANDARD_NORMAL_ENTROPY = LOG_ROOT_TWO_PI + 0.5
 
-factory = explain_arguments(
-    "A family takes only its fixed quantities. For the natural parameters of one member, call "
-    "`jexpfam.from_standard(family, ...)` with its textbook parameters."
+_P = ParamSpec("_P")
+
+LOGITS = Parameterization(lambda eta, *_: {"logits": eta}, lambda *_, logits: logits)
+LOGITS_OR_PROBABILITY = (
+    LOGITS,
+    Parameterization(
+        lambda eta, *_: {"probs": sigmoid(eta)},
+        lambda *_, probs: logit(probs),
+        {"probs": ranges.PROBABILITY},
+    ),
 )
+
+FREE = Bijection(lambda h, *_: h, lambda eta, *_: eta)
+ABOVE_ZERO = Bijection(lambda h, *_: positive(h), lambda eta, *_: from_positive(eta))
+BELOW_ZERO = Bijection(lambda h, *_: -positive(-h), lambda eta, *_: -from_positive(-eta))
+# The shape that an unconstrained zero gives, where a smaller one would have no variance.
+ORDINARY_SHAPE = 3.0
+
+
+def factory(function: Callable[_P, Family]) -> Callable[_P, Family]:
+    """Mark a constructor of the catalogue. Its families record its name and its `int` arguments."""
+    parameters = inspect.signature(function).parameters
+    sizes = [name for name, parameter in parameters.items() if parameter.annotation is int]
+
+    @explain_arguments(
+        "A family takes only its fixed quantities. For the natural parameters of one member, call "
+        "`jexpfam.from_standard(family, ...)` with its textbook parameters."
+    )
+    @functools.wraps(function)
+    def construct(*args: _P.args, **kwargs: _P.kwargs) -> Family:
+        family = function(*args, **kwargs)
+        given: dict[str, Any] = dict(zip(parameters, args, strict=False)) | kwargs
+        static: dict[str, Any] = {name: int(given[name]) for name in sizes}
+        if any(family.arg_ndims):  # the shape of such an argument sets that of the family
+            static["event_shape"] = family.event_shape
+        return made_by(origin(f"families.{function.__name__}", **static), family)
+
+    @builds(f"families.{function.__name__}")
+    def blank(event_shape: tuple[int, ...] = (), **static: int) -> Family:
+        stand_in = np.eye(event_shape[0]) if event_shape else 1
+        return construct(**(dict.fromkeys(parameters, stand_in) | static))  # type: ignore[call-arg, arg-type]
+
+    return construct
+
+
+def conjugate_to(family: Callable[[], Family], params: Function, to_natural: Function) -> Traits:
+    """Declare a conjugate pair by `params(mean_params, count, *args)`, the standard ones of `θ`.
+
+    The prior is flat in `η` before its exponential tilt, so `params` carry the Jacobian from `η`
+    to `θ`. That is the source of their added constants, as in `n + 1`.
+    """
+
+    def natural_params(*prior: Array) -> Array:
+        return standard_forms(family())[0].from_standard(**params(*prior))
+
+    return Traits(conjugate=ConjugatePair(family, natural_params, to_natural))
 
 
 def anywhere(*_: Any) -> bool:
@@ -26,17 +86,9 @@ def anywhere(*_: Any) -> bool:
     return True
 
 
-def revised(family: Family, **changes: Any) -> Family:
-    """A derived family with some of its fields, or of its closed forms, replaced."""
-    names = {field.name for field in dataclasses.fields(ClosedForms)}
-    forms = {name: changes.pop(name) for name in names & changes.keys()}
-    closed_forms = dataclasses.replace(family.closed_forms, **forms)
-    return dataclasses.replace(family, closed_forms=closed_forms, **changes)
-
-
 def white_noise(key: Array, like: Array) -> Array:
     """Standard normal draws with the shape and dtype of `like`."""
-    return jax.random.normal(key, like.shape, like.dtype)
+    return variates.normal(key, like)
 
 
 def pole_at_zero(x: Array, exponent: Array) -> Array:

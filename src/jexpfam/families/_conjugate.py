@@ -8,11 +8,13 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization
-from jexpfam.core._shaped_supports import Joint, positive_definite
+from jexpfam.core._family import Family
+from jexpfam.core._hooks import Bijection, ClosedForms, Frame, Parameterization
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.core.supports._constrained import Joint, positive_definite
 from jexpfam.families._common import (
+    ORDINARY_SHAPE,
     STANDARD_NORMAL_ENTROPY,
     anywhere,
     factory,
@@ -24,17 +26,20 @@ from jexpfam.families._common import (
 )
 from jexpfam.families._gamma import gamma_draw, gamma_entropy, guess_gamma, log_density_of_log
 from jexpfam.families._matrix import (
+    free_to_wishart,
     guess_wishart,
     natural_wishart,
     wishart_entropy,
     wishart_log_partition,
     wishart_log_prob,
     wishart_root,
+    wishart_to_free,
     wishart_variance,
 )
 from jexpfam.numerics._packing import pack, packed_identity, unpack
-from jexpfam.numerics._special import LOG_ROOT_TWO_PI, log_or_zero
-from jexpfam.numerics._special_gamma import log_gamma_integral
+from jexpfam.numerics.special._bijections import from_positive, positive
+from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI, log_or_zero
+from jexpfam.numerics.special._gamma import log_gamma_integral
 
 
 @factory
@@ -91,6 +96,19 @@ def normal_gamma() -> Family:
         _, count, shape, rate = parts(eta)
         return jnp.stack([ratio_or_inf(rate / count, shape - 1), shape / rate**2])
 
+    def shift(eta: Array, centre: Array) -> Array:
+        linear = eta[2] + 2 * centre[0] * eta[3]
+        return jnp.stack([eta[0], eta[1] + centre[0] * (eta[2] + linear) / 2, linear, eta[3]])
+
+    def from_free(h: Array) -> Array:
+        shape = ORDINARY_SHAPE * positive(h[2])
+        return natural(h[0], positive(h[1]), shape, shape * positive(-h[3]))
+
+    def to_free(eta: Array) -> Array:
+        loc, count, shape, rate = parts(eta)
+        sizes = jnp.stack([count, shape / ORDINARY_SHAPE, shape / rate])
+        return jnp.append(loc, from_positive(sizes))
+
     names = "loc", "count", "concentration", "rate"
     return Family(
         sufficient_statistic=lambda x: jnp.stack(
@@ -112,6 +130,8 @@ def normal_gamma() -> Family:
             guess_from_mean=guess, log_prob=log_prob, entropy=entropy, mean=mean, variance=variance
         ),
         name="normal_gamma",
+        unconstrained=Bijection(from_free, to_free),
+        frame=Frame(lambda mu: jnp.stack([mu[2] / mu[1], 0]), shift),
     )
 
 
@@ -186,6 +206,22 @@ def _normal_wishart(dim: int) -> Family:
         of_mean = ratio_or_inf(jnp.diagonal(rate) / count, shape - (dim + 1) / 2)
         return jnp.vstack([of_mean, wishart_variance(shape, rate)])
 
+    def from_free(h: Array) -> Array:
+        return natural(h[:dim], positive(h[dim]), *free_to_wishart(h[dim + 1 :]))
+
+    def to_free(eta: Array) -> Array:
+        loc, count, shape, rate = parts(eta)
+        return jnp.hstack([loc, from_positive(count), wishart_to_free(shape, rate)])
+
+    def centre(mu: Array) -> Array:
+        loc = invert(unpack(mu[1:cut])) @ mu[cut:-1]
+        return jnp.pad(loc[None], ((0, dim), (0, 0)))
+
+    def shift(eta: Array, centre: Array) -> Array:
+        linear = eta[cut:-1] + 2 * centre[0] * eta[-1]
+        square = eta[1:cut] + pack(jnp.outer(centre[0], eta[cut:-1] + linear)) / 2
+        return jnp.concatenate([eta[:1], square, linear, eta[-1:]])
+
     return Family(
         sufficient_statistic=statistic,
         log_base_measure=lambda x: -dim * (LOG_ROOT_TWO_PI + log_det(x[1:]) / 2),
@@ -209,4 +245,6 @@ def _normal_wishart(dim: int) -> Family:
             guess_from_mean=guess, log_prob=log_prob, entropy=entropy, mean=mean, variance=variance
         ),
         name="normal_wishart",
+        unconstrained=Bijection(from_free, to_free),
+        frame=Frame(centre, shift),
     )

@@ -6,16 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
-from jexpfam.families._common import anywhere, factory
+from jexpfam.core._family import Family, with_args
+from jexpfam.core._hooks import Bijection, ClosedForms, Parameterization
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.families._bounded import beta
+from jexpfam.families._common import FREE, anywhere, conjugate_to, factory
+from jexpfam.families._gamma import gamma
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data, nan_unless
 from jexpfam.numerics._linalg import inner
-from jexpfam.numerics._special import half_deviance, log1m_exp, log_or_zero, polynomial
-from jexpfam.numerics._special_gamma import factorial_excess, gamma_excess, log_beta, log_gamma
-from jexpfam.numerics._special_integrals import is_rare, log_gamma_gap
+from jexpfam.numerics.special import _divergences as divergences
+from jexpfam.numerics.special import _tails as tails
+from jexpfam.numerics.special._bijections import from_positive, positive
+from jexpfam.numerics.special._elementary import half_deviance, log1m_exp, log_or_zero, polynomial
+from jexpfam.numerics.special._gamma import factorial_excess, gamma_excess, log_beta, log_gamma
+from jexpfam.numerics.special._integrals import is_rare, log_gamma_gap
 
 
 def _poisson_log_prob(eta: Array, x: Array) -> Array:
@@ -48,7 +54,7 @@ def poisson() -> Family:
         support=supports.integers(),
         domain=anywhere,
         interior_point=0.0,
-        sampler=lambda key, eta: variates.poisson(key, jnp.exp(eta)),
+        sampler=variates.CountSampler(lambda key, eta: variates.poisson.count(key, jnp.exp(eta))),
         standard=Parameterization(
             lambda eta: {"rate": jnp.exp(eta)},
             lambda rate: jnp.log(rate),
@@ -60,8 +66,12 @@ def poisson() -> Family:
             entropy=_poisson_entropy,
             mean=jnp.exp,
             variance=jnp.exp,
+            kl_divergence=divergences.of_exp,
+            log_tails=lambda eta, x: tails.gamma_tails(x + 1, jnp.exp(eta), eta)[::-1],
         ),
         name="poisson",
+        unconstrained=FREE,
+        _traits=conjugate_to(gamma, lambda mu, n: {"concentration": n * mu, "rate": n}, jnp.log),
     )
 
 
@@ -69,6 +79,11 @@ _SUCCESS_PROBABILITY = Parameterization(
     lambda eta, *_: {"probs": -jnp.expm1(eta)},
     lambda *_, probs: jnp.log1p(-probs),
     {"probs": ranges.POSITIVE_PROBABILITY},
+)
+_BETA_PRIOR = conjugate_to(
+    beta,
+    lambda mu, n, successes=1: {"concentration1": n * successes + 1, "concentration0": n * mu},
+    lambda probs, *_: jnp.log1p(-probs),
 )
 
 
@@ -81,8 +96,13 @@ def _from_odds(odds: Array) -> Array:
     return nan_unless(odds >= 0, -jnp.log1p(1 / odds))
 
 
+_BY_ODDS = Bijection(
+    lambda h, *_: -jnp.log1p(positive(-h)), lambda eta, *_: -from_positive(jnp.expm1(-eta))
+)
+
+
 def _failures(key: Array, eta: Array) -> Array:
-    return jnp.floor(jax.random.exponential(key, (), eta.dtype) / -jax.lax.stop_gradient(eta))
+    return jnp.floor(variates.exponential(key, eta) / -jax.lax.stop_gradient(eta))
 
 
 @factory
@@ -111,8 +131,11 @@ def geometric() -> Family:
             entropy=lambda eta: -log1m_exp(eta) - inner(eta, _odds(eta)),
             mean=_odds,
             variance=lambda eta: _odds(eta) * (1 + _odds(eta)),
+            log_tails=lambda eta, x: (log1m_exp(eta * (x + 1)), eta * (x + 1)),
         ),
         name="geometric",
+        unconstrained=_BY_ODDS,
+        _traits=_BETA_PRIOR,
     )
 
 
@@ -135,9 +158,10 @@ def _negative_binomial_entropy(eta: Array, r: Array) -> Array:
     return gap + jnp.where(rare, as_coin, as_constant)
 
 
-def _negative_binomial_draw(key: Array, eta: Array, r: Array) -> Array:
-    rate_key, count_key = jax.random.split(key)
-    return variates.poisson(count_key, variates.gamma(rate_key, r) * _odds(eta))
+def _negative_binomial_draw(key: Array, eta: Array, r: Array) -> variates.Count:
+    rate_key, count_key = variates.split(key, (2,))
+    rate = variates.gamma(rate_key, jnp.asarray(r, eta.dtype)) * _odds(eta)
+    return variates.poisson.count(count_key, rate)
 
 
 _NEGATIVE_BINOMIAL = Family(
@@ -148,9 +172,9 @@ _NEGATIVE_BINOMIAL = Family(
     log_partition=lambda eta, r: -r * log1m_exp(eta),
     args=(1.0,),
     support=supports.integers(),
-    domain=lambda eta, r: eta < 0,
+    domain=lambda eta, r: (eta < 0) & (r > 0),
     interior_point=-1.0,
-    sampler=_negative_binomial_draw,
+    sampler=variates.CountSampler(_negative_binomial_draw),
     standard=_SUCCESS_PROBABILITY,
     closed_forms=ClosedForms(
         from_mean=lambda mu, r: _from_odds(mu / r),
@@ -158,8 +182,11 @@ _NEGATIVE_BINOMIAL = Family(
         entropy=_negative_binomial_entropy,
         mean=lambda eta, r: r * _odds(eta),
         variance=lambda eta, r: r * _odds(eta) * (1 + _odds(eta)),
+        log_tails=lambda eta, x, r: tails.beta_tails(r, x + 1, log1m_exp(eta), eta),
     ),
     name="negative_binomial",
+    unconstrained=_BY_ODDS,
+    _traits=_BETA_PRIOR,
 )
 
 
@@ -174,7 +201,7 @@ def negative_binomial(total_count: Data) -> Family:
     - Domain: `η < 0`, with `−inf` for certain success
     - Standard: `probs = 1 − e^η`, of success
     """
-    count = ranges.require("total_count", total_count, ranges.POSITIVE)
+    count = ranges.require_count("total_count", total_count, ranges.POSITIVE)
     return with_args(_NEGATIVE_BINOMIAL, [count])
 
 
@@ -227,6 +254,7 @@ def logarithmic() -> Family:
             variance=jax.grad(excess),
         ),
         name="logarithmic",
+        unconstrained=_BY_ODDS,
     )
 
 
@@ -257,6 +285,10 @@ def conway_maxwell_poisson() -> Family:
         ),
         closed_forms=ClosedForms(guess_from_mean=_guess_conway_maxwell_poisson),
         name="conway_maxwell_poisson",
+        unconstrained=Bijection(
+            lambda h: positive(h[1]) * jnp.stack([jnp.log(positive(h[0])), 1]),
+            lambda eta: from_positive(jnp.stack([jnp.exp(eta[0] / eta[1]), eta[1]])),
+        ),
     )
 
 

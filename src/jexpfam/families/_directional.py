@@ -6,18 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core._family import ClosedForms, Family, Parameterization
-from jexpfam.core._shaped_supports import Circle, sphere
-from jexpfam.families._common import anywhere, factory, white_noise
+from jexpfam.core._family import Family
+from jexpfam.core._hooks import ClosedForms, Parameterization
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports._constrained import Circle, sphere
+from jexpfam.families._common import FREE, anywhere, factory, white_noise
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._linalg import total
-from jexpfam.numerics._special_bessel import (
+from jexpfam.numerics.special._bessel import (
     log_sphere_area,
     log_sphere_mean,
     log_sphere_mean_scaled,
 )
-from jexpfam.numerics._special_gamma import sum_of_others
+from jexpfam.numerics.special._gamma import sum_of_others
 
 
 def _log_partition(eta: Array) -> Array:
@@ -116,6 +117,7 @@ def von_mises() -> Family:
             variance=lambda eta: _shortfall(_polar(eta)[0], 2),
         ),
         name="von_mises",
+        unconstrained=FREE,
     )
 
 
@@ -167,4 +169,5 @@ def _von_mises_fisher(dim: int) -> Family:
             variance=_coordinate_variance,
         ),
         name="von_mises_fisher",
+        unconstrained=FREE,
     )

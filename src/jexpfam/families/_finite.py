@@ -6,15 +6,28 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
-from jexpfam.core._shaped_supports import Counts
-from jexpfam.families._common import anywhere, factory
+from jexpfam.core._family import Family, with_args
+from jexpfam.core._hooks import ClosedForms, Parameterization, Traits
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.core.supports._constrained import Counts
+from jexpfam.families._bounded import beta, dirichlet
+from jexpfam.families._common import (
+    FREE,
+    LOGITS,
+    LOGITS_OR_PROBABILITY,
+    anywhere,
+    conjugate_to,
+    factory,
+)
+from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
 from jexpfam.numerics._linalg import inner, total
-from jexpfam.numerics._special import (
+from jexpfam.numerics.special import _divergences as divergences
+from jexpfam.numerics.special import _tails as tails
+from jexpfam.numerics.special._elementary import (
     below_largest,
+    entry,
     half_deviance,
     log_or_zero,
     log_softmax,
@@ -25,30 +38,50 @@ from jexpfam.numerics._special import (
     softplus,
     split_log_sum_exp,
 )
-from jexpfam.numerics._special_gamma import factorial_excess, log_gamma, sum_of_others
-from jexpfam.numerics._special_integrals import is_rare, log_gamma_gap
+from jexpfam.numerics.special._gamma import factorial_excess, log_gamma, sum_of_others
+from jexpfam.numerics.special._integrals import is_rare, log_gamma_gap
 
-_LOGITS = Parameterization(lambda eta, *_: {"logits": eta}, lambda *_, logits: logits)
-LOGITS_OR_PROBABILITY = (
-    _LOGITS,
-    Parameterization(
-        lambda eta, *_: {"probs": sigmoid(eta)},
-        lambda *_, probs: logit(probs),
-        {"probs": ranges.PROBABILITY},
-    ),
-)
 _LOGITS_OR_DISTRIBUTION = (
-    _LOGITS,
+    LOGITS,
     Parameterization(
         lambda eta, *_: {"probs": _softmax(eta)},
         lambda *_, probs: jnp.log(probs),
         {"probs": ranges.DISTRIBUTION},
     ),
 )
+_BETA_PRIOR = conjugate_to(
+    beta,
+    lambda mu, n, trials=1: {"concentration1": n * mu, "concentration0": n * (trials - mu)},
+    lambda probs, *_: jnp.log(probs) - jnp.log1p(-probs),
+)
+
+
+def _dirichlet_prior(size: int) -> Traits:
+    return conjugate_to(
+        lambda: dirichlet(size),
+        lambda mu, n, *_: {"concentration": n * mu},
+        lambda probs, *_: jnp.log(probs),
+    )
 
 
 def _softmax(eta: Array) -> Array:
     return jnp.exp(log_softmax(eta))
+
+
+def _has_a_class(eta: Array, *_: Array) -> Array:
+    return jnp.isfinite(jnp.max(eta))
+
+
+def _solve_fisher(eta: Array, v: Array, damping: Array, n: Array | float = 1.0) -> Array:
+    """`F` is `n (diag p − p pᵀ)`, so Sherman and Morrison's formula applies."""
+    probs = jax.nn.softmax(eta)
+    inverse = 1 / jnp.maximum(n * probs + damping, jnp.finfo(eta.dtype).tiny)
+    # As `Σ p = 1`, the usual `1 − n Σ p² inverse` is `damping Σ p inverse`.
+    slack = damping * jnp.sum(probs * inverse)
+    common = jnp.where(damping > 0, jnp.sum(n * probs * inverse * v), 0) / jnp.where(
+        damping > 0, slack, 1
+    )
+    return inverse * (v + probs * common)
 
 
 def _log_probs(mu: Array) -> Array:
@@ -74,7 +107,7 @@ def bernoulli() -> Family:
         support=supports.integers(0, 1),
         domain=anywhere,
         interior_point=0.0,
-        sampler=lambda key, eta: jax.random.bernoulli(key, sigmoid(eta)).astype(eta.dtype),
+        sampler=variates.bernoulli,
         standard=LOGITS_OR_PROBABILITY,
         closed_forms=ClosedForms(
             from_mean=logit,
@@ -84,9 +117,18 @@ def bernoulli() -> Family:
             ),
             mean=sigmoid,
             variance=lambda eta: sigmoid(eta) * sigmoid(-eta),
+            in_domain=lambda eta: ~jnp.isnan(eta),
+            kl_divergence=divergences.of_softplus,
+            log_tails=lambda eta, x: (-softplus(eta), -softplus(-eta)),
         ),
         name="bernoulli",
+        unconstrained=FREE,
+        _traits=_BETA_PRIOR,
     )
+
+
+def _has_trials(eta: Array, n: Array) -> Array:
+    return n >= 0
 
 
 def _per_trial(mu: Array, n: Array, default: float) -> Array:
@@ -125,20 +167,15 @@ def _binomial_entropy(eta: Array, n: Array) -> Array:
     return gap + jnp.where(rare, as_coin, as_constant)
 
 
-def _binomial_draw(key: Array, eta: Array, n: Array) -> Array:
-    fewer = jax.random.binomial(key, n, sigmoid(-jnp.abs(eta)), dtype=eta.dtype)
-    return jax.lax.stop_gradient(jnp.where(eta > 0, n - fewer, fewer))
-
-
 _BINOMIAL = Family(
     sufficient_statistic=lambda x, n: x,
     log_base_measure=_log_choose,
     log_partition=lambda eta, n: n * softplus(eta),
     args=(1.0,),
     support=lambda n: supports.integers(0, n),
-    domain=anywhere,
+    domain=_has_trials,
     interior_point=0.0,
-    sampler=_binomial_draw,
+    sampler=variates.binomial,
     standard=LOGITS_OR_PROBABILITY,
     closed_forms=ClosedForms(
         from_mean=lambda mu, n: logit(_per_trial(mu, n, 0.5)),
@@ -146,8 +183,14 @@ _BINOMIAL = Family(
         entropy=_binomial_entropy,
         mean=lambda eta, n: n * sigmoid(eta),
         variance=lambda eta, n: n * sigmoid(eta) * sigmoid(-eta),
+        kl_divergence=lambda p, q, n: inner(n, divergences.of_softplus(p, q)),
+        log_tails=lambda eta, x, n: tails.beta_tails(
+            jnp.maximum(n - x, 1), x + 1, -softplus(eta), -softplus(-eta)
+        ),
     ),
     name="binomial",
+    unconstrained=FREE,
+    _traits=_BETA_PRIOR,
 )
 
 
@@ -162,7 +205,7 @@ def binomial(total_count: Data) -> Family:
     - Domain: any `η`, with `±inf` for certainty
     - Standard: `logits = η` or `probs`
     """
-    return with_args(_BINOMIAL, [ranges.require("total_count", total_count, ranges.COUNT)])
+    return with_args(_BINOMIAL, [ranges.require_count("total_count", total_count)])
 
 
 @factory
@@ -189,7 +232,7 @@ def _categorical(size: int) -> Family:
 
     def log_prob(eta: Array, x: Array) -> Array:
         largest, excess = split_log_sum_exp(eta)
-        return below_largest(eta[x.astype(jnp.int32)], largest, excess) - excess
+        return below_largest(entry(eta, x.astype(jnp.int32)), largest, excess) - excess
 
     def draw(key: Array, eta: Array) -> Array:
         # One uniform and a running sum cost less than a Gumbel draw for each class.
@@ -215,8 +258,15 @@ def _categorical(size: int) -> Family:
             entropy=softmax_entropy,
             mean=mean,
             variance=lambda eta: jnp.sum(_softmax(eta) * (classes(eta) - mean(eta)) ** 2),
+            in_domain=_has_a_class,
+            kl_divergence=divergences.of_log_sum_exp,
+            solve_fisher=_solve_fisher,
+            inner_product=lambda eta, x: eta[x.astype(jnp.int32)],
+            log_tails=lambda eta, x: tails.finite_tails(eta, classes(x) <= x),
         ),
         name="categorical",
+        unconstrained=FREE,
+        _traits=_dirichlet_prior(size),
     )
 
 
@@ -232,29 +282,13 @@ def multinomial(total_count: Data, num_categories: int) -> Family:
     - Standard: `logits = η` or `probs`
     """
     family = _multinomial(ranges.require_size("num_categories", num_categories))
-    return with_args(family, [ranges.require("total_count", total_count, ranges.COUNT)])
+    return with_args(family, [ranges.require_count("total_count", total_count)])
 
 
 def _multinomial_log_prob(eta: Array, x: Array, n: Array) -> Array:
     log_ratios = log_or_zero(x / jnp.where(n == 0, 1, n)) - log_softmax(eta)
     excess = jnp.where(jnp.any(x == n), 0, factorial_excess(n) - total(factorial_excess(x)))
     return excess - total(half_deviance(x, n * _softmax(eta) - x, log_ratios))
-
-
-def _log_masses_from(eta: Array) -> Array:
-    """`log Σ e^η` over each class and those after it; an empty class counts as a remote one."""
-    return jax.lax.cumlogsumexp(jnp.maximum(log_softmax(eta), -1e4), reverse=True)
-
-
-def _multinomial_draw(key: Array, eta: Array, n: Array) -> Array:
-    def take(left: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        count = _binomial_draw(*step, left)
-        return left - count, count
-
-    eta = jax.lax.stop_gradient(eta)
-    logits = log_softmax(eta)[:-1] - _log_masses_from(eta)[1:]
-    left, counts = jax.lax.scan(take, n, (jax.random.split(key, len(logits)), logits))
-    return jnp.append(counts, left)
 
 
 def _multinomial_entropy(eta: Array, n: Array) -> Array:
@@ -288,9 +322,9 @@ def _multinomial(size: int) -> Family:
         args=(1.0,),
         event_shape=(size,),
         support=Counts,
-        domain=anywhere,
+        domain=_has_trials,
         interior_point=0.0,
-        sampler=_multinomial_draw,
+        sampler=variates.multinomial,
         standard=_LOGITS_OR_DISTRIBUTION,
         closed_forms=ClosedForms(
             from_mean=lambda mu, n: _log_probs(_per_trial(mu, n, 1 / mu.size)),
@@ -298,6 +332,10 @@ def _multinomial(size: int) -> Family:
             entropy=_multinomial_entropy,
             mean=lambda eta, n: n * _softmax(eta),
             variance=lambda eta, n: n * _softmax(eta) * sum_of_others(_softmax(eta)),
+            kl_divergence=lambda p, q, n: inner(n, divergences.of_log_sum_exp(p, q)),
+            solve_fisher=_solve_fisher,
         ),
         name="multinomial",
+        unconstrained=FREE,
+        _traits=_dirichlet_prior(size),
     )

@@ -7,27 +7,40 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import xlogy
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
-from jexpfam.core._transform import transform
-from jexpfam.families._common import factory, natural_decay, pole_at_zero, ratio_or_inf, revised
+from jexpfam.core._family import Family, revised, with_args
+from jexpfam.core._hooks import Bijection, ClosedForms, Parameterization
+from jexpfam.core.combinators._transform import transform
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.families._common import (
+    ABOVE_ZERO,
+    ORDINARY_SHAPE,
+    conjugate_to,
+    factory,
+    natural_decay,
+    pole_at_zero,
+    ratio_or_inf,
+)
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data
-from jexpfam.numerics._special import (
+from jexpfam.numerics.special import _divergences as divergences
+from jexpfam.numerics.special import _tails as tails
+from jexpfam.numerics.special._bijections import from_positive, positive
+from jexpfam.numerics.special._elementary import (
     half_deviance,
     log1p_minus_x,
+    log_of_ratio,
     log_or_zero,
     polynomial,
     softplus,
 )
-from jexpfam.numerics._special_gamma import gamma_excess, log_gamma, log_gamma_integral
+from jexpfam.numerics.special._gamma import gamma_excess, log_gamma, log_gamma_integral
 
 
 def log_density_of_log(shape: Array, rate: Array | float, x: Array, log_x: Array) -> Array:
     """`a log(b x) − b x − log Γ(a)`, in the saddle-point form that holds for a large shape."""
     return -gamma_excess(shape) - half_deviance(
-        shape, rate * x - shape, jnp.log(shape / rate) - log_x
+        shape, rate * x - shape, log_of_ratio(shape, rate) - log_x
     )
 
 
@@ -37,10 +50,14 @@ def gamma_log_prob(shape: Array, rate: Array | float, x: Array) -> Array:
     return log_density_of_log(shape, rate, x, log_x) - log_x + pole_at_zero(x, shape - 1)
 
 
+def _log_tails(shape: Array, rate: Array | float, x: Array) -> tails.Tails:
+    return tails.gamma_tails(shape, rate * x, jnp.log(x) + jnp.log(jnp.asarray(rate, x.dtype)))
+
+
 def gamma_entropy(shape: Array, rate: Array | float, power: float = 1.0) -> Array:
     """The entropy of `log x`, plus `power · E[log x]`. A power of 1 gives that of `x`."""
     slope = gamma_excess(shape, 1)
-    return gamma_excess(shape) + (power - shape) * slope + power * jnp.log(shape / rate)
+    return gamma_excess(shape) + (power - shape) * slope + power * log_of_ratio(shape, rate)
 
 
 def gamma_draw(key: Array, shape: Array, rate: Array | float) -> Array:
@@ -96,13 +113,25 @@ def gamma() -> Family:
             entropy=lambda eta: gamma_entropy(eta[0], -eta[1]),
             mean=lambda eta: -eta[0] / eta[1],
             variance=lambda eta: eta[0] / eta[1] / eta[1],
+            in_domain=lambda eta: ranges.POSITIVE.test(eta[0]) & ranges.POSITIVE.test(-eta[1]),
+            kl_divergence=divergences.of_log_gamma_integral,
+            log_tails=lambda eta, x: _log_tails(eta[0], -eta[1], x),
         ),
         name="gamma",
+        unconstrained=Bijection(
+            lambda h: positive(h[1]) * jnp.stack([1, -positive(-h[0])]),
+            lambda eta: from_positive(jnp.stack([-eta[0] / eta[1], eta[0]])),
+        ),
     )
 
 
 RATE = Parameterization(
     lambda eta, *_: {"rate": -eta}, lambda *_, rate: -rate, {"rate": ranges.POSITIVE}
+)
+GAMMA_PRIOR = conjugate_to(
+    gamma,
+    lambda mu, n, shape=1: {"concentration": n * shape + 1, "rate": n * mu},
+    lambda rate, *_: -rate,
 )
 _GAMMA_KNOWN_SHAPE = Family(
     sufficient_statistic=lambda x, shape: x,
@@ -120,8 +149,14 @@ _GAMMA_KNOWN_SHAPE = Family(
         entropy=lambda eta, shape: gamma_entropy(shape, -eta),
         mean=lambda eta, shape: -shape / eta,
         variance=lambda eta, shape: shape / eta / eta,
+        kl_divergence=lambda p, q, shape: shape * divergences.of_log(p, q),
+        log_tails=lambda eta, x, shape: _log_tails(shape, -eta, x),
     ),
     name="gamma_known_shape",
+    unconstrained=Bijection(
+        lambda h, shape: -shape * positive(-h), lambda eta, shape: from_positive(-shape / eta)
+    ),
+    _traits=GAMMA_PRIOR,
 )
 
 
@@ -166,6 +201,10 @@ def inverse_gamma() -> Family:
             lambda concentration, scale: jnp.stack([concentration, -scale]),
             {"concentration": ranges.POSITIVE, "scale": ranges.POSITIVE},
         ),
+        unconstrained=Bijection(
+            lambda h: ORDINARY_SHAPE * positive(h[1]) * jnp.stack([1, -positive(h[0])]),
+            lambda eta: from_positive(jnp.stack([-eta[1] / eta[0], eta[0] / ORDINARY_SHAPE])),
+        ),
         entropy=lambda eta: gamma_entropy(eta[0], -eta[1], power=-1.0),
         mean=lambda eta: ratio_or_inf(-eta[1], eta[0] - 1),
         variance=lambda eta: ratio_or_inf((eta[1] / (eta[0] - 1)) ** 2, eta[0] - 2),
@@ -201,8 +240,10 @@ def chi_squared() -> Family:
             entropy=lambda eta: gamma_entropy(eta, 0.5),
             mean=lambda eta: 2 * eta,
             variance=lambda eta: 4 * eta,
+            log_tails=lambda eta, x: _log_tails(eta, 0.5, x),
         ),
         name="chi_squared",
+        unconstrained=ABOVE_ZERO,
     )
 
 

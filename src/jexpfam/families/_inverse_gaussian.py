@@ -5,14 +5,17 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization
-from jexpfam.families._common import STANDARD_NORMAL_ENTROPY, factory, resolvable, revised
+from jexpfam.core._family import Family, revised
+from jexpfam.core._hooks import Bijection, ClosedForms, Parameterization
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.families._common import STANDARD_NORMAL_ENTROPY, factory, resolvable
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import nan_unless
-from jexpfam.numerics._special import LOG_ROOT_TWO_PI
-from jexpfam.numerics._special_integrals import scaled_exp1
+from jexpfam.numerics.special import _tails as tails
+from jexpfam.numerics.special._bijections import from_positive, positive
+from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI
+from jexpfam.numerics.special._integrals import scaled_exp1
 
 
 def _loc(eta: Array) -> Array:
@@ -76,8 +79,13 @@ def inverse_gaussian() -> Family:
             entropy=_entropy,
             mean=_loc,
             variance=lambda eta: _loc(eta) ** 2 / _shape(eta),
+            log_tails=lambda eta, x: tails.inverse_gaussian_tails(_shape(eta), x / _loc(eta)),
         ),
         name="inverse_gaussian",
+        unconstrained=Bijection(
+            lambda h: -positive(h[1]) / 2 * jnp.stack([positive(-h[0]), positive(h[0])]),
+            lambda eta: from_positive(jnp.stack([_loc(eta), _shape(eta)])),
+        ),
     )
 
 
@@ -108,6 +116,10 @@ def generalized_inverse_gaussian() -> Family:
             {"p": ranges.FINITE, "a": ranges.POSITIVE, "b": ranges.POSITIVE},
         ),
         name="generalized_inverse_gaussian",
+        unconstrained=Bijection(
+            lambda h: jnp.concatenate([h[:1], -positive(h[1:]) / 2]),
+            lambda eta: jnp.concatenate([eta[:1], from_positive(-2 * eta[1:])]),
+        ),
     )
 
     def log_prob(eta: Array, x: Array) -> Array:

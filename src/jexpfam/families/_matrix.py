@@ -13,22 +13,24 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core._family import ClosedForms, Family, Parameterization
-from jexpfam.core._shaped_supports import positive_definite
-from jexpfam.core._transform import transform
+from jexpfam.core._family import Family, revised
+from jexpfam.core._hooks import Bijection, ClosedForms, Parameterization
+from jexpfam.core.combinators._transform import transform
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports._constrained import positive_definite
 from jexpfam.families._common import (
+    ORDINARY_SHAPE,
     anywhere,
     factory,
     invert,
     log_det,
     ratio_or_inf,
-    revised,
     white_noise,
 )
 from jexpfam.families._gamma import gamma_draw, guess_shape, log_density_of_log
 from jexpfam.numerics._packing import pack, packed_identity, unpack
-from jexpfam.numerics._special_gamma import gamma_excess, log_gamma_integral
+from jexpfam.numerics.special import _bijections as bijections
+from jexpfam.numerics.special._gamma import gamma_excess, log_gamma_integral
 
 
 def _halves(rate: Array) -> np.ndarray:
@@ -98,6 +100,19 @@ def natural_wishart(shape: Array, rate: Array) -> Array:
     return jnp.concatenate([shape[None], pack(-rate)])
 
 
+def free_to_wishart(h: Array) -> tuple[Array, Array]:
+    """`a` and `B` from any numbers. Zero gives the identity for a mean."""
+    inverse_mean = bijections.positive_definite(-h[1:])
+    shape = (len(inverse_mean) - 1) / 2 + ORDINARY_SHAPE * bijections.positive(h[0])
+    return shape, shape * inverse_mean
+
+
+def wishart_to_free(shape: Array, rate: Array) -> Array:
+    """Invert `free_to_wishart`."""
+    spare = bijections.from_positive((shape - (len(rate) - 1) / 2) / ORDINARY_SHAPE)
+    return jnp.append(spare, -bijections.from_positive_definite(rate / shape))
+
+
 def _parts(eta: Array) -> tuple[Array, Array]:
     return eta[0], -unpack(eta[1:])
 
@@ -145,6 +160,10 @@ def _wishart(dim: int) -> Family:
             variance=lambda eta: wishart_variance(*_parts(eta)),
         ),
         name="wishart",
+        unconstrained=Bijection(
+            lambda h: natural_wishart(*free_to_wishart(h)),
+            lambda eta: wishart_to_free(*_parts(eta)),
+        ),
     )
 
 

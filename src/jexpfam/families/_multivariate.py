@@ -1,4 +1,4 @@
-"""Normal families of vectors and of complex numbers."""
+"""Normal families of vectors with a restricted covariance, and of complex numbers."""
 
 import functools
 import math
@@ -9,117 +9,28 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
-from jexpfam.core._product import product
-from jexpfam.core._shaped_supports import ComplexPlane
-from jexpfam.core._transform import transform
+from jexpfam.core._family import Family, revised, with_args
+from jexpfam.core._hooks import Bijection, ClosedForms, Frame, Parameterization
+from jexpfam.core.combinators._product import product
+from jexpfam.core.combinators._transform import transform
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.core.supports._constrained import ComplexPlane
 from jexpfam.families._common import (
     STANDARD_NORMAL_ENTROPY,
     anywhere,
+    conjugate_to,
     factory,
-    invert,
     log_det,
     resolvable,
-    revised,
     white_noise,
 )
-from jexpfam.families._real import natural_normal, normal
-from jexpfam.numerics._arrays import Data, as_numbers, epsilon, nan_unless
-from jexpfam.numerics._packing import pack, packed_identity, unpack
-from jexpfam.numerics._special import LOG_ROOT_TWO_PI
-
-
-@factory
-def multivariate_normal(dim: int) -> Family:
-    """The normal family of vectors, with a free mean `m` and a free precision matrix `Λ`.
-
-    `variance` is the diagonal of the covariance. If the data lie in a tilted subspace, no float
-    precision matrix reproduces them, and the boundary estimate does so to half the digits.
-
-    - Observation: `D = dim` real numbers
-    - s: `(x, pack(x xᵀ))`
-    - M: `−½ D log 2π`
-    - A: `½ mᵀΛ m − ½ log det Λ`, where `η = (Λ m, pack(−Λ/2))`
-    - Domain: `Λ` positive definite
-    - Standard: `loc = m`, `covariance = Λ⁻¹`
-    """
-    return _multivariate_normal(ranges.require_size("dim", dim))
-
-
-def _invertible_covariance(loc: Array, second_moment: Array) -> Array:
-    """The covariance, raised just enough to invert if it is singular; NaN if it is indefinite."""
-    eps, identity = epsilon(loc), jnp.eye(len(loc), dtype=loc.dtype)
-    covariance, sizes = second_moment - jnp.outer(loc, loc), jnp.diagonal(second_moment)
-    variances = resolvable(jnp.diagonal(covariance), sizes)
-    varies = jnp.diagonal(covariance) > eps * sizes
-    kept = jnp.where(varies[:, None] & varies, covariance, identity * variances)
-
-    def least_eigenvalue(matrix: Array, diagonal: Array) -> Array:
-        scale = jax.lax.rsqrt(diagonal)
-        return jnp.linalg.eigvalsh(jax.lax.stop_gradient(scale[:, None] * matrix * scale))[0]
-
-    # Rounding is relative to the second moments, and the correlations only to the variances.
-    rounding = 4 * len(loc) * eps
-    feasible = least_eigenvalue(covariance, jnp.maximum(sizes, variances)) >= -2 * rounding
-    least = least_eigenvalue(kept, variances)
-    jitter = jnp.where(least > rounding, 0, eps**0.5 / 4 - least)
-    return nan_unless(feasible, kept + identity * jitter * variances)
-
-
-@functools.cache
-def _multivariate_normal(dim: int) -> Family:
-    def whitened(eta: Array) -> tuple[Array, Array, Array]:
-        """`L` with `L Lᵀ = Λ`, `Lᵀ m`, and `log det L`."""
-        root = jnp.linalg.cholesky(-2 * unpack(eta[dim:]))
-        centre = solve_triangular(root, eta[:dim], lower=True)
-        return root, centre, jnp.sum(jnp.log(jnp.diagonal(root)))
-
-    def log_partition(eta: Array) -> Array:
-        _, centre, log_det_root = whitened(eta)
-        return jnp.sum(centre**2) / 2 - log_det_root
-
-    def coloured(eta: Array, noise: Array | float = 0.0) -> Array:
-        root, centre, _ = whitened(eta)
-        return solve_triangular(root, centre + noise, trans=1, lower=True)
-
-    def log_prob(eta: Array, x: Array) -> Array:
-        root, centre, log_det_root = whitened(eta)
-        return log_det_root - jnp.sum((x @ root - centre) ** 2) / 2 - dim * LOG_ROOT_TWO_PI
-
-    def covariance(eta: Array) -> Array:
-        return invert(-2 * unpack(eta[dim:]))
-
-    def from_standard(loc: Array, covariance: Array) -> Array:
-        packed = pack(-invert(covariance) / 2)
-        return jnp.concatenate([-2 * unpack(packed) @ loc, packed])
-
-    return Family(
-        sufficient_statistic=lambda x: jnp.concatenate([x, pack(jnp.outer(x, x))]),
-        log_base_measure=lambda x: -dim * LOG_ROOT_TWO_PI,
-        log_partition=log_partition,
-        event_shape=(dim,),
-        support=supports.real(),
-        domain=anywhere,
-        interior_point=np.concatenate([np.zeros(dim), -packed_identity(dim) / 2]),
-        sampler=lambda key, eta: coloured(eta, white_noise(key, eta[:dim])),
-        standard=Parameterization(
-            lambda eta: {"loc": coloured(eta), "covariance": covariance(eta)},
-            from_standard,
-            {"loc": ranges.FINITE, "covariance": ranges.POSITIVE_DEFINITE},
-        ),
-        closed_forms=ClosedForms(
-            from_mean=lambda mu: from_standard(
-                mu[:dim], _invertible_covariance(mu[:dim], unpack(mu[dim:]))
-            ),
-            log_prob=log_prob,
-            entropy=lambda eta: dim * STANDARD_NORMAL_ENTROPY - whitened(eta)[2],
-            mean=coloured,
-            variance=lambda eta: jnp.diagonal(covariance(eta)),
-        ),
-        name="multivariate_normal",
-    )
+from jexpfam.families._multivariate_normal import multivariate_normal
+from jexpfam.families._real import location_gap, natural_normal, normal
+from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics.special import _divergences as divergences
+from jexpfam.numerics.special._bijections import from_positive, positive
+from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI
 
 
 @factory
@@ -171,8 +82,15 @@ def _known_covariance(dim: int) -> Family:
             entropy=lambda eta, cov: dim * STANDARD_NORMAL_ENTROPY + log_det(cov) / 2,
             mean=lambda eta, cov: cov @ eta,
             variance=lambda eta, cov: jnp.diagonal(cov),
+            kl_divergence=lambda p, q, cov: (q - p) @ cov @ (q - p) / 2,
         ),
         name="multivariate_normal_known_covariance",
+        unconstrained=Bijection(lambda h, cov: _solve(cov, h), lambda eta, cov: cov @ eta),
+        _traits=conjugate_to(
+            lambda: multivariate_normal(dim),
+            lambda mu, n, cov: {"loc": mu, "covariance": cov / n},
+            lambda loc, cov: _solve(cov, loc),
+        ),
     )
 
 
@@ -235,6 +153,10 @@ def _isotropic_normal(dim: int) -> Family:
     def log_volume(eta: Array) -> Array:
         return -dim / 2 * jnp.log(-2 * eta[-1])
 
+    def kl_divergence(p: Array, q: Array) -> Array:
+        gap = location_gap(p[:-1], q[:-1], p[-1], q[-1])
+        return (dim * divergences.of_log(p[-1], q[-1]) + jnp.sum(gap * (gap * _variance(q)))) / 2
+
     def from_mean(mu: Array) -> Array:
         spread = resolvable(mu[-1] - jnp.sum(mu[:-1] ** 2), mu[-1])
         return _isotropic_natural(mu[:-1], spread / dim)
@@ -261,8 +183,16 @@ def _isotropic_normal(dim: int) -> Family:
             entropy=lambda eta: dim * STANDARD_NORMAL_ENTROPY + log_volume(eta),
             mean=_loc,
             variance=lambda eta: jnp.full(dim, _variance(eta)),
+            kl_divergence=kl_divergence,
         ),
         name="isotropic_normal",
+        unconstrained=Bijection(
+            lambda h: _isotropic_natural(h[:-1], positive(h[-1]) ** 2),
+            lambda eta: jnp.append(_loc(eta), from_positive(jnp.sqrt(_variance(eta)))),
+        ),
+        frame=Frame(
+            lambda mu: mu[:-1], lambda eta, c: jnp.append(eta[:-1] + 2 * c * eta[-1], eta[-1])
+        ),
     )
 
 

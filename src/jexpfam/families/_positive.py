@@ -9,23 +9,31 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import xlogy
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
-from jexpfam.core._transform import transform
-from jexpfam.families._common import factory, natural_decay, ratio_or_inf, revised, white_noise
-from jexpfam.families._gamma import RATE
+from jexpfam.core._family import Family, revised, with_args
+from jexpfam.core._hooks import Bijection, ClosedForms, Parameterization
+from jexpfam.core.combinators._transform import transform
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.families._common import (
+    BELOW_ZERO,
+    ORDINARY_SHAPE,
+    factory,
+    natural_decay,
+    ratio_or_inf,
+    white_noise,
+)
+from jexpfam.families._gamma import GAMMA_PRIOR, RATE
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data
-from jexpfam.numerics._special_gamma import gamma_excess, log_gamma
+from jexpfam.numerics.special import _divergences as divergences
+from jexpfam.numerics.special import _tails as tails
+from jexpfam.numerics.special._bijections import from_positive, positive
+from jexpfam.numerics.special._elementary import log1m_exp
+from jexpfam.numerics.special._gamma import gamma_excess, log_gamma
 
 
 def _waiting_time(key: Array, eta: Array) -> Array:
-    # A uniform draw can be exactly 0, which would put transforms on the edge of their support.
-    least = jnp.finfo(eta.dtype).eps / 4
-    return variates.above_zero(
-        jnp.maximum(jax.random.exponential(key, (), eta.dtype), least) / -eta
-    )
+    return variates.above_zero(variates.exponential(key, eta) / -eta)
 
 
 @factory
@@ -54,8 +62,12 @@ def exponential() -> Family:
             entropy=lambda eta: 1 - jnp.log(-eta),
             mean=lambda eta: -1 / eta,
             variance=lambda eta: 1 / eta**2,
+            kl_divergence=divergences.of_log,
+            log_tails=lambda eta, x: (log1m_exp(eta * x), eta * x),
         ),
         name="exponential",
+        unconstrained=BELOW_ZERO,
+        _traits=GAMMA_PRIOR,
     )
 
 
@@ -63,6 +75,9 @@ _NORMAL_SCALE = Parameterization(
     lambda eta: {"scale": jax.lax.rsqrt(-2 * eta)},
     lambda scale: -0.5 / scale**2,
     {"scale": ranges.POSITIVE},
+)
+_BY_SCALE = Bijection(
+    lambda h: -0.5 * positive(-h) ** 2, lambda eta: -from_positive(jnp.sqrt(-2 * eta))
 )
 
 
@@ -81,6 +96,7 @@ def rayleigh() -> Family:
     return revised(
         transform(exponential(), jnp.sqrt, jnp.square, support=supports.positive()),
         name="rayleigh",
+        unconstrained=_BY_SCALE,
         standard=_NORMAL_SCALE,
         entropy=lambda eta: 1 + np.euler_gamma / 2 - jnp.log(-4 * eta) / 2,
         mean=lambda eta: jnp.sqrt(-math.pi / 4 / eta),
@@ -114,8 +130,11 @@ def half_normal() -> Family:
             entropy=lambda eta: (1 - jnp.log(-4 / math.pi * eta)) / 2,
             mean=lambda eta: jax.lax.rsqrt(-math.pi * eta),
             variance=lambda eta: (1 / math.pi - 0.5) / eta,
+            kl_divergence=lambda p, q: divergences.of_log(p, q) / 2,
+            log_tails=lambda eta, x: tails.half_normal_tails(x * jnp.sqrt(-2 * eta)),
         ),
         name="half_normal",
+        unconstrained=_BY_SCALE,
     )
 
 
@@ -145,7 +164,7 @@ def _weibull_variance(eta: Array, k: Array) -> Array:
     nodes, weights = (v.astype(k.dtype) for v in np.polynomial.legendre.leggauss(12))
     u = (nodes + 1) / 2
     points = 1 + h * np.stack([u, 2 - u])
-    integral = h**2 / 2 * jnp.sum(weights * u * (gamma_excess(points, 2) + 1 / points))
+    integral = h**2 / 2 * jnp.sum((weights * u)[None] * (gamma_excess(points, 2) + 1 / points))
     gap = jnp.where(h < 0.5, integral, log_gamma(1 + 2 * h) - 2 * log_gamma(1 + h))
     return _weibull_mean(eta, k) ** 2 * jnp.expm1(gap)
 
@@ -203,6 +222,10 @@ def _pareto() -> Family:
             lambda eta, scale: {"concentration": -eta},
             lambda scale, concentration: -concentration,
             {"concentration": ranges.POSITIVE},
+        ),
+        unconstrained=Bijection(
+            lambda h, scale: -ORDINARY_SHAPE * positive(-h),
+            lambda eta, scale: from_positive(-ORDINARY_SHAPE / eta),
         ),
         entropy=lambda eta, scale: 1 - 1 / eta + jnp.log(-scale / eta),
         mean=lambda eta, scale: ratio_or_inf(-eta * scale, -eta - 1),

@@ -7,23 +7,33 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Parameterization, with_args
-from jexpfam.core._shaped_supports import Joint
-from jexpfam.core._transform import transform
+from jexpfam.core._family import Family, revised, with_args
+from jexpfam.core._hooks import Bijection, ClosedForms, Frame, Parameterization
+from jexpfam.core.combinators._transform import transform
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports import _entrywise as supports
+from jexpfam.core.supports._constrained import Joint
 from jexpfam.families._common import (
+    BELOW_ZERO,
     STANDARD_NORMAL_ENTROPY,
     anywhere,
+    conjugate_to,
     factory,
     natural_decay,
     resolvable,
-    revised,
     white_noise,
 )
-from jexpfam.numerics._arrays import Data, epsilon, nan_unless
+from jexpfam.families._conjugate import normal_gamma
+from jexpfam.numerics import _variates as variates
+from jexpfam.numerics._arrays import Data, nan_unless
 from jexpfam.numerics._linalg import inner
-from jexpfam.numerics._special import LOG_ROOT_TWO_PI, logit, sigmoid, softplus
+from jexpfam.numerics.special import _divergences as divergences
+from jexpfam.numerics.special import _tails as tails
+from jexpfam.numerics.special._bijections import from_positive, positive
+from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI, logit, sigmoid, softplus
+from jexpfam.numerics.special._logits import (
+    nearly_certain,
+)
 
 
 def _loc(eta: Array) -> Array:
@@ -42,6 +52,64 @@ def natural_normal(loc: Array, variance: Array) -> Array:
 
 def _entropy(eta: Array) -> Array:
     return STANDARD_NORMAL_ENTROPY - jnp.log(-2 * eta[1]) / 2
+
+
+def _in_domain(eta: Array) -> Array:
+    # `η₁² / (−2η₂)` is positive and fits a float. A division would keep XLA from fusing the test.
+    scaled = eta[0] * float(jnp.finfo(eta.dtype).max) ** -0.5
+    return (scaled * scaled < -2 * eta[1]) & (eta[1] > -jnp.inf)
+
+
+def location_gap(p: Array, q: Array, square_p: Array, square_q: Array) -> Array:
+    """`(m_q − m_p) / σ_q²`, from the coefficients of `x` and of `x²` in two normals."""
+    close = jnp.abs(square_q - square_p) < -square_p / 2
+    linear, square = jnp.where(close, q - p, q), jnp.where(close, square_q - square_p, square_q)
+    return linear + 2 * square * (p * (-0.5 / square_p))
+
+
+@jax.custom_jvp
+def _kl_divergence(p: Array, q: Array) -> Array:
+    gap = location_gap(p[0], q[0], p[1], q[1])
+    return (divergences.of_log(p[1], q[1]) + gap * (gap * _variance(q))) / 2
+
+
+def _slope_in_p(tangent: Array, _: Array, p: Array, q: Array) -> Array:
+    """`F(η_p)(η_p − η_q)`, with its large terms cancelled."""
+    variance, (linear, square) = _variance(p), jnp.unstack(tangent)
+    pull = location_gap(p[0], q[0], p[1], q[1]) * variance
+    return -pull * linear - 2 * (p[0] * pull + variance * (q[1] - p[1])) * variance * square
+
+
+def _slope_in_q(tangent: Array, _: Array, p: Array, q: Array) -> Array:
+    """`μ_q − μ_p`, likewise."""
+    variance, (linear, square) = _variance(q), jnp.unstack(tangent)
+    push = location_gap(p[0], q[0], p[1], q[1]) * variance
+    widening = 2 * _variance(p) * (q[1] - p[1]) * variance
+    return push * linear + ((2 * p[0] * _variance(p) + push) * push + widening) * square
+
+
+_kl_divergence.defjvps(_slope_in_p, _slope_in_q)
+
+
+def _solve_fisher(eta: Array, v: Array, damping: Array) -> Array:
+    """Cramer's rule, divided through by the variance."""
+    loc, variance = _loc(eta), _variance(eta)
+    centred, ratio = v[1] - 2 * loc * v[0], damping / variance
+    determinant = 2 * variance**2 + damping * (1 + 4 * loc**2 + 2 * variance + ratio)
+    first = (2 * variance + ratio) * v[0] - 2 * loc * centred
+    return jnp.stack([first, centred + ratio * v[1]]) / determinant
+
+
+_NORMAL_GAMMA_PRIOR = conjugate_to(
+    normal_gamma,
+    lambda mu, n: {
+        "loc": mu[0],
+        "count": n,
+        "concentration": (n + 3) / 2,
+        "rate": n * (mu[1] - mu[0] ** 2) / 2,
+    },
+    lambda theta: jnp.stack([theta[1] * theta[0], -theta[1] / 2]),
+)
 
 
 @factory
@@ -77,8 +145,18 @@ def normal() -> Family:
             entropy=_entropy,
             mean=_loc,
             variance=_variance,
+            in_domain=_in_domain,
+            kl_divergence=_kl_divergence,
+            solve_fisher=_solve_fisher,
+            log_tails=lambda eta, x: tails.normal_tails((x - _loc(eta)) * jnp.sqrt(-2 * eta[1])),
         ),
         name="normal",
+        unconstrained=Bijection(
+            lambda h: natural_normal(h[0], positive(h[1]) ** 2),
+            lambda eta: jnp.stack([_loc(eta), from_positive(jnp.sqrt(_variance(eta)))]),
+        ),
+        frame=Frame(lambda mu: mu[0], lambda eta, c: jnp.stack([eta[0] + 2 * c * eta[1], eta[1]])),
+        _traits=_NORMAL_GAMMA_PRIOR,
     )
 
 
@@ -133,8 +211,16 @@ _NORMAL_KNOWN_SCALE = Family(
         entropy=lambda eta, scale: STANDARD_NORMAL_ENTROPY + jnp.log(scale),
         mean=lambda eta, scale: eta * scale**2,
         variance=lambda eta, scale: scale**2,
+        kl_divergence=lambda p, q, scale: 0.5 * (scale * (q - p)) ** 2,
+        log_tails=lambda eta, x, scale: tails.normal_tails((x - eta * scale**2) / scale),
     ),
     name="normal_known_scale",
+    unconstrained=Bijection(lambda h, scale: h / scale**2, lambda eta, scale: eta * scale**2),
+    _traits=conjugate_to(
+        normal,
+        lambda mu, n, scale: {"loc": mu, "scale": scale / jnp.sqrt(n)},
+        lambda loc, scale: loc / scale**2,
+    ),
 )
 
 
@@ -171,8 +257,13 @@ _LAPLACE = Family(
         entropy=lambda eta, loc: 1 - jnp.log(-eta / 2),
         mean=lambda eta, loc: loc,
         variance=lambda eta, loc: 2 / eta**2,
+        kl_divergence=lambda p, q, loc: divergences.of_log(p, q),
+        log_tails=lambda eta, x, loc: tails.with_complement(
+            x < loc, eta * jnp.where(x < loc, loc - x, x - loc) - math.log(2)
+        ),
     ),
     name="laplace",
+    unconstrained=BELOW_ZERO,
 )
 
 
@@ -200,7 +291,7 @@ def _label_probs(eta: Array, scale: Array) -> Array:
 
 def _labelled_natural(scale: Array, logits: Array, loc: Array) -> Array:
     # A certain label gets a finite logit, since `A` is infinite at `+inf`.
-    logits = jnp.where(jnp.isinf(logits), -4 * math.log(epsilon(loc)) * jnp.sign(logits), logits)
+    logits = nearly_certain(logits)
     offset = logits - (loc[1] - loc[0]) * (loc[1] + loc[0]) / (2 * scale**2)
     return jnp.concatenate([offset[None], loc / scale**2])
 
@@ -218,7 +309,7 @@ def _labelled_log_prob(eta: Array, x: Array, scale: Array) -> Array:
 
 def _labelled_draw(key: Array, eta: Array, scale: Array) -> Array:
     label_key, value_key = jax.random.split(key)
-    label = jax.random.bernoulli(label_key, _label_probs(eta, scale)[1])
+    label = variates.bernoulli(label_key, _label_logit(eta, scale))
     loc = scale**2 * jnp.where(label, eta[2], eta[1])
     return jnp.stack([label, loc + scale * white_noise(value_key, loc)])
 
@@ -236,6 +327,10 @@ def _labelled_mean(eta: Array, scale: Array) -> Array:
 def _labelled_variance(eta: Array, scale: Array) -> Array:
     label = jnp.prod(_label_probs(eta, scale))
     return jnp.stack([label, scale**2 + label * (scale**2 * (eta[2] - eta[1])) ** 2])
+
+
+def _labelled_shift(eta: Array, centre: Array, scale: Array) -> Array:
+    return jnp.append(eta[0] + centre[1] * (eta[2] - eta[1]), eta[1:] - centre[1] / scale**2)
 
 
 _BERNOULLI_NORMAL = Family(
@@ -268,6 +363,11 @@ _BERNOULLI_NORMAL = Family(
         variance=_labelled_variance,
     ),
     name="bernoulli_normal",
+    unconstrained=Bijection(
+        lambda h, scale: _labelled_natural(scale, h[0], h[1:]),
+        lambda eta, scale: jnp.append(_label_logit(eta, scale), scale**2 * eta[1:]),
+    ),
+    frame=Frame(lambda mu, scale: jnp.stack([0, mu[1] + mu[2]]), _labelled_shift),
 )
 
 

@@ -9,30 +9,31 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jexpfam.core import _ranges as ranges
 from jexpfam.core._family import Family
-from jexpfam.glm._data._batch import Batch, InMemory
-from jexpfam.glm._data._inputs import explain_invalid, in_working_dtype, read_batch, read_params
-from jexpfam.glm._data._model import Layout
-from jexpfam.glm._responses import _row
-from jexpfam.glm._responses._response import Response, as_response, with_response_args
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._coefficients import CoefficientMap
+from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_params
+from jexpfam.glm._data._running import in_working_dtype
+from jexpfam.glm._data._sources import TracedRows
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.glm._solving._basis import View
 from jexpfam.numerics._arrays import Data, nan_unless
-from jexpfam.numerics._sharding import with_auto_axes
-from jexpfam.numerics._static import bind
-from jexpfam.numerics._status import is_concrete
-
-# Below this many entries of X, plain autodiff is as fast as the fused pass.
-_FUSED_SIZE = 1 << 16
+from jexpfam.numerics._sizes import MIN_FUSED_ENTRIES
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._lanes import with_lane_count
+from jexpfam.numerics.tracing._sharding import with_auto_axes
+from jexpfam.numerics.tracing._static import bind
 
 
 class _Options(NamedTuple):
-    layout: Layout
+    coefficients: CoefficientMap
     base_measure: bool
 
 
 def log_loss(
-    response: Response | Family,
+    response: Likelihood | Family,
     params: Data,
     X: Any,
     y: Data,
@@ -47,7 +48,7 @@ def log_loss(
     """`Σ w·(−log p(y | x)) / Σ w`, a scalar. `jax.grad` of it takes the tuned path too.
 
     Args:
-        response: A `Response`, or a `Family` for its canonical link.
+        response: A `Response` or a `Likelihood`, or a `Family` for its canonical link.
         params: Shape `(1 + D,)`, or `(1 + D, K)` for `K` predictors; the intercept comes first.
         X: As in `fit`. For repeated calls, prepare it once with `design`.
         y: Shape `(N,) + event_shape`.
@@ -55,7 +56,7 @@ def log_loss(
         weights: Shape `(N,)`. A row of weight zero is ignored, whatever it holds.
         offset: As in `fit`.
         dispersion: `φ`, for a response that has one.
-        auxiliary: The `θ` of a negative binomial that would otherwise estimate it.
+        auxiliary: What a fit would estimate as `Fit.auxiliary`, such as a negative binomial's `θ`.
         base_measure: `False` drops the terms that do not depend on `params`, which training does
             not need. With them, a response with no density gives the mean deviance over `2φ`.
 
@@ -74,7 +75,7 @@ def log_loss(
 
 
 def log_loss_and_grad(
-    response: Response | Family,
+    response: Likelihood | Family,
     params: Data,
     X: Any,
     y: Data,
@@ -99,7 +100,7 @@ def log_loss_and_grad(
 
 
 def _read(
-    response: Response | Family,
+    response: Likelihood | Family,
     params: Data,
     X: Any,
     y: Data,
@@ -110,20 +111,7 @@ def _read(
     auxiliary: Data | None,
     base_measure: bool,
 ) -> tuple[_Options, Batch, Any, Any]:
-    response = as_response(response)
-    if auxiliary is not None:
-        if not response._recipe.estimates_arg:
-            raise ValueError(f"{response} estimates nothing auxiliary, so leave `auxiliary` out.")
-        allowed = ranges.Range("positive", _is_positive)
-        response = with_response_args(response, [ranges.require("auxiliary", auxiliary, allowed)])
-    elif (
-        response._recipe.estimates_arg
-        and is_concrete(response)
-        and np.isnan(response.family.args[0])
-    ):
-        raise ValueError(
-            "This response estimates θ. Pass it as `auxiliary`, or use `fit.response`."
-        )
+    response = _with_auxiliary(as_likelihood(response), auxiliary)
     if np.ndim(dispersion):
         raise ValueError("`dispersion` must be one number. For one per row, use `weights`.")
     if is_concrete(dispersion) and float(dispersion) != 1:
@@ -131,17 +119,32 @@ def _read(
             raise ValueError(f"`dispersion` must be 1 for {response}, which has none to set.")
         if not 0 < float(dispersion) < np.inf:
             raise ValueError(f"`dispersion` must be positive and finite, not {dispersion}.")
-    batch, layout = read_batch(response, X, y, intercept, weights, None, offset)
+    batch, coefficients = read_batch(response, X, y, intercept, weights, None, offset)
     return (
-        _Options(layout, bool(base_measure)),
+        _Options(coefficients, bool(base_measure)),
         batch,
-        read_params("params", params, layout),
+        read_params("params", params, coefficients),
         dispersion,
     )
 
 
-def _is_positive(value: Array) -> Array:
-    return value > 0
+def _with_auxiliary(likelihood: Likelihood, auxiliary: Data | None) -> Likelihood:
+    if not likelihood._candidates:
+        if auxiliary is not None:
+            raise ValueError(f"{likelihood} estimates nothing auxiliary, so leave `auxiliary` out.")
+        return likelihood
+    *fixed, own = likelihood._args
+    if auxiliary is None:
+        if is_concrete(own) and np.isnan(own).any():
+            raise ValueError(
+                f"{likelihood} estimates {', '.join(likelihood._auxiliary_names)}. Pass that as "
+                "`auxiliary`, or use `fit.response`."
+            )
+        return likelihood
+    auxiliary = ranges.require("auxiliary", auxiliary, likelihood._auxiliary_range)
+    if np.ndim(own) and np.shape(auxiliary) != np.shape(own):
+        raise ValueError(f"`auxiliary` must have shape {np.shape(own)}, not {np.shape(auxiliary)}.")
+    return likelihood._with_args([*fixed, auxiliary])
 
 
 def _checked(value: Array, batch: Batch) -> Array:
@@ -152,46 +155,49 @@ def _checked(value: Array, batch: Batch) -> Array:
 
 
 def _row_terms(
-    response: Response, z: Array, y: Array, dispersion: Array, base_measure: bool
+    response: Likelihood, z: Array, y: Array, dispersion: Array, base_measure: bool
 ) -> tuple[Array, Array]:
     """One row's loss, and its gradient in `z` at dispersion 1."""
-    value, residual = jax.value_and_grad(_row.loss, 1)(response, z, y)
-    recipe = response._recipe
+    (value, _), residual = jax.value_and_grad(response._loss, has_aux=True)(z, y)
     if not base_measure:
         value = value / dispersion if response.estimate_dispersion else value
     elif not response.estimate_dispersion:
-        value = -_row.log_prob(response, z, y)
+        value = -response._log_prob(z, y)
     else:
-        value = _row.deviance(response, z, y) / (2 * dispersion)
-        if recipe.saturated_log_density is not None:
-            value -= recipe.saturated_log_density(y, dispersion)
-    return jnp.where(_row.is_valid(response, y), value, jnp.inf), residual
+        value = response._deviance(z, y) / (2 * dispersion)
+        if response._saturated_log_density is not None:
+            value -= response._saturated_log_density(y, dispersion)
+    return jnp.where(response._is_valid(y), value, jnp.inf), residual
 
 
 def _sums(batch: Batch, beta: Array, dispersion: Array, base_measure: bool, gradient: bool) -> Any:
     view = View(batch)
 
-    def of_row(response: Response, z: Array, y: Array) -> tuple[Array, Array]:
+    def of_row(response: Likelihood, z: Array, y: Array) -> tuple[Array, Array]:
         return _row_terms(response, z, y, dispersion, base_measure)
 
     values, residuals = batch.map_rows(of_row, view.predictor(beta))
-    return batch.sum(values), view.pull_back(batch.weigh(residuals)) if gradient else None
+    return *batch.sum(values), view.pull_back(batch.weigh(residuals)) if gradient else None
 
 
 def _evaluate(
     options: _Options, batch: Batch, params: Array, dispersion: Array, gradient: bool, fused: bool
 ) -> tuple[Array, Any]:
-    layout, weights = options.layout, batch.weights
+    coefficients, weights = options.coefficients, batch.weights
     sums = bind(_sums, base_measure=options.base_measure, gradient=gradient)
-    operands = layout.from_params(params), dispersion
+    operands = coefficients.from_params(params), dispersion
     if fused:
-        value, slope = InMemory(batch, forms_gram=False).total(sums, *operands)
+
+        def in_blocks(lanes: int, batch: Batch, *operands: Array) -> Any:
+            return TracedRows(batch, lanes * coefficients.shape[1]).total(sums, *operands)
+
+        value, slope = with_lane_count(in_blocks)(batch, *operands)
     else:
         value, slope = sums(batch, *operands)
     total = len(batch.y) if weights is None else nan_unless(jnp.all(weights >= 0), jnp.sum(weights))
     if gradient:
-        scale = total * dispersion if batch.response.estimate_dispersion else total
-        slope = layout.to_params(slope) / scale
+        scale = total * dispersion if batch.likelihood.estimate_dispersion else total
+        slope = coefficients.to_params(slope) / scale
     return value / total, slope
 
 
@@ -229,7 +235,7 @@ def _prepared(batch: Batch, params: Array, dispersion: Array) -> tuple[Batch, Ar
 def _log_loss(options: _Options, *inputs: Any) -> Array:
     def run(*inputs: Any) -> Array:
         batch, params, dispersion = _prepared(*inputs)
-        if np.prod(batch.design.shape) < _FUSED_SIZE:
+        if np.prod(batch.design.shape) < MIN_FUSED_ENTRIES:
             return _evaluate(options, batch, params, dispersion, gradient=False, fused=False)[0]
         return _fused_loss(options, params, (batch, dispersion))
 

@@ -7,20 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._batching import broadcast_over, map_examples
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._duality import diverges
-from jexpfam.core._estimation import pool
-from jexpfam.core._family import Family, with_args
-from jexpfam.core._moment_matching import match_moments
+from jexpfam.core._family import Family, map_row_args
+from jexpfam.core._row_sums import sum_statistics
+from jexpfam.core.combinators._pooling import heaviest_row, partition_varies, pool
+from jexpfam.core.inputs._batching import broadcast_over, map_examples
+from jexpfam.core.solvers._moment_matching import match_moments, rough_inverse
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import matmul, total
-from jexpfam.numerics._selective import compute_where, piece_size
-from jexpfam.numerics._status import Status, first_status
+from jexpfam.numerics._masking import pick_row
+from jexpfam.numerics._sizes import MIN_STATISTIC_BLOCK_ROWS, STATISTIC_BLOCK_ENTRIES, piece_size
+from jexpfam.numerics.solvers._status import Status, first_status
+from jexpfam.numerics.special._logits import nearly_certain
+from jexpfam.numerics.tracing._blocks import Block, merge_blocks, stack_blocks
+from jexpfam.numerics.tracing._lanes import compute_where
 
-# Statistics are formed anew for each block of rows, so they stay in the cache and are never stored.
-_BLOCK_ENTRIES = 2**16
-_MIN_BLOCK_ROWS = 256
 # An error of this size in each row's log-likelihood hides the steps that EM has left to take.
 COARSE = 1e-3
 
@@ -45,8 +47,9 @@ class Expectation(NamedTuple):
     objective: Array  # the log-likelihood plus the log prior
     log_likelihood: Array
     counts: Array
-    means: Array
-    shares: Array | None  # `(C, N)` row weights, kept only where `args` differ per row
+    means: Array  # of each component's statistic, around its centre
+    centres: Array | None  # only for a family with a frame
+    shares: Array | None  # `(C, N)` row weights, kept only where `A` differs per row
 
 
 class Run(NamedTuple):
@@ -62,17 +65,16 @@ class Run(NamedTuple):
 
 def statistics(family: Family, x: Array) -> Array:
     """`s(x)` as a matrix."""
-    return map_examples(_single.statistic, family, {}, {"x": x}).reshape(len(x), -1)
+    return map_examples(unbatched.statistic, family, {}, {"x": x}).reshape(len(x), -1)
 
 
 def map_rows(function: Any, rows: Rows) -> Rows:
     """Apply `function` to every array that has one entry to a row."""
-    family, size = rows.family, len(rows.x)
-    args = [
-        function(jnp.broadcast_to(arg, (size, *arg.shape[1:]))) if arg.ndim > ndim else arg
-        for arg, ndim in zip(family.args, family.arg_ndims, strict=True)
-    ]
-    return Rows(with_args(family, args), *map(function, rows[1:]))
+
+    def of_arg(arg: Array) -> Array:
+        return function(jnp.broadcast_to(arg, (len(rows.x), *arg.shape[1:])))
+
+    return Rows(map_row_args(of_arg, rows.family), *map(function, rows[1:]))
 
 
 def rounding(eta: Array, means: Array) -> Array:
@@ -80,63 +82,97 @@ def rounding(eta: Array, means: Array) -> Array:
     return epsilon(eta) * jnp.max(jnp.nansum(jnp.abs(eta * means), axis=-1), axis=-1)
 
 
+def centres_of(rows: Rows, means: Array) -> Array | None:
+    """Where components with these plain means lie, if all rows share a frame."""
+    if rows.family.frame is None or partition_varies(rows.family):
+        return None
+    family = heaviest_row(rows.family, rows.weights)
+    return jax.vmap(lambda mu: unbatched.data_centre(family, mu.reshape(family.param_shape)))(means)
+
+
+def sums_around(rows: Rows, weights: Array, centres: Array | None, guesses: Array) -> Array:
+    """`Σ w (s(x − centre) − guess)` for each component, given `(C, N)` weights."""
+
+    def of_component(weights: Array, centre: Array | None, guess: Array) -> Array:
+        guess = guess.reshape(rows.family.param_shape)
+        return sum_statistics(rows.family, rows.x, weights, centre, guess).reshape(-1)
+
+    return jax.vmap(of_component)(weights, centres, guesses)
+
+
 def expect_accurately(rows: Rows, params: Params, prior_count: Array) -> Expectation:
-    """The E step, with a second pass if the first lost half its digits. It has no derivative."""
+    """The E step, with a second pass if the first lost too many digits. It has no derivative."""
     rough = expect(rows, params, prior_count)
+    loss, eps = rounding(params.eta, rough.means), epsilon(params.eta)
+    if rough.centres is None:
+        needed = loss > eps**0.5
+    else:
+        # The next η counts too, since one step can narrow a component by any factor.
+        needed = ~(jnp.maximum(loss, _next_rounding(rows, rough.means)) <= eps**0.6)
     return compute_where(
-        rounding(params.eta, rough.means) > epsilon(params.eta) ** 0.5,
-        lambda: expect(rows, params, prior_count, jnp.nan_to_num(rough.means)),
-        rough,
+        needed, lambda: expect(rows, params, prior_count, jnp.nan_to_num(rough.means)), rough
     )
 
 
+def _next_rounding(rows: Rows, means: Array) -> Array:
+    family = heaviest_row(rows.family, rows.weights)
+
+    def of_component(mu: Array) -> Array:
+        eta = rough_inverse(family, mu.reshape(family.param_shape))
+        return jnp.sum(jnp.abs(nearly_certain(eta).reshape(-1) * mu))
+
+    return epsilon(means) * jnp.max(jax.vmap(of_component)(means))
+
+
 def expect(
-    rows: Rows, params: Params, prior_count: Array, centres: Array | None = None
+    rows: Rows, params: Params, prior_count: Array, rough: Array | None = None
 ) -> Expectation:
     """The E step. The prior gives each component `prior_count` rows' worth of all the data.
 
-    Given rough means as `centres`, it sums around them and uses the family's own `log_prob`. That
-    is slower than two matrix products, but does not cancel.
+    Given `rough` means, it sums around them or their centres, and uses the family's own `log_prob`.
+    That is slower than two matrix products, but does not cancel.
     """
+    centres = centres_of(rows, jnp.zeros_like(params.eta) if rough is None else rough)
+    if rough is None:
+        centres = jax.tree.map(jnp.zeros_like, centres)
+    guesses = jnp.zeros_like(params.eta) if rough is None or centres is not None else rough
     prior_share = prior_count / jnp.sum(rows.weights)
 
     def visit(block: Rows) -> tuple[Any, ...]:
         def partition(eta: Array) -> Array:
             operand = eta.reshape(block.family.param_shape), block.family.param_shape
-            return broadcast_over(_single.partition, block.family, {"eta": operand}).reshape(-1)
+            return broadcast_over(unbatched.partition, block.family, {"eta": operand}).reshape(-1)
 
         def log_prob(eta: Array) -> Array:
             member = {"eta": eta.reshape(block.family.param_shape)}
-            return map_examples(_single.unchecked_log_prob, block.family, member, {"x": block.x})
+            return map_examples(unbatched.unchecked_log_prob, block.family, member, {"x": block.x})
 
         s = statistics(block.family, block.x)
-        if centres is None:
-            log_probs = matmul(params.eta, s.T) - jax.vmap(partition)(params.eta) + block.measure
+        if rough is None:
+            partitions = jax.vmap(partition)(params.eta)
+            log_probs = matmul(params.eta, s.T) - partitions + block.measure[None]
         else:
             log_probs = jax.vmap(log_prob)(params.eta)
-        joint = log_probs + params.log_weights[:, None]
-        largest = jax.lax.stop_gradient(jnp.max(joint, axis=0))
+        joint, weights = log_probs + params.log_weights[:, None], block.weights[None]
+        largest = jax.lax.stop_gradient(jnp.max(joint, axis=0, keepdims=True))
         odds = jnp.exp(joint - largest)
-        evidence = jnp.sum(odds, axis=0)
-        members = odds * (block.weights / evidence)
-        shares = members + prior_share * block.weights
-        log_likelihood = jnp.sum(block.weights * (largest + jnp.log(evidence)))
-        log_prior = prior_share * jnp.sum(block.weights * log_probs)
-        if centres is None:
-            totals = matmul(shares, s)
-        else:
-            totals = jnp.sum(shares[:, :, None] * (s - centres[:, None]), axis=1)
+        evidence = jnp.sum(odds, axis=0, keepdims=True)
+        members = odds * (weights / evidence)
+        shares = members + prior_share * weights
+        log_likelihood = jnp.sum(weights * (largest + jnp.log(evidence)))
+        log_prior = prior_share * jnp.sum(weights * log_probs)
+        totals = (
+            matmul(shares, s) if rough is None else sums_around(block, shares, centres, guesses)
+        )
         sums = log_prior, log_likelihood, jnp.sum(members, axis=1), totals
-        return sums, shares if rows.family.batch_shape else None
+        return sums, shares if partition_varies(rows.family) else None
 
     sums, shares = _map_blocks(visit, rows)
     log_prior, log_likelihood, counts, totals = (jnp.sum(value, axis=0) for value in sums)
     if shares is not None:
-        whole = jnp.moveaxis(shares[:-1], 0, 1).reshape(len(counts), -1)
-        shares = jnp.concatenate([whole, shares[-1, :, whole.shape[1] - len(rows.x) :]], axis=1)
-    means = totals / (counts + prior_count)[:, None]
-    means = means if centres is None else centres + means
-    return Expectation(log_likelihood + log_prior, log_likelihood, counts, means, shares)
+        shares = merge_blocks(shares.mT, len(rows.x)).T
+    means = guesses + totals / (counts + prior_count)[:, None]
+    return Expectation(log_likelihood + log_prior, log_likelihood, counts, means, centres, shares)
 
 
 def statistic_range(rows: Rows) -> tuple[Array, Array]:
@@ -155,63 +191,67 @@ def statistic_range(rows: Rows) -> tuple[Array, Array]:
 
 
 def _map_blocks(visit: Any, rows: Rows) -> Any:
-    """Stack the results for blocks of rows. The last block overlaps the one before it."""
-    num_rows = len(rows.x)
+    """Stack the results for blocks of rows."""
+
+    def of_block(block: Block) -> Any:
+        part = map_rows(block.take, rows)
+        return visit(part._replace(weights=block.count_once(part.weights, part.weights.dtype)))
+
     width = max(math.prod(rows.family.param_shape), 16)
-    size = piece_size(max(_BLOCK_ENTRIES // width, _MIN_BLOCK_ROWS))
-    if num_rows <= size:
-        return jax.tree.map(lambda value: value[None], visit(rows))
-
-    def visit_at(start: Array) -> Any:
-        overlap = jnp.maximum(start + size - num_rows, 0)
-        block = map_rows(lambda v: jax.lax.dynamic_slice_in_dim(v, start - overlap, size), rows)
-        weights = jnp.where(jnp.arange(size) < overlap, 0, block.weights)
-        return visit(block._replace(weights=weights))
-
-    return jax.lax.map(visit_at, jnp.arange(0, num_rows, size))
-
-
-def finite_logits(eta: Array) -> Array:
-    """A probability of 0 or 1 is a fair answer, but the E step's product needs finite numbers."""
-    return jnp.where(jnp.isinf(eta), -2 * math.log(epsilon(eta)) * jnp.sign(eta), eta)
+    size = piece_size(max(STATISTIC_BLOCK_ENTRIES // width, MIN_STATISTIC_BLOCK_ROWS))
+    return stack_blocks(of_block, len(rows.x), size)
 
 
 def maximize(
-    family: Family, expectation: Expectation, before: Array, bounds: tuple[Array, Array]
+    rows: Rows, expectation: Expectation, before: Array, bounds: tuple[Array, Array]
 ) -> tuple[Params, Array]:
     """The M step, and which components it left as `before` because they would have collapsed.
 
     Leaving a component alone cannot lower the likelihood, so the guard keeps EM monotone.
     """
-    eps, shape = epsilon(before), family.param_shape
+    family, eps, shape = rows.family, epsilon(before), rows.family.param_shape
+    row = pick_row(rows.x, jnp.argmax(rows.weights))
     low, high = bounds
     extent = jnp.maximum(jnp.abs(low), jnp.abs(high))
     extent = jnp.where(extent == 0, 1, extent)
     # A probability is at most 1, so narrowing gains a discrete component nothing unbounded.
     can_narrow = ~jnp.all(
-        broadcast_over(lambda row: jnp.bool(_single.is_discrete(row)), family, {})
+        broadcast_over(lambda row: jnp.bool(unbatched.is_discrete(row)), family, {})
     )
 
-    def component(mu: Array, shares: Array | None) -> tuple[Array, Array]:
-        model = family if shares is None else pool(family, shares)
+    def component(mu: Array, centre: Array | None, shares: Array | None) -> tuple[Array, Array]:
+        model = pool(family, rows.weights if shares is None else shares)
         # Rounding in the sums must not carry a frequency to 1 or past it.
-        mu = jnp.clip(mu, low, high - eps * jnp.abs(high)).reshape(shape)
+        clipped = jnp.clip(mu, low, high - eps * jnp.abs(high))
+        if centre is not None:
+            # The range says nothing of a statistic that the frame moves, as its transpose shows.
+            probe = jnp.linspace(1, 2, len(mu), dtype=mu.dtype).reshape(shape)
+            pulled = jax.vjp(lambda eta: unbatched.shift(model, eta, centre), probe)[1](probe)[0]
+            around = unbatched.statistic_around(model, row, centre)
+            is_moved = ((pulled != probe) | (around != unbatched.statistic(model, row))).reshape(-1)
+            clipped = jnp.where(is_moved, mu, clipped)
+        mu = clipped.reshape(shape)
         match = match_moments(model, mu)
-        eta = finite_logits(match.eta)
+        eta = nearly_certain(match.eta)  # the E step's product needs finite numbers
         further = jnp.where(jnp.isinf(match.eta), 2 * eta, eta)
-        gain = _single.dual_value(model, further, mu) - _single.dual_value(model, eta, mu)
+        gain = unbatched.dual_value(model, further, mu) - unbatched.dual_value(model, eta, mu)
         collapsed = gain > 0.1  # unlike a logit, such an η raises the likelihood without bound
         # Narrowing onto a point makes η·s large, until rounding spoils the density. At the origin
-        # that shows only against the extent of the data. A formula gets further than a solver.
+        # that shows only against the extent of the data. A formula gets further than a solver, and
+        # a frame to within a few floats.
         limit = eps**-0.75 if model.closed_forms.from_mean is None else 1 / (16 * eps)
         collapsed |= can_narrow & (total(jnp.abs(eta * mu)) > limit)
-        collapsed |= can_narrow & (total(jnp.abs(eta).reshape(-1) * extent) > eps**-1.5)
+        eta, limit = (
+            unbatched.unshift(model, eta, centre),
+            eps ** (-1.5 if centre is None else -1.75),
+        )
+        collapsed |= can_narrow & (total(jnp.abs(eta).reshape(-1) * extent) > limit)
         if (model.closed_forms.from_mean or model.closed_forms.guess_from_mean) is None:
             # Newton's method alone stops short of such sizes.
             collapsed |= diverges(model, match, mu)
-        return eta.reshape(-1), collapsed | ~_single.in_domain(model, eta)
+        return eta.reshape(-1), collapsed | ~unbatched.in_domain(model, eta)
 
-    eta, collapsed = jax.vmap(component)(expectation.means, expectation.shares)
+    eta, collapsed = jax.vmap(component)(expectation.means, expectation.centres, expectation.shares)
     weights = jnp.maximum(
         expectation.counts / jnp.sum(expectation.counts), jnp.finfo(eta.dtype).tiny
     )
@@ -231,7 +271,7 @@ def iterate(
     count, eps = jnp.sum(rows.weights), epsilon(params.eta)
 
     def step(run: Run) -> Run:
-        params, collapsed = maximize(rows.family, run.expectation, run.params.eta, bounds)
+        params, collapsed = maximize(rows, run.expectation, run.params.eta, bounds)
         # Without their seeds, components start alike and would settle on one shared answer.
         unseeded = jnp.where(run.num_steps < 0, collapsed, run.unseeded)
         collapsed |= unseeded
@@ -246,7 +286,7 @@ def iterate(
             (run.params, run.expectation, run.history, run.num_steps),
         )
         blurred = gain < -min(eps**0.25, COARSE)
-        if rows.family.closed_forms.log_prob is None:
+        if rows.family.closed_forms.log_prob is None and after.centres is None:
             blurred |= rounding(params.eta, after.means) > COARSE
         status = first_status(
             (jnp.isnan(gain), Status.NON_FINITE),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,21 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _single
-from jexpfam.core._batching import map_examples
-from jexpfam.core._domain import interior_point, require_interior_point
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._estimate import HasCriteria
 from jexpfam.core._family import Family
-from jexpfam.core._moment_matching import interior_rank
-from jexpfam.core._rows import valid_weights
 from jexpfam.core._sampling import as_key, key_first
 from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample
-from jexpfam.mixture import _em, _seeding
+from jexpfam.core.combinators._pooling import heaviest_row
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.inputs._rows import valid_weights
+from jexpfam.core.solvers._domain import require_interior_point
+from jexpfam.core.solvers._fisher import interior_rank
+from jexpfam.mixture import _em
 from jexpfam.mixture._model import Mixture, checked
+from jexpfam.mixture._seeding import seeds
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
-from jexpfam.numerics._implicit import implicit_root, only_derivative
-from jexpfam.numerics._linalg import weighted_mean
-from jexpfam.numerics._status import HasStatus, Status, describe_status, is_concrete, report
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.solvers._implicit import implicit_root, only_derivative
+from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status, report
+from jexpfam.numerics.special._logits import nearly_certain
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 _ADVICE = {
     Status.BOUNDARY: (
@@ -40,9 +46,10 @@ _ADVICE = {
 }
 
 
+@saved("mixture.Fit")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fit(Mixture, HasStatus):
+class Fit(Mixture, HasStatus, HasCriteria):
     """A fitted `Mixture`: the best of the restarts.
 
     Attributes:
@@ -68,17 +75,6 @@ class Fit(Mixture, HasStatus):
         """The number of free parameters. Those that leave a distribution alone do not count."""
         rank = jnp.max(map_examples(interior_rank, self.family))
         return self.weights.shape[-1] * (rank + 1) - 1
-
-    @property
-    def aic(self) -> Array:
-        """`2 num_params − 2 log_likelihood`; lower is better."""
-        return 2 * self.num_params.astype(self.count.dtype) - 2 * self.log_likelihood
-
-    @property
-    def bic(self) -> Array:
-        """`num_params · log count − 2 log_likelihood`; lower is better."""
-        penalty = self.num_params.astype(self.count.dtype) * jnp.log(self.count)
-        return penalty - 2 * self.log_likelihood
 
     def __repr__(self) -> str:
         return (
@@ -142,7 +138,7 @@ def fit(
         raise ValueError(f"`num_components` is {num_components}, but `x` has only {len(x)} rows.")
     if init is not None:
         init, shape = checked(init, "init"), (num_components, *family.param_shape)
-        if init.natural_params.shape != shape:
+        if init.natural_params.shape != shape or init.weights.ndim != 1:
             raise ValueError(
                 f"`init` must have `natural_params` of shape {shape}, one for each component, "
                 f"not {init.natural_params.shape}."
@@ -150,7 +146,8 @@ def fit(
     tolerance = None if tolerance is None else _require_scalar("tolerance", tolerance)
     prior_count = _require_scalar("prior_count", prior_count)
 
-    result = _fit(key, family, x, weights, init, tolerance, prior_count, *sizes)
+    with jax.default_matmul_precision("highest"):
+        result = _fit(key, family, x, weights, init, tolerance, prior_count, *sizes)
     if is_concrete(result.status):
         if result.status == Status.INVALID_DATA.value and is_concrete(x, weights):
             explain_invalid_sample(family, x, weights)
@@ -180,8 +177,8 @@ def _fit(
     max_steps: int,
 ) -> Fit:
     row_family, x, weights = clean_rows(family, x, weights)
-    measure = map_examples(_single.base_measure, row_family, {}, {"x": x})
-    inside = map_examples(_single.on_support, row_family, {}, {"x": x}) & jnp.isfinite(measure)
+    measure = map_examples(unbatched.base_measure, row_family, {}, {"x": x})
+    inside = map_examples(unbatched.on_support, row_family, {}, {"x": x}) & jnp.isfinite(measure)
     rows, prior_count = _em.Rows(row_family, x, weights, measure), prior_count.astype(weights.dtype)
     limit = max(1e-8, 8 * epsilon(weights)) if tolerance is None else tolerance
 
@@ -198,17 +195,21 @@ def _fit(
         max_steps=max_steps,
     )
     if init is None:
-        runs = jax.vmap(iterate)(*_seeds(key, frozen, num_components, num_restarts))
+        runs = jax.vmap(iterate)(*seeds(key, frozen, num_components, num_restarts))
         run = jax.tree.map(lambda value: value[_best(runs)], runs)
     else:
         eta = init.natural_params.reshape(num_components, -1).astype(weights.dtype)
-        start = _em.Params(jnp.log(init.weights).astype(weights.dtype), _em.finite_logits(eta))
+        start = _em.Params(jnp.log(init.weights).astype(weights.dtype), nearly_certain(eta))
         run = iterate(start, _em.expect_accurately(frozen, start, frozen_prior))
 
-    params = _attach_derivative(rows, run.params, prior_count)
+    def at_answer(params: _em.Params) -> _em.Expectation:
+        rough = None if run.expectation.centres is None else run.expectation.means  # any will do
+        return _em.expect(rows, params, prior_count, rough)
+
+    params = _attach_derivative(lambda params: -at_answer(params).objective, frozen, run)
     status = jnp.where(valid, run.status, Status.INVALID_DATA.value)
     eta = params.eta.reshape(num_components, *family.param_shape)
-    change = only_derivative(_em.expect(rows, params, prior_count).log_likelihood)
+    change = only_derivative(at_answer(params).log_likelihood)
     log_likelihood = run.expectation.log_likelihood + change
     answer = jnp.exp(params.log_weights), eta, log_likelihood
     shares, eta, log_likelihood = nan_unless(valid & (status != Status.NON_FINITE.value), answer)
@@ -216,31 +217,6 @@ def _fit(
     return Fit(
         family, shares, eta, log_likelihood, count, run.collapsed, run.history, status, num_steps
     )
-
-
-def _seeds(
-    key: Array, rows: _em.Rows, num_components: int, num_restarts: int
-) -> tuple[_em.Params, _em.Expectation]:
-    """For each restart, a partition of the data, and parameters in case its M step fails."""
-    subsample_key, key = jax.random.split(key)
-    chosen, shares = _seeding.subsample(subsample_key, rows.weights)
-    few, dtype = _em.map_rows(lambda value: value[chosen], rows), shares.dtype
-    statistics = _em.statistics(few.family, few.x)
-    first = _em.map_rows(lambda value: value[0], rows).family
-    inside = interior_point(first, dtype).reshape(-1)
-    fallback = _em.Params(jnp.zeros(num_components, dtype), jnp.tile(inside, (num_components, 1)))
-
-    def seed(key: Array, restart: Array) -> tuple[_em.Params, _em.Expectation]:
-        points = _seeding.features(few.x, statistics, shares, restart)
-        members = _seeding.partition(key, points, shares, num_components)
-        counts, unknown = jnp.sum(members, axis=1), jnp.full((), -jnp.inf, dtype)
-        parts, row_shares = members / counts[:, None], None
-        means = jax.lax.map(lambda part: weighted_mean(part, statistics.T), parts)
-        if rows.family.batch_shape:
-            row_shares = jnp.zeros((num_components, len(rows.x)), dtype).at[:, chosen].add(members)
-        return fallback, _em.Expectation(unknown, unknown, counts, means, row_shares)
-
-    return jax.vmap(seed)(jax.random.split(key, num_restarts), jnp.arange(num_restarts))
 
 
 def _best(runs: _em.Run) -> Array:
@@ -253,14 +229,23 @@ def _best(runs: _em.Run) -> Array:
     objective = jnp.where(jnp.isnan(objective), -jnp.inf, objective)
     best = jnp.argmax(jnp.where(sound, objective, -jnp.inf))
     is_far = _em.rounding(runs.params.eta, runs.expectation.means)[best] > _em.COARSE
+    is_far &= runs.expectation.centres is None
     return jnp.where(jnp.any(sound) & ~is_far, best, jnp.argmax(objective))
 
 
-def _attach_derivative(rows: _em.Rows, params: _em.Params, prior_count: Array) -> _em.Params:
+def _attach_derivative(
+    loss: Callable[[_em.Params], Array], rows: _em.Rows, run: _em.Run
+) -> _em.Params:
+    """The run's answer as the minimum of `loss`, whose Hessian is taken in the frames."""
+    family, centres = heaviest_row(rows.family, rows.weights), run.expectation.centres
+
+    def moved(move: Callable[..., Array], eta: Array) -> Array:
+        members = eta.reshape(len(eta), *family.param_shape)
+        return jax.vmap(functools.partial(move, family))(members, centres).reshape(eta.shape)
+
     def unpack(packed: Array) -> _em.Params:
-        return _em.Params(jax.nn.log_softmax(packed[:, 0]), packed[:, 1:])
+        return _em.Params(jax.nn.log_softmax(packed[:, 0]), moved(unbatched.unshift, packed[:, 1:]))
 
-    def loss(packed: Array) -> Array:
-        return -_em.expect(rows, unpack(packed), prior_count).objective
-
-    return unpack(implicit_root(jax.grad(loss), jnp.column_stack(params)))
+    packed = jnp.column_stack([run.params.log_weights, moved(unbatched.shift, run.params.eta)])
+    answer = unpack(implicit_root(jax.grad(lambda packed: loss(unpack(packed))), packed))
+    return answer._replace(eta=run.params.eta + only_derivative(answer.eta))

@@ -1,31 +1,40 @@
 """A finite mixture as a distribution."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _single
-from jexpfam.core._batching import map_examples
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family, require_family
 from jexpfam.core._sampling import as_key, as_sample_shape, key_first
 from jexpfam.core._sampling import sample as sample_family
-from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, nan_unless
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.inputs._batching import broadcast_over, cast_args, has_nan, warn_if_outside, widen
+from jexpfam.numerics._arrays import Data, Shape, as_numbers, cast, float_dtype, nan_unless
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.tracing._jax_version import is_eager
+
+# A component of weight zero counts as at most this much likelier than the mixture, in the log.
+_LARGEST_GAP = 40.0
 
 
+@saved("mixture.Mixture")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mixture:
-    """The distribution `p(x) = Σ_k π_k p(x | η_k)`.
+    """The distribution `p(x) = Σ_k π_k p(x | η_k)`, or a batch of them.
+
+    The batch axes of the fields broadcast, against each other and against observations.
 
     Attributes:
         family: The family of every component.
-        weights: `π`, of shape `(C,)` and with a sum of 1.
-        natural_params: `η`, of shape `(C,) + param_shape`.
+        weights: `π`, of shape `batch + (C,)` and with a sum of 1.
+        natural_params: `η`, of shape `batch + (C,) + param_shape`.
     """
 
     family: Family
@@ -42,21 +51,27 @@ def log_prob(mixture: Mixture, x: Data) -> Array:
         >>> float(jef.mixture.log_prob(coins, 1))
         -0.693147
     """
-    return _log_prob(checked(mixture), as_numbers("x", x))
+    mixture = checked(mixture)
+    value = _log_prob(mixture, as_numbers("x", x))
+    explain_nan(mixture, value)
+    return value
 
 
 def responsibilities(mixture: Mixture, x: Data) -> Array:
     """`p(k | x)`, of shape `batch + (C,)`. It is NaN for an `x` that no component can produce."""
-    return _responsibilities(checked(mixture), as_numbers("x", x))
+    mixture = checked(mixture)
+    shares = _responsibilities(mixture, as_numbers("x", x))
+    explain_nan(mixture, shares)
+    return shares
 
 
 @key_first
 def sample(key: Array, mixture: Mixture, sample_shape: int | Sequence[int] = ()) -> Array:
-    """Draw observations, of shape `sample_shape + family.batch_shape + event_shape`."""
+    """Draw observations, of shape `sample_shape + batch + event_shape`."""
     key, mixture = as_key(key), checked(mixture)
     shape = as_sample_shape(sample_shape)
     label_key, draw_key = jax.random.split(key)
-    eta = _draw_members(label_key, mixture, shape + mixture.family.batch_shape)
+    eta = _draw_members(label_key, mixture, shape)
     return sample_family(draw_key, mixture.family, eta)
 
 
@@ -67,34 +82,80 @@ def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
     require_family(mixture.family)
     weights = as_numbers("weights", mixture.weights)
     eta, shape = as_numbers("natural_params", mixture.natural_params), mixture.family.param_shape
-    if np.ndim(weights) != 1 or np.shape(eta) != np.shape(weights) + shape:
+    if not np.ndim(weights) or np.shape(eta)[-1 - len(shape) :] != np.shape(weights)[-1:] + shape:
         raise ValueError(
             f"`{name}` must have `weights` of shape (C,) and `natural_params` of shape (C,) + "
-            f"{shape}, not {np.shape(weights)} and {np.shape(eta)}. Use `jax.vmap` for a batch."
+            f"{shape}, after any batch axes, not {np.shape(weights)} and {np.shape(eta)}."
         )
     weights = ranges.require("weights", weights, ranges.DISTRIBUTION)
     dtype = float_dtype(eta)
     return Mixture(mixture.family, cast(weights, dtype), cast(eta, dtype))
 
 
-def _log_joint(mixture: Mixture, x: Array) -> Array:
-    def component(eta: Array) -> Array:
-        return map_examples(_single.log_prob, mixture.family, {"eta": eta}, {"x": x})
+def explain_nan(mixture: Mixture, result: Array) -> None:
+    """Warn, outside `jit`, if a result is NaN because a component is outside the domain."""
+    if is_eager(mixture, result) and has_nan(result):
+        eta = mixture.natural_params
+        by_component = jnp.moveaxis(eta, -1 - len(mixture.family.param_shape), 0)
+        padding = range(1, 1 + len(mixture.family.batch_shape))
+        warn_if_outside(mixture.family, {"natural_params": jnp.expand_dims(by_component, padding)})
 
-    return jax.vmap(component, out_axes=-1)(mixture.natural_params) + jnp.log(mixture.weights)
+
+def over_mixtures(
+    function: Callable[..., Any], mixture: Mixture, name: str, value: Any, shape: Shape
+) -> Any:
+    """Map `function(family, weights, eta, value)` over the batch axes of a checked mixture."""
+    eta, size = mixture.natural_params, mixture.weights.shape[-1]
+    family = cast_args(mixture.family, eta.dtype)
+    operands = {
+        "weights": (mixture.weights, (size,)),
+        "natural_params": (eta, (size, *family.param_shape)),
+        name: (cast(value, eta.dtype), shape),
+    }
+    return broadcast_over(function, family, operands)
+
+
+def log_mean_exp(weights: Array, logs: Array) -> Array:
+    """`log Σ π exp(logs)`, whose gradient is finite where a weight has underflowed to zero."""
+    top = jax.lax.stop_gradient(jnp.max(logs + jnp.log(weights)))
+    is_empty = top == -jnp.inf
+    gaps = logs - jnp.where(is_empty, 0, top)
+    mean = jnp.sum(
+        weights * jnp.exp(jnp.where(weights == 0, jnp.minimum(gaps, _LARGEST_GAP), gaps))
+    )
+    return jnp.where(jnp.isinf(top), top, top + jnp.log(jnp.where(is_empty, 1, mean)))
+
+
+def _over_components(combine: Callable[[Array, Array], Array], mixture: Mixture, x: Array) -> Array:
+    def of_one(family: Family, weights: Array, eta: Array, x: Array) -> Array:
+        return combine(weights, jax.vmap(lambda eta: unbatched.log_prob(family, eta, x))(eta))
+
+    dtype = mixture.natural_params.dtype
+    x = widen(cast_args(mixture.family, dtype), "x", x, dtype)
+    return over_mixtures(of_one, mixture, "x", x, mixture.family.event_shape)
 
 
 @jax.jit
 def _log_prob(mixture: Mixture, x: Array) -> Array:
-    return jax.nn.logsumexp(_log_joint(mixture, x), axis=-1)
+    return _over_components(log_mean_exp, mixture, x)
 
 
 @jax.jit
 def _responsibilities(mixture: Mixture, x: Array) -> Array:
-    return jax.nn.softmax(_log_joint(mixture, x), axis=-1)
+    return _over_components(
+        lambda weights, logs: jax.nn.softmax(logs + jnp.log(weights)), mixture, x
+    )
 
 
 @jax.jit(static_argnums=2)
-def _draw_members(key: Array, mixture: Mixture, shape: tuple[int, ...]) -> Array:
-    labels = jax.random.choice(key, len(mixture.weights), shape, p=mixture.weights)
-    return nan_unless(jnp.all(mixture.weights >= 0), mixture.natural_params[labels])
+def _draw_members(key: Array, mixture: Mixture, sample_shape: Shape) -> Array:
+    def of_one(family: Family, weights: Array, eta: Array, level: Array) -> Array:
+        running = jnp.cumsum(weights)
+        label = jnp.searchsorted(running, (1 - level) * running[-1])
+        return nan_unless(jnp.all(weights >= 0), eta[label])
+
+    eta = mixture.natural_params
+    members = eta.shape[: eta.ndim - 1 - len(mixture.family.param_shape)]
+    batch = np.broadcast_shapes(members, mixture.weights.shape[:-1], mixture.family.batch_shape)
+    levels = jax.random.uniform(key, sample_shape + batch, eta.dtype)
+    return over_mixtures(of_one, mixture, "draws", levels, ())

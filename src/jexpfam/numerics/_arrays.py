@@ -1,5 +1,6 @@
 """Users' data as arrays, and the precision that they set."""
 
+import functools
 import itertools
 from typing import Any, TypeAlias
 
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics._status import is_concrete, warn
+from jexpfam.numerics.solvers._status import warn
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 # Whatever `numpy.asarray` reads as numbers: arrays, scalars, lists, data frames and their columns.
 Data: TypeAlias = Any
+Shape = tuple[int, ...]
 
 
 def as_numbers(name: str, value: Data) -> Any:
@@ -56,6 +59,17 @@ def as_numbers(name: str, value: Data) -> Any:
     return array
 
 
+def leading_shape(name: str, value: Any, trailing: Shape) -> Shape:
+    """The batch axes of `value`, whose shape must end in `trailing`."""
+    shape = np.shape(value)
+    split = len(shape) - len(trailing)
+    if split < 0 or shape[split:] != trailing:
+        raise ValueError(
+            f"`{name}` has shape {shape}, but for this family its last axes must be {trailing}."
+        )
+    return shape[:split]
+
+
 def require_aligned(**columns: Data) -> None:
     """Refuse pandas objects that list the same rows in different orders: rows pair by position."""
     indexes = {name: value.index for name, value in columns.items() if hasattr(value, "iloc")}
@@ -68,6 +82,15 @@ def require_aligned(**columns: Data) -> None:
                 f"rows are paired by position. Pass `{second}.loc[{first}.index]` to pair them by "
                 f"label, or `{second}.to_numpy()` if the positions are right."
             )
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two pytrees have one structure and equal leaves. A traced leaf equals only itself."""
+    (left, structure), (right, other) = jax.tree.flatten(first), jax.tree.flatten(second)
+    return bool(structure == other) and all(  # type: ignore[operator]
+        a is b or (is_concrete(a, b) and np.array_equal(a, b, equal_nan=True))
+        for a, b in zip(left, right, strict=True)
+    )
 
 
 def float_dtype(*values: Any) -> np.dtype:
@@ -98,7 +121,13 @@ def warn_if_truncated(name: str, value: Any) -> None:
 
 def epsilon(value: Any) -> float:
     """The spacing of floats at 1, for the dtype of `value`."""
-    return float(jnp.finfo(jnp.result_type(value)).eps)
+    dtype = value.dtype if hasattr(value, "ndim") else jnp.result_type(value)
+    return _epsilon_of(jax.dtypes.canonicalize_dtype(dtype))
+
+
+@functools.cache
+def _epsilon_of(dtype: np.dtype) -> float:
+    return float(jnp.finfo(dtype).eps)
 
 
 def _one_or_nan(ok: Array, dtype: np.dtype) -> Array:
@@ -110,6 +139,15 @@ def _one_or_nan(ok: Array, dtype: np.dtype) -> Array:
 def nan_unless(ok: Array, tree: Any) -> Any:
     """Make values, and their gradients, NaN where `ok` is false. `where` would zero the latter."""
     return jax.tree.map(lambda v: v * _one_or_nan(ok, v.dtype), tree)
+
+
+@jax.custom_jvp
+def stored(value: Array) -> Array:
+    """The value, which XLA must compute before it is used. Its derivatives still fuse."""
+    return jax.lax.optimization_barrier(value)
+
+
+stored.defjvp(lambda primals, tangents: (stored(*primals), tangents[0]))
 
 
 def describe_fields(result: Any) -> str:

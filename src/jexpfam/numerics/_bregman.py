@@ -13,7 +13,10 @@ from jax.custom_derivatives import SymbolicZero
 
 from jexpfam.numerics._arrays import epsilon, nan_unless
 from jexpfam.numerics._linalg import total
-from jexpfam.numerics._selective import Pure, compute_in_blocks, compute_where, hoist
+from jexpfam.numerics._sizes import MAX_UNROLLED_SUM
+from jexpfam.numerics.special._logits import beyond_the_rest
+from jexpfam.numerics.tracing._jax_version import Pure, hoist
+from jexpfam.numerics.tracing._lanes import compute_in_blocks, compute_where
 
 Convex = Callable[[Array], Array]
 Screen = Callable[[], tuple[Any, Any]]
@@ -25,8 +28,6 @@ _NODES = (1 + np.concatenate([-_OFFSETS, [0], _OFFSETS[::-1]])) / 2
 _FINE_WEIGHTS = np.array([77, 432, 625, 672, 625, 432, 77]) / 2940
 _COARSE_WEIGHTS = np.array([1, 0, 5, 0, 5, 0, 1]) / 12
 _MAX_PANELS = 300
-# Up to this size, forward mode fuses into one loop over the batch and stores no gradients.
-_MAX_SIZE_TO_FUSE = 4
 # The relative error above which the three-term formula is replaced, by bytes to a float.
 _TOLERANCE = {4: 3e-5, 8: 1e-11}
 
@@ -62,7 +63,7 @@ def _bregman(
         value = jnp.where(infinite, jnp.inf, jnp.where(_is_spoilt(value, size), -1, value))
         return jnp.where(valid, value, jnp.nan)
 
-    marked = mark() if b.size <= _MAX_SIZE_TO_FUSE else compute_in_blocks(mark, b.size)
+    marked = mark() if b.size <= MAX_UNROLLED_SUM else compute_in_blocks(mark, b.size)
     marked = jax.lax.optimization_barrier(marked)
     return compute_where(marked < 0, lambda: _carefully(f, a, b)[0], marked)
 
@@ -96,7 +97,7 @@ def _three_terms(f: Convex, a: Array, b: Array) -> tuple[Array, Array]:
     Terms inside `f` are about as large as `|b|·∇f(b)`, even where they cancel.
     """
     gap, extent = finite_difference(a, b), jnp.where(jnp.isinf(b), 0, jnp.abs(b))
-    if b.size <= _MAX_SIZE_TO_FUSE:
+    if b.size <= MAX_UNROLLED_SUM:  # forward mode then fuses, and stores no gradients
         at_b, slope = jax.jvp(f, (b,), (gap,))
         inside = jnp.abs(slope) + jnp.abs(jax.jvp(f, (b,), (extent,))[1])
     else:
@@ -154,8 +155,7 @@ def _integrate(f: Convex, a: Array, b: Array, active: Array) -> _Integral:
     nodes, fine, coarse = (
         jnp.asarray(v, b.dtype) for v in (_NODES, _FINE_WEIGHTS, _COARSE_WEIGHTS)
     )
-    far_below = -1024 - jnp.max(jnp.where(jnp.isinf(b), 0, jnp.abs(b)))
-    b = jnp.where(jnp.isinf(b) & ~jnp.isinf(a), far_below, b)
+    b = jnp.where(jnp.isinf(a), b, beyond_the_rest(b))
     # Floats are densest near zero, so the path starts from the smaller end.
     from_b = total(finite_difference(jnp.abs(a), jnp.abs(b))) >= 0
     start, gap = jnp.where(from_b, b, a), finite_difference(a, b)
@@ -172,6 +172,7 @@ def _integrate(f: Convex, a: Array, b: Array, active: Array) -> _Integral:
         products, curvatures = jax.vmap(at_node)(t)
         kernel = jnp.where(from_b, 1 - t, t)
         piece = width * jnp.sum(fine * kernel * curvatures)
+        change = width * jnp.sum(jax.vmap(jnp.multiply)(fine, products), axis=0)
         peak = jnp.maximum(state.peak, jnp.max(curvatures))
 
         level = jnp.sum(fine * jnp.abs(curvatures))
@@ -186,7 +187,7 @@ def _integrate(f: Convex, a: Array, b: Array, active: Array) -> _Integral:
         finished = accepted & is_last
         return _Integral(
             state.divergence + jnp.where(accepted, piece, 0),
-            state.gradient_change + jnp.where(accepted, width * jnp.sum(fine * products.T, -1), 0),
+            state.gradient_change + jnp.where(accepted, change, 0),
             jnp.where(finished, 1, state.position + jnp.where(accepted, width, 0)),
             width * jnp.where(accepted, growth, jnp.minimum(growth, 0.5)),
             tolerance,

@@ -10,17 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.numerics._arrays import epsilon
-
-# Up to this length a sum is written out, so that XLA fuses it with the code around it.
-_UNROLLED_LENGTH = 4
-# From this many entries on, the kernel that a product gets matters more than the time to trace it.
-_LIBRARY_SIZE = 2048
+from jexpfam.numerics._sizes import MAX_UNROLLED_SUM, MIN_LIBRARY_PRODUCT
 
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` in full precision; accelerators round float32 factors by default."""
     highest = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
-    if max(a.size, b.size) < _LIBRARY_SIZE:
+    if max(a.size, b.size) < MIN_LIBRARY_PRODUCT:
         return highest(a, b)
     # A CPU's default is exact too, and asking for more takes XLA off its fast kernels.
     default = functools.partial(jnp.matmul, precision=jax.lax.Precision.DEFAULT)
@@ -29,7 +25,7 @@ def matmul(a: Array, b: Array) -> Array:
 
 def total(values: Array) -> Array:
     """Sum over all axes."""
-    if 0 < values.size <= _UNROLLED_LENGTH:
+    if 0 < values.size <= MAX_UNROLLED_SUM:
         return functools.reduce(operator.add, list(values.reshape(-1)))
     return jnp.sum(values)
 
@@ -40,6 +36,7 @@ def weighted_mean(shares: Array, values: Array) -> Array:
     A second pass mends the rounding of the first. The mean of equal values is then exact, so a
     boundary stays a boundary, and values far from zero keep their variance.
     """
+    shares = jnp.expand_dims(shares, range(values.ndim - shares.ndim))
     rough = jax.lax.stop_gradient(jnp.sum(shares * values, axis=-1))
     return rough + jnp.sum(shares * (values - rough[..., None]), axis=-1)
 
@@ -48,7 +45,7 @@ def inner(a: Array, b: Array) -> Array:
     """`Σ a·b` over all axes after broadcasting, where zero times infinity is zero."""
     if a.shape != b.shape:
         a, b = jnp.broadcast_arrays(a, b)
-    if 1 < a.size <= _UNROLLED_LENGTH:
+    if 1 < a.size <= MAX_UNROLLED_SUM:
         return functools.reduce(operator.add, map(inner, a.reshape(-1), b.reshape(-1)))
     vanishes = (jnp.isinf(a) & (b == 0)) | (jnp.isinf(b) & (a == 0))
     return total(jnp.where(vanishes, 0, a) * jnp.where(vanishes, 0, b))
@@ -91,14 +88,14 @@ def whiten(matrix: Array) -> Whitening:
         values, vectors = jnp.linalg.eigh(unit)
     kept = values > _rank_tolerance(matrix)
     stretch = jnp.where(kept, jax.lax.rsqrt(jnp.where(kept, values, 1)), 0)
-    return Whitening(scale[:, None] * vectors * stretch, kept)
+    return Whitening(scale[:, None] * vectors * stretch[None], kept)
 
 
 def generalized_inverse(matrix: Array) -> Array:
     """A differentiable `G` with `H G H = H`: the inverse, whenever there is one."""
     scale, unit = _unit_diagonal(matrix)
     inverse = unit if len(matrix) == 1 else _pinv(unit)
-    return scale[:, None] * inverse * scale
+    return scale[:, None] * inverse * scale[None]
 
 
 def pseudo_inverse(matrix: Array) -> Array:
@@ -112,7 +109,7 @@ def pseudo_inverse(matrix: Array) -> Array:
     unit_null = identity - matmul(unit, _pinv(unit))
     # The trace of a projector is its rank, so anything under one half is rounding.
     unit_null = jnp.where(jnp.trace(unit_null) > 0.5, unit_null, 0)
-    null = scale[:, None] * unit_null * scale
+    null = scale[:, None] * unit_null * scale[None]
     onto_range = identity - matmul(null, _pinv(null, math.sqrt(epsilon(matrix))))
     return matmul(onto_range, matmul(inverse, onto_range))
 
@@ -131,4 +128,4 @@ def _unit_diagonal(matrix: Array) -> tuple[Array, Array]:
     diagonal = jnp.diagonal(matrix)
     flat = diagonal <= 0
     scale = jnp.where(flat, 0, jax.lax.rsqrt(jnp.where(flat, 1, diagonal)))
-    return scale, scale[:, None] * matrix * scale
+    return scale, scale[:, None] * matrix * scale[None]

@@ -1,10 +1,12 @@
-"""Symmetric matrices as vectors: the upper triangle by rows, with off-diagonals times √2.
+"""Several arrays, or a symmetric matrix, as one vector.
 
-The dot product of two packed matrices is then `tr(A B)`, and no entry appears twice.
+A matrix packs as its upper triangle by rows, with off-diagonals times √2. The dot product of two
+packed matrices is then `tr(A B)`, and no entry appears twice.
 """
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -38,3 +40,14 @@ def unpack(vector: Array) -> Array:
 def packed_identity(dim: int) -> np.ndarray:
     """`pack` of the identity matrix, made without touching a device."""
     return np.eye(dim)[np.triu_indices(dim)]
+
+
+def split(values: Array, shapes: list[tuple[int, ...]]) -> list[Array]:
+    """Cut the entries of `values`, in order, into arrays of the given shapes."""
+    pieces = jnp.split(values.reshape(-1), np.cumsum([math.prod(s) for s in shapes])[:-1])
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def join(pieces: list[Array]) -> Array:
+    """Invert `split`, giving a vector."""
+    return jnp.concatenate([jnp.ravel(piece) for piece in pieces])

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.numerics._arrays import as_numbers
-from jexpfam.numerics._sharding import is_sharded
+from jexpfam.numerics.tracing._sharding import is_sharded
 
 
 def as_rows(data: Any) -> Any:

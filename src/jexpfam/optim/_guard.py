@@ -9,11 +9,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._batching import map_examples
-from jexpfam.core._domain import walk_to
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family, require_family
-from jexpfam.numerics._status import is_concrete
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.solvers._domain import walk_to
+from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.optim._transformation import like, over_members, require_leaves, require_params
 
 
@@ -56,7 +56,7 @@ def shorten(family: Family, eta: Array, step: Array) -> Array:
     """`keep_in_domain` for one array of shape `batch + param_shape`."""
     step = without_overflow(like(step, eta))
     frozen, start, direction = jax.lax.stop_gradient((family, eta, step))
-    size = over_members(_step_size, jnp.min, frozen, {"params": start, "updates": direction})
+    size = over_members(_step_size, frozen, {"params": start, "updates": direction})
     return step * size.reshape(size.shape + (1,) * len(family.param_shape))
 
 
@@ -89,19 +89,19 @@ def is_reachable(family: Family, eta: Array, end: Array) -> Array:
     `end` is walked in strides that are too short to cross one.
     """
     overflowed = jnp.any(jnp.isfinite(eta) & ~jnp.isfinite(end))
-    inside = _single.in_domain(family, end) & ~overflowed
+    inside = unbatched.in_domain(family, end) & ~overflowed
     return inside if family.domain is not None else walk_to(family, eta, end, inside)
 
 
 def _step_size(family: Family, eta: Array, step: Array) -> Array:
-    is_valid = _single.in_domain(family, eta) & ~jnp.any(jnp.isnan(step))
+    is_valid = unbatched.in_domain(family, eta) & ~jnp.any(jnp.isnan(step))
     return allowed_size(
         lambda size: is_reachable(family, eta, eta + size * step), is_valid, eta.dtype
     )
 
 
 def _require_in_domain(family: Family, eta: Array) -> None:
-    inside = map_examples(_single.in_domain, family, {"params": eta})
+    inside = map_examples(unbatched.in_domain, family, {"params": eta})
     if is_concrete(inside) and not np.all(inside):
         raise ValueError(
             f"`params` must be natural parameters in the domain of the {family.name} family, but "

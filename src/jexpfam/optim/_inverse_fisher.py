@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,30 +13,48 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jexpfam.numerics._arrays import epsilon, float_dtype, nan_unless
-from jexpfam.numerics._linalg import matmul, whiten
+from jexpfam.numerics._arrays import float_dtype, nan_unless
+from jexpfam.numerics._sizes import COLUMNS_AT_ONCE, MAX_DENSE_FISHER
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.solvers._linear import Account, solve_dense, solve_iteratively
 from jexpfam.optim._transformation import like, require_non_negative, require_params
 
 Product = Callable[[Any], Any]
 # A `jax.tree_util.Partial`, which does inside `jit` the work that all products of a solve share.
 Prepare = Callable[[], Product]
 
-# Up to this many parameters, one product for each is no dearer than iterating, and is exact.
-_MAX_DENSE_SIZE = 256
-_COLUMNS_AT_ONCE = 32
 _SOLVERS = ("auto", "dense", "cg")
 
 
+@saved("optim.InverseFisherState")
 class InverseFisherState(NamedTuple):
-    """How the last solve went.
+    """How the last solve went. For several leaves or members, each field is the largest of theirs.
 
     Attributes:
         num_products: How many Fisher-vector products it took.
-        residual: `‖(F + λI) d − g‖ / ‖g‖`. Above the tolerance, the solve was cut short.
+        residual: `‖(F + λI) d − g‖ / ‖g‖`. Above the tolerance, the solve was cut short. A formula
+            forms no product, and gives its `step_error` here too.
+        step_error: An estimate of the relative error of `d`, from stopping early and from rounding.
+            Near 1, or NaN, the step is not the natural gradient.
+        num_dropped: Directions that got no step, since `F + λI` could not be told from zero there.
+            `natural_gradient` leaves out those that change no distribution; a model cannot tell.
     """
 
     num_products: Array
     residual: Array
+    step_error: Array | float = 0.0
+    num_dropped: Array | int = 0
+
+
+def initial_state(params: optax.Params) -> InverseFisherState:
+    """The state before any solve."""
+    return as_state(Account(*jnp.zeros(4, float_dtype(*jax.tree.leaves(params)))))
+
+
+def as_state(account: Account) -> InverseFisherState:
+    """The public form of a solver's account."""
+    count, residual, error, dropped = account
+    return InverseFisherState(count.astype(jnp.int32), residual, error, dropped.astype(jnp.int32))
 
 
 def scale_by_inverse_fisher(
@@ -54,11 +73,12 @@ def scale_by_inverse_fisher(
         fisher_vector_product: From `(params, v)` to `F v`, all pytrees of one structure. It also
             receives those extra arguments of `update`, such as `batch`, that it names.
         damping: `λ`, at least 0.
-        solver: `"cg"` is conjugate gradients, in memory linear in the number of parameters.
+        solver: `"cg"` is preconditioned conjugate gradients, in memory linear in the parameters.
             `"dense"` forms and factors `F`, and is exact. `"auto"` is dense up to 256 parameters.
         max_cg_steps: The most products that one solve by conjugate gradients may take. A solve
             that is cut short still points downhill, and its state shows the residual.
-        tolerance: The relative residual at which it stops. The default is `eps^⅔` of the dtype.
+        tolerance: It stops when the residual and the estimated error of the step are both this
+            small, relatively. The default is `eps^⅔` of the dtype.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -97,34 +117,12 @@ def precondition(
     if tolerance is not None:
         require_non_negative(tolerance=tolerance)
 
-    def init(params: optax.Params) -> InverseFisherState:
-        dtype = float_dtype(*jax.tree.leaves(params))
-        return InverseFisherState(jnp.zeros((), jnp.int32), jnp.zeros((), dtype))
-
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         require_params(name, params)
         gradient = like(jax.tree.map(jnp.asarray, updates), params)
         return _solve(product_at(params, extra), gradient, damping, max_cg_steps, tolerance, solver)
 
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def solve_dense(matrix: Array, vector: Array) -> Array:
-    """`H⁻ v` for a positive semidefinite `H`, differentiable in both."""
-    frozen = jax.lax.stop_gradient(matrix)
-    whitening, diagonal = whiten(frozen), jnp.diagonal(frozen)
-    others = jnp.where(jnp.eye(len(matrix), dtype=bool), 0, frozen)
-    spread = jnp.sqrt(jnp.where(diagonal > 0, diagonal, jnp.inf))
-    is_loose = (matmul(jnp.abs(others), 1 / spread) < spread / 16) & jnp.isfinite(spread)
-
-    def solve(_: Product, vector: Array) -> Array:
-        # An entry with a tiny diagonal, such as a rare category, drowns in the rounding of the
-        # eigenvectors. It is then hardly correlated with the rest, so its own row gives it.
-        solution = whitening.solve(vector)
-        return jnp.where(is_loose, (vector - matmul(others, solution)) / diagonal, solution)
-
-    product = functools.partial(matmul, matrix)
-    return jax.lax.custom_linear_solve(product, vector, solve, symmetric=True)
+    return optax.GradientTransformationExtraArgs(initial_state, update)
 
 
 @jax.jit(static_argnames="solver")
@@ -138,10 +136,6 @@ def _solve(
 ) -> tuple[Any, InverseFisherState]:
     flat, unflatten = ravel_pytree(gradient)
     dtype = float_dtype(flat)
-    # At unit size, squared lengths neither overflow nor vanish.
-    scale = jax.lax.stop_gradient(jnp.max(jnp.abs(flat))).astype(dtype)
-    scale = jnp.where(scale > 0, scale, 1)
-    target = flat / scale
     with jax.default_matmul_precision("highest"):
         product = prepare()
 
@@ -151,53 +145,14 @@ def _solve(
         _require_same_shapes(image, gradient)
         return ravel_pytree(image)[0].astype(dtype) + damping.astype(dtype) * vector
 
-    if solver == "dense" or (solver == "auto" and flat.size <= _MAX_DENSE_SIZE):
-        matrix = jax.lax.map(damped, jnp.eye(flat.size, dtype=dtype), batch_size=_COLUMNS_AT_ONCE)
+    if solver == "dense" or (solver == "auto" and flat.size <= MAX_DENSE_FISHER):
+        matrix = jax.lax.map(damped, jnp.eye(flat.size, dtype=dtype), batch_size=COLUMNS_AT_ONCE)
         matrix = (matrix + matrix.T) / 2
-        solution, count = solve_dense(matrix, target), jnp.asarray(flat.size)
-        residual = jnp.linalg.norm(matmul(matrix, solution) - target)
+        solution, account = solve_dense(matrix, flat.astype(dtype))
     else:
-        stop = epsilon(target) ** (2 / 3) if tolerance is None else tolerance.astype(dtype)
-        iterate = functools.partial(
-            _conjugate_gradients, max_steps=max_steps.astype(dtype), tolerance=stop
-        )
-        solution, (count, residual) = jax.lax.custom_linear_solve(
-            damped, target, iterate, symmetric=True, has_aux=True
-        )
-    relative = jax.lax.stop_gradient(residual / jnp.maximum(jnp.linalg.norm(target), 1))
-    direction = nan_unless(jnp.isfinite(relative) & (damping.astype(dtype) >= 0), scale * solution)
-    return unflatten(direction.astype(flat.dtype)), InverseFisherState(
-        count.astype(jnp.int32), relative
-    )
-
-
-def _conjugate_gradients(
-    product: Product, target: Array, max_steps: Array, tolerance: float | Array
-) -> tuple[Array, tuple[Array, Array]]:
-    """Return the solution, the count of products and the norm of the residual.
-
-    Unlike `jax.scipy.sparse.linalg.cg`, it stops at a direction with no curvature, along which
-    rounding would send the solution of a singular system to infinity.
-    """
-    first = jnp.sum(target**2)
-
-    def iterate(state: Any) -> Any:
-        solution, residual, direction, square, stiffest, count, _ = state
-        image = product(direction)
-        curvature, length = jnp.sum(direction * image), jnp.sum(direction**2)
-        stiffest = jnp.maximum(stiffest, curvature / length)
-        flat = curvature <= epsilon(target) * stiffest * length
-        size = jnp.where(flat, 0, square / curvature)
-        solution, residual = solution + size * direction, residual - size * image
-        new_square = jnp.sum(residual**2)
-        direction = residual + new_square / square * direction
-        running = ~flat & (new_square > tolerance**2 * first) & (count + 1 < max_steps)
-        return solution, residual, direction, new_square, stiffest, count + 1, running
-
-    zero = jnp.zeros_like(first)
-    start = jnp.zeros_like(target), target, target, first, zero, zero, first > 0
-    solution, _, _, square, _, count, _ = jax.lax.while_loop(lambda s: s[-1], iterate, start)
-    return solution, (count, jnp.sqrt(square))
+        solution, account = solve_iteratively(damped, flat.astype(dtype), max_steps, tolerance)
+    direction = nan_unless(jnp.isfinite(account.residual) & (damping.astype(dtype) >= 0), solution)
+    return unflatten(direction.astype(flat.dtype)), as_state(account)
 
 
 def _named_by(function: Callable[..., Any], extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -208,8 +163,9 @@ def _named_by(function: Callable[..., Any], extra: Mapping[str, Any]) -> dict[st
 
 
 def _require_same_shapes(image: Any, params: optax.Params) -> None:
-    found, wanted = (jax.tree.map(jnp.shape, tree) for tree in (image, params))
-    if found != wanted:
-        raise ValueError(
-            f"`fisher_vector_product` must return the shapes of `params`, {wanted}, not {found}."
-        )
+    chex.assert_trees_all_equal_shapes(
+        image,
+        params,
+        custom_message="`fisher_vector_product` must return the shapes of `params`.",
+        exception_type=ValueError,
+    )

@@ -10,17 +10,20 @@ import numpy as np
 import optax
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _single
-from jexpfam.core._batching import leading_shape, map_examples
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._duality import from_mean
 from jexpfam.core._family import Family, require_family
-from jexpfam.numerics._arrays import epsilon, nan_unless
-from jexpfam.numerics._status import is_concrete
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.numerics._arrays import epsilon, leading_shape, nan_unless
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.optim._extra_args import needs_true_gradient, with_extra_args, without_cached_gradient
 from jexpfam.optim._guard import shorten
 from jexpfam.optim._transformation import like, require_leaves, require_params, scale_by_rate
 
 
+@saved("optim.MirrorDescentState")
 class MirrorDescentState(NamedTuple):
     """The iterate in the dual space, where a weight too small for a float is still held.
 
@@ -44,6 +47,11 @@ def mirror_descent(
     It visits the same distributions as `natural_gradient` does in natural parameters, with no
     linear solve, and stays in the domain in the same way. A mean on the boundary stays there. In a
     chain it comes last.
+
+    An optimizer in place of `γ` is given `∇f` as its gradient, and a line search in it sees
+    `η ↦ f(∇A(η))` and the gradient of that. So `optax.chain(optax.sgd(1.0), search)` is mirror
+    descent with a searched rate. L-BFGS, and any optimizer with both a memory and a search, runs
+    wholly on that function. Pass `value`, `grad` and `value_fn` in terms of the means.
 
     Args:
         family: The family. Each leaf of the parameters is a mean, `batch + param_shape`.
@@ -75,8 +83,8 @@ def mirror_descent(
             )
         return eta
 
-    follow, advance = functools.partial(_follow, family), functools.partial(_advance, family)
-    return _descent("mirror_descent", learning_rate, to_dual, follow, advance)
+    moves = (functools.partial(function, family) for function in (_follow, _limit, _settle))
+    return _descent("mirror_descent", learning_rate, _Mirror(to_dual, *moves))
 
 
 def exponentiated_gradient(
@@ -89,7 +97,8 @@ def exponentiated_gradient(
     last.
 
     Args:
-        learning_rate: `γ`, a schedule, or an optax optimizer to run on the logarithms.
+        learning_rate: `γ`, a schedule, or an optax optimizer to run on the logarithms. See
+            `mirror_descent` for one with a line search.
 
     Examples:
         >>> import jax.numpy as jnp, optax
@@ -108,45 +117,95 @@ def exponentiated_gradient(
             )
         return jnp.log(ranges.require("params", weights, ranges.DISTRIBUTION))
 
-    return _descent(
-        "exponentiated_gradient", learning_rate, to_dual, _follow_on_simplex, _advance_on_simplex
-    )
+    mirror = _Mirror(to_dual, _follow_on_simplex, _limit_on_simplex, _settle_on_simplex)
+    return _descent("exponentiated_gradient", learning_rate, mirror)
+
+
+class _Mirror(NamedTuple):
+    """A dual space, for one leaf of the parameters.
+
+    Attributes:
+        to_dual: From a mean to `η`.
+        follow: From `(η, displayed, params)` to `η`, but for rows of `params` that were changed.
+        limit: From `(η, step)` to the step that can be taken.
+        settle: From `η` to the form in which it is kept, and its mean.
+    """
+
+    to_dual: Callable[[Array], Array]
+    follow: Callable[[Array, Array, Array], Array]
+    limit: Callable[[Array, Array], Array]
+    settle: Callable[[Array], tuple[Array, Array]]
 
 
 def _descent(
-    name: str,
-    learning_rate: optax.ScalarOrSchedule | optax.GradientTransformation,
-    to_dual: Callable[[Array], Array],
-    follow: Callable[[Array, Array, Array], Array],
-    advance: Callable[[Array, Array], tuple[Array, Array]],
+    name: str, learning_rate: optax.ScalarOrSchedule | optax.GradientTransformation, mirror: _Mirror
 ) -> optax.GradientTransformationExtraArgs:
-    """`advance(η, step)` returns the next dual point and its mean.
-
-    `follow(η, displayed, params)` returns `η`, but for the rows of `params` that have been changed.
-    """
     is_optimizer = hasattr(learning_rate, "init") and hasattr(learning_rate, "update")
-    inner = optax.with_extra_args_support(
-        learning_rate if is_optimizer else scale_by_rate(learning_rate)
-    )
+    inner = with_extra_args(learning_rate if is_optimizer else scale_by_rate(learning_rate))
 
     def init(params: optax.Params) -> MirrorDescentState:
-        dual = jax.tree.map(to_dual, params)
+        dual = jax.tree.map(mirror.to_dual, params)
         inner_state = inner.init(jax.tree.map(_unless_infinite, dual, dual))
         displayed = jax.tree.map(lambda eta, mu: jnp.array(mu, eta.dtype), dual, params)
         return MirrorDescentState(dual, inner_state, displayed)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         require_params(name, params)
-        dual = jax.tree.map(follow, state.natural_params, state.displayed, params)
+        dual = jax.tree.map(mirror.follow, state.natural_params, state.displayed, params)
         gradient, finite = (jax.tree.map(_unless_infinite, dual, x) for x in (updates, dual))
+        if needs_true_gradient(state.inner_state):
+            gradient = _dual_gradient(mirror, dual, gradient)
+        if is_optimizer and "value_fn" in extra:
+            extra["value_fn"] = _dual_loss(mirror, dual, params, extra["value_fn"])
+        if is_optimizer and "grad" in extra:
+            extra["grad"] = _dual_gradient(mirror, dual, extra["grad"])
         steps, inner_state = inner.update(gradient, state.inner_state, finite, **extra)
-        pairs = jax.tree.map(advance, dual, like(steps, dual))
-        dual, means = (jax.tree.map(lambda _, p, i=i: p[i], dual, pairs) for i in range(2))
+        dual, means = _arrive(mirror, dual, jax.tree.map(mirror.limit, dual, like(steps, dual)))
         updates = jax.tree.map(_difference, params, like(means, params))
         displayed = like(optax.apply_updates(params, updates), dual)
-        return updates, MirrorDescentState(dual, inner_state, displayed)
+        # A search keeps its last gradient, which is in the dual space and no use to the caller.
+        return updates, MirrorDescentState(dual, without_cached_gradient(inner_state), displayed)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _arrive(mirror: _Mirror, dual: Any, steps: Any) -> tuple[Any, Any]:
+    """The dual point after these steps, and its means."""
+    pairs = jax.tree.map(lambda eta, step: mirror.settle(eta + step), dual, steps)
+    dual, means = (jax.tree.map(lambda _, p, i=i: p[i], dual, pairs) for i in range(2))
+    return dual, means
+
+
+def _dual_gradient(mirror: _Mirror, dual: Any, gradient: Any) -> Any:
+    """`∇η f = F(η) ∇μ f`."""
+
+    def of_leaf(eta: Array, gradient: Array) -> Array:
+        _, pull_back = jax.vjp(lambda eta: mirror.settle(eta)[1], eta)
+        return _unless_infinite(eta, pull_back(_unless_infinite(eta, gradient))[0])
+
+    return jax.tree.map(of_leaf, dual, gradient)
+
+
+def _dual_loss(
+    mirror: _Mirror, dual: Any, params: Any, value_fn: Callable[..., Array]
+) -> Callable[..., Array]:
+    """`η ↦ f(∇A(η))`, for the points that a line search tries from `dual`."""
+
+    def held_on_boundary(eta: Array, mean: Array) -> Array:
+        return jnp.where(jnp.isinf(eta), jax.lax.stop_gradient(mean), mean)
+
+    # A search reads the signature, to pick the extra arguments that it passes on.
+    @functools.wraps(value_fn)
+    def loss(point: Any, /, *args: Any, **named: Any) -> Array:
+        steps = jax.tree.map(lambda eta, end: _unless_infinite(eta, end - eta), dual, point)
+        limited = jax.tree.map(mirror.limit, dual, steps)
+        means = jax.tree.map(held_on_boundary, dual, _arrive(mirror, dual, limited)[1])
+        value = value_fn(like(means, params), *args, **named)
+        is_inside = jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, limited, steps))).all()
+        # Finite, since backtracking that meets only infinities sets its rate to 0 for good.
+        return jnp.where(is_inside, value, jnp.finfo(value.dtype).max / 2)
+
+    return loss
 
 
 def _unless_infinite(eta: Array, value: Array) -> Array:
@@ -184,10 +243,14 @@ def _follow_on_simplex(logits: Array, displayed: Array, weights: Array) -> Array
 
 
 @jax.jit
-def _advance(family: Family, eta: Array, step: Array) -> tuple[Array, Array]:
+def _limit(family: Family, eta: Array, step: Array) -> Array:
     # A limit such as η = −inf may lie outside the domain, where the guard knows no step.
-    step = _unless_infinite(eta, shorten(family, eta, step))
-    return map_examples(_recentre, family, {"params": eta + step})
+    return _unless_infinite(eta, shorten(family, eta, step))
+
+
+@jax.jit
+def _settle(family: Family, eta: Array) -> tuple[Array, Array]:
+    return map_examples(_recentre, family, {"params": eta})
 
 
 def _recentre(family: Family, eta: Array) -> tuple[Array, Array]:
@@ -195,18 +258,22 @@ def _recentre(family: Family, eta: Array) -> tuple[Array, Array]:
 
     Logits drift together as fast as the gradient is large, and would lose their precision.
     """
-    mean = _single.mean_map(family, _single.saturate(family, eta))
+    mean = unbatched.mean_map(family, unbatched.saturate(family, eta))
     if eta.size == 1:
         return eta, mean
     offset = jax.lax.stop_gradient(jnp.max(eta))
-    error = jnp.abs(_single.mean_map(family, eta - offset) - mean)
+    error = jnp.abs(unbatched.mean_map(family, eta - offset) - mean)
     same = jnp.all(error <= 64 * epsilon(eta) * jnp.abs(mean)) & jnp.all(jnp.isfinite(mean))
-    movable = same & (jnp.abs(offset) > 1) & _single.in_domain(family, eta - offset)
+    movable = same & (jnp.abs(offset) > 1) & unbatched.in_domain(family, eta - offset)
     return jnp.where(movable, eta - offset, eta), mean
 
 
 @jax.jit
-def _advance_on_simplex(logits: Array, step: Array) -> tuple[Array, Array]:
-    defined = jnp.all(jnp.isfinite(step), axis=-1, keepdims=True)
-    logits = jax.nn.log_softmax(nan_unless(defined, logits + step))
+def _limit_on_simplex(logits: Array, step: Array) -> Array:
+    return nan_unless(jnp.all(jnp.isfinite(step), axis=-1, keepdims=True), step)
+
+
+@jax.jit
+def _settle_on_simplex(logits: Array) -> tuple[Array, Array]:
+    logits = jax.nn.log_softmax(logits)
     return logits, jnp.exp(logits)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,14 +12,31 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jexpfam.core import _single
-from jexpfam.core._batching import leading_shape, map_examples
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._density import in_domain
-from jexpfam.core._derivatives import to_mean
+from jexpfam.core._divergences import kl_divergence, unbatched_kl
 from jexpfam.core._family import Family, require_family
-from jexpfam.numerics._arrays import cast, float_dtype, nan_unless
-from jexpfam.optim._guard import allowed_size, is_reachable, keep_in_domain, without_overflow
-from jexpfam.optim._inverse_fisher import Prepare, Product, precondition, solve_dense
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.solvers._fisher import solve_fisher
+from jexpfam.numerics._arrays import cast, float_dtype, leading_shape, nan_unless
+from jexpfam.numerics._packing import join
+from jexpfam.numerics.solvers._linear import Account
+from jexpfam.numerics.solvers._status import ConvergenceWarning, warn
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.optim._guard import (
+    allowed_size,
+    is_reachable,
+    keep_in_domain,
+    without_overflow,
+)
+from jexpfam.optim._inverse_fisher import (
+    InverseFisherState,
+    Prepare,
+    Product,
+    as_state,
+    initial_state,
+    precondition,
+)
 from jexpfam.optim._transformation import (
     like,
     over_members,
@@ -27,25 +45,36 @@ from jexpfam.optim._transformation import (
     require_params,
     scale_by_rate,
 )
+from jexpfam.optim._trust_region import size_within
 
 NaturalFn = Callable[[Any, Any], Array]
 
-_MAX_PARAM_SIZE = 4096
+# From this relative error on, a step says little of the natural gradient.
+_SPOILT = 0.5
 
 
 def natural_gradient(
-    family: Family, learning_rate: optax.ScalarOrSchedule, damping: float | Array = 0.0
+    family: Family,
+    learning_rate: optax.ScalarOrSchedule,
+    damping: float | Array = 0.0,
+    *,
+    max_kl: float | Array | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`η ← η − γ (F(η) + λI)⁻¹ ∇f`, shortened only where it would leave the domain.
 
     Without damping this is `η ← η − γ ∇μ f`, and on the log-loss at rate 1 it is Newton's method.
     For a family that is not minimal it is one of the steps that all give the same distribution.
 
+    The solve uses the family's structure, and past 256 parameters without any, conjugate gradients.
+    The first part of the state is an `InverseFisherState`, which tells when rounding has spoilt a
+    step. Outside `jit` that also warns.
+
     Args:
-        family: The family, with at most 4096 natural parameters. Each leaf of the parameters has
-            shape `batch + param_shape`, and each member of the batch has its own `F`.
+        family: The family. Each leaf of the parameters has shape `batch + param_shape`, and each
+            member of the batch has its own `F`.
         learning_rate: `γ`, or a schedule.
         damping: `λ`, at least 0.
+        max_kl: If given, each member's step is shortened until `KL(old ‖ new)` is just below it.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax
@@ -61,22 +90,30 @@ def natural_gradient(
         -0.5
     """
     require_family(family)
-    if (size := math.prod(family.param_shape)) > _MAX_PARAM_SIZE:
-        raise ValueError(
-            f"`natural_gradient` factors the Fisher matrix, for up to {_MAX_PARAM_SIZE} natural "
-            f"parameters, but the {family.name} family has {size}. Use the matrix-free "
-            "`model_natural_gradient(family, lambda eta, batch: eta, ...)`."
-        )
     require_non_negative(damping=damping)
+    _require_bound(max_kl)
 
-    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+    def precondition(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         require_params("natural_gradient", params)
-        return jax.tree.map(lambda *x: _direction(family, *x, damping), params, updates), state
+        updates, state = _directions(family, params, updates, damping)
+        if is_concrete(state) and state.step_error >= _SPOILT:
+            warn(
+                "natural_gradient: rounding has spoilt this step, as the Fisher information of "
+                f"the {family.name} family is nearly singular there. Enable x64, add `damping`, or "
+                "for a location far from zero centre the data or give the family a `frame`.",
+                ConvergenceWarning,
+            )
+        return updates, state
+
+    def bound(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
+        return jax.tree.map(lambda *x: _within(family, *x, max_kl), params, updates), state
 
     return optax.chain(
-        optax.GradientTransformationExtraArgs(optax.init_empty_state, update),
+        optax.GradientTransformationExtraArgs(initial_state, precondition),
         scale_by_rate(learning_rate),
         keep_in_domain(family),
+        *[optax.GradientTransformationExtraArgs(optax.init_empty_state, bound)]
+        * (max_kl is not None),
     )
 
 
@@ -89,6 +126,7 @@ def model_natural_gradient(
     solver: str = "auto",
     max_cg_steps: int | Array = 200,
     tolerance: float | Array | None = None,
+    max_kl: float | Array | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`θ ← θ − γ (mean JᵀF(η)J + λI)⁻¹ ∇f`, for a model `η = natural_fn(θ, batch)`.
 
@@ -106,9 +144,12 @@ def model_natural_gradient(
             parameters once there are more than 256.
         max_cg_steps: See `scale_by_inverse_fisher`.
         tolerance: See `scale_by_inverse_fisher`.
+        max_kl: If given, a step is shortened until the mean of `KL(old ‖ new)` over the batch is
+            just below it.
     """
     require_family(family)
     require_arguments("natural_fn", natural_fn, "params", "batch")
+    _require_bound(max_kl)
 
     def product_at(params: optax.Params, extra: Mapping[str, Any]) -> Prepare:
         if "batch" not in extra:
@@ -119,7 +160,7 @@ def model_natural_gradient(
         return Partial(_pullback_product, Partial(natural_fn), family, params, extra["batch"])
 
     def guard(updates: Any, state: Any, params: Any, *, batch: Any, **_: Any) -> tuple[Any, Any]:
-        return _shorten_model_step(natural_fn, family, params, updates, batch), state
+        return _shorten_model_step(natural_fn, family, params, updates, batch, max_kl), state
 
     return optax.chain(
         precondition(
@@ -130,20 +171,50 @@ def model_natural_gradient(
     )
 
 
+def _require_bound(max_kl: Any) -> None:
+    if max_kl is not None:
+        require_non_negative(max_kl=max_kl)
+
+
 @jax.jit
-def _direction(family: Family, eta: Array, gradient: Array, damping: Array) -> Array:
-    if gradient.shape != eta.shape:
-        raise ValueError(f"A gradient has shape {gradient.shape}, but `params` has {eta.shape}.")
-    fisher = over_members(_single.fisher, jnp.mean, family, {"params": eta})
-    size, damping = fisher.shape[-1], damping.astype(fisher.dtype)
+def _directions(
+    family: Family, params: Any, gradients: Any, damping: Array
+) -> tuple[Any, InverseFisherState]:
+    chex.assert_trees_all_equal_shapes(
+        gradients,
+        params,
+        custom_message="A gradient must have the shape of `params`.",
+        exception_type=ValueError,
+    )
 
-    def solve(fisher: Array, vector: Array) -> Array:
+    def solve(family: Family, eta: Array, gradient: Array) -> tuple[Array, Account]:
+        shift = damping.astype(eta.dtype)
+        direction, account = solve_fisher(family, eta, gradient, shift)
         # Where F is at the edge of the floats, the answer may overflow; the guard shortens it.
-        direction = solve_dense(fisher + damping * jnp.eye(size, dtype=fisher.dtype), vector)
-        return nan_unless(jnp.all(jnp.isfinite(vector)) & (damping >= 0), jnp.nan_to_num(direction))
+        direction = jnp.nan_to_num(direction)
+        account = jax.tree.map(lambda value: jnp.nan_to_num(value, nan=1), account)
+        # A gradient that is not finite is no fault of rounding, and must not be reported as one.
+        sound = jnp.isfinite(gradient) & (shift >= 0)
+        error = nan_unless(jnp.all(sound), account.step_error)
+        return nan_unless(sound, direction), account._replace(step_error=error)
 
-    vectors = gradient.astype(fisher.dtype).reshape(*fisher.shape[:-1])
-    return jnp.vectorize(solve, signature="(k,k),(k)->(k)")(fisher, vectors).reshape(eta.shape)
+    leaves, structure = jax.tree.flatten(params)
+    pairs = zip(leaves, jax.tree.leaves(gradients), strict=True)
+    solved = [over_members(solve, family, {"params": eta, "grads": g}) for eta, g in pairs]
+    blank = Account(*jnp.zeros(4, float_dtype(*leaves)))
+    worst = jax.tree.map(lambda *v: jnp.max(join(list(v))), blank, *(part[1] for part in solved))
+    return jax.tree.unflatten(structure, [part[0] for part in solved]), as_state(worst)
+
+
+@jax.jit
+def _within(family: Family, eta: Array, step: Array, max_kl: Array) -> Array:
+    def size(family: Family, eta: Array, step: Array) -> Array:
+        bound = jax.lax.stop_gradient(max_kl).astype(eta.dtype)
+        return size_within(lambda size: unbatched_kl(family, eta, eta + size * step), bound)
+
+    frozen, start, direction = jax.lax.stop_gradient((family, eta, step))
+    sizes = over_members(size, frozen, {"params": start, "updates": direction})
+    return like(step * jnp.expand_dims(sizes, range(sizes.ndim, step.ndim)), eta)
 
 
 def _natural_params(natural_fn: NaturalFn, family: Family, params: Any, batch: Any) -> Array:
@@ -156,24 +227,40 @@ def _natural_params(natural_fn: NaturalFn, family: Family, params: Any, batch: A
 def _pullback_product(natural_fn: NaturalFn, family: Family, params: Any, batch: Any) -> Product:
     """`v ↦ mean JᵀF J v`, with the model and `∇A` evaluated once for all `v`."""
     eta, push = jax.linearize(lambda p: _natural_params(natural_fn, family, p, batch), params)
-    _, fisher_product = jax.linearize(lambda eta: to_mean(family, eta), eta)
+    _, fisher_product = jax.linearize(lambda eta: map_examples(_slope, family, {"eta": eta}), eta)
     pull, share = jax.linear_transpose(push, params), math.prod(family.param_shape) / eta.size
     return lambda v: pull(share * fisher_product(push(v)))[0]
 
 
+def _slope(family: Family, eta: Array) -> Array:
+    return nan_unless(unbatched.in_domain(family, eta), unbatched.centred_mean_map(family, eta))
+
+
 @jax.jit(static_argnums=0)
 def _shorten_model_step(
-    natural_fn: NaturalFn, family: Family, params: Any, updates: Any, batch: Any
+    natural_fn: NaturalFn,
+    family: Family,
+    params: Any,
+    updates: Any,
+    batch: Any,
+    max_kl: Array | None,
 ) -> Any:
     updates = jax.tree.map(without_overflow, like(updates, params))
     family, start, direction, batch = jax.lax.stop_gradient((family, params, updates, batch))
     eta = _natural_params(natural_fn, family, start, batch)
 
-    def is_allowed(size: Array) -> Array:
+    def end_at(size: Array) -> Array:
         moved = optax.apply_updates(start, jax.tree.map(lambda step: size * step, direction))
-        end = _natural_params(natural_fn, family, moved, batch)
-        return jnp.all(map_examples(is_reachable, family, {"eta": eta, "end": end}))
+        return _natural_params(natural_fn, family, moved, batch)
+
+    def is_allowed(size: Array) -> Array:
+        return jnp.all(map_examples(is_reachable, family, {"eta": eta, "end": end_at(size)}))
+
+    def divergence(part: Array) -> Array:
+        return jnp.mean(kl_divergence(family, eta, end_at(part * size)))
 
     is_valid = jnp.all(in_domain(family, eta)) & ~jnp.any(jnp.isnan(ravel_pytree(direction)[0]))
     size = allowed_size(is_allowed, is_valid, eta.dtype)
+    if max_kl is not None:
+        size *= size_within(divergence, jax.lax.stop_gradient(max_kl).astype(eta.dtype))
     return like(jax.tree.map(lambda step: size * step, updates), params)

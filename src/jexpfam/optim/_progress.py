@@ -5,7 +5,7 @@ import itertools
 import jax
 from jax import Array
 
-from jexpfam.numerics._lane_sums import largest_in_any_lane
+from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 
 _REFRESHES = 100
 _tickets = itertools.count()

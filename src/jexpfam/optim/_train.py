@@ -12,24 +12,28 @@ import optax
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jexpfam.core._ranges import require_size
 from jexpfam.core._sampling import as_key, key_first
+from jexpfam.core.inputs._ranges import require_size
 from jexpfam.numerics._arrays import float_dtype
-from jexpfam.numerics._lane_sums import largest_in_any_lane
-from jexpfam.numerics._sharding import with_auto_axes
-from jexpfam.numerics._status import (
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.solvers._status import (
     HasStatus,
     Status,
     describe_status,
     first_status,
-    is_concrete,
     report,
 )
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._lanes import largest_in_any_lane
+from jexpfam.numerics.tracing._sharding import with_auto_axes
 from jexpfam.optim import _progress
 from jexpfam.optim._batches import as_rows, take_batch, unshuffled_order
+from jexpfam.optim._extra_args import with_extra_args
+from jexpfam.optim._models import Frozen, split_model
 from jexpfam.optim._transformation import require_arguments
 
 
+@saved("optim.TrainResult")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TrainResult(HasStatus):
@@ -90,11 +94,13 @@ def train(
     Args:
         key: Sets the order of the rows and the keys that `loss_fn` gets.
         loss_fn: From `(params, batch, key)` to a scalar, usually a mean over the rows of `batch`.
-        params: Any pytree of floats.
+        params: Any pytree of floats, or a whole equinox model. Of a model only the float arrays
+            are trained, and the optimizer sees `None` for the rest, as after `eqx.filter`.
         data: An array, or a pytree of arrays, with rows along the first axis. `batch` has the same
             structure. A data frame counts as one array; `dict(frame)` keeps its columns by name.
         optimizer: Any optax optimizer. Its `update` is offered the extra arguments `batch`,
-            `value`, `grad` and `value_fn`.
+            `value`, `grad` and `value_fn`. `optax.chain` withholds them from an `optax.MultiSteps`
+            inside it, so put the chain inside the `MultiSteps`.
         batch_size: Rows in a batch; at most all of them are taken.
         num_epochs: Passes over the data.
         progress: Whether to show a tqdm bar. Without it the loop never calls the host.
@@ -128,9 +134,11 @@ def train(
     num_rows = len(jax.tree.leaves(data)[0])
     batch_size = min(require_size("batch_size", batch_size), num_rows)
     plan = _Plan(loss_fn, optimizer, num_rows, batch_size, require_size("num_epochs", num_epochs))
-    params = jax.tree.map(_as_floats, params)
+    params, frozen = split_model(params)
     start = _Point(params, optimizer.init(params) if opt_state is None else opt_state, state)
-    result = _train(plan, as_key(key), start, data, _progress.new_ticket() if progress else None)
+    ticket = _progress.new_ticket() if progress else None
+    result = _train(plan, as_key(key), start, frozen, data, ticket)
+    result = dataclasses.replace(result, params=frozen.around(result.params))
     if is_concrete(result.status):
         if progress:
             jax.effects_barrier()
@@ -164,13 +172,12 @@ class _Carry(NamedTuple):
     running: Array
 
 
-def _as_floats(leaf: Any) -> Array:
-    dtype = jnp.result_type(leaf)
-    return jnp.asarray(leaf, dtype if jnp.issubdtype(dtype, jnp.inexact) else float_dtype())
-
-
 @jax.jit(static_argnums=0)
-def _train(plan: _Plan, key: Array, start: _Point, data: Any, ticket: Array | None) -> TrainResult:
+def _train(
+    plan: _Plan, key: Array, start: _Point, frozen: Frozen, data: Any, ticket: Array | None
+) -> TrainResult:
+    loss_fn = plan.loss_fn
+    plan = plan._replace(loss_fn=lambda params, *rest: loss_fn(frozen.around(params), *rest))
     kept, whole = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, start), PartitionSpec()
     loop = with_auto_axes(functools.partial(_loop, plan), (kept, whole, whole, whole))
     end, losses, epoch_losses, status = loop(key, start, data, ticket)
@@ -229,7 +236,7 @@ def _loop(
     loss, _ = _evaluate(plan, carry.point.params, batch, last_key, carry.point.state)
     finished = carry.running & jnp.isfinite(loss)
     end = _select(finished, carry.point, carry.good)
-    epoch_losses = jnp.sum(losses * (np.array(sizes) / plan.num_rows).astype(dtype), axis=1)
+    epoch_losses = jnp.sum(losses * (np.array([sizes]) / plan.num_rows).astype(dtype), axis=1)
     if ticket is not None:
         _progress.finish(ticket, carry.point.num_steps, total, epoch_losses[-1])
     return end, losses, epoch_losses, first_status((~finished, Status.NON_FINITE))
@@ -242,7 +249,7 @@ def _step(plan: _Plan, carry: _Carry, batch: Any, key: Array) -> tuple[_Carry, A
         return _evaluate(plan, params, batch, key, point.state)
 
     (loss, state), gradient = jax.value_and_grad(evaluate, has_aux=True)(point.params)
-    updates, opt_state = optax.with_extra_args_support(plan.optimizer).update(
+    updates, opt_state = with_extra_args(plan.optimizer).update(
         gradient,
         point.opt_state,
         point.params,

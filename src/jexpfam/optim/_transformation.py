@@ -11,10 +11,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from jexpfam.core._batching import broadcast_over, cast_args, leading_shape
 from jexpfam.core._family import Family
-from jexpfam.numerics._arrays import float_dtype
-from jexpfam.numerics._status import is_concrete
+from jexpfam.core.combinators._pooling import pool_shared
+from jexpfam.core.inputs._batching import broadcast_over, cast_args
+from jexpfam.numerics._arrays import float_dtype, leading_shape
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 
 def require_params(name: str, params: optax.Params | None) -> None:
@@ -77,22 +78,13 @@ def like(tree: Any, params: optax.Params) -> Any:
     return jax.tree.map(cast_leaf, tree, params)
 
 
-def over_members(
-    function: Callable[..., Array],
-    reduce: Callable[..., Array],
-    family: Family,
-    arrays: Mapping[str, Any],
-) -> Array:
+def over_members(function: Callable[..., Any], family: Family, arrays: Mapping[str, Any]) -> Any:
     """Map `function(family, *arrays)` over a batch of parameters, which is the first array.
 
-    Rows of the family's `args` that share one parameter are combined by `reduce`.
+    Rows of the family's `args` that share one parameter are pooled.
     """
     name, first = next(iter(arrays.items()))
     dtype, shape = float_dtype(first), family.param_shape
-    own = leading_shape(name, first, shape)
+    members = pool_shared(cast_args(family, dtype), leading_shape(name, first, shape), dtype)
     operands = {name: (jnp.asarray(value, dtype), shape) for name, value in arrays.items()}
-    values = broadcast_over(function, cast_args(family, dtype), operands)
-    batch = np.broadcast_shapes(own, family.batch_shape)
-    padded = (1,) * (len(batch) - len(own)) + own
-    shared = tuple(axis for axis, size in enumerate(padded) if size != batch[axis])
-    return reduce(values, axis=shared).reshape(own + values.shape[len(batch) :])
+    return broadcast_over(function, members, operands)

@@ -10,6 +10,7 @@ if importlib.util.find_spec("matplotlib") is None:
     )
 
 from jexpfam.plot._densities import density, mixture_density
+from jexpfam.plot._quantiles import qq
 from jexpfam.plot._regression import coefficients, diagnostics, penalty_path
 from jexpfam.plot._simplex import simplex_contours, simplex_density, simplex_path
 
@@ -19,6 +20,7 @@ __all__ = [
     "diagnostics",
     "mixture_density",
     "penalty_path",
+    "qq",
     "simplex_contours",
     "simplex_density",
     "simplex_path",

@@ -10,14 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jexpfam import mixture as mixtures
-from jexpfam.core import _single
-from jexpfam.core._batching import leading_shape
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._density import in_domain, log_prob
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._rows import as_weights, check_finite, check_weights, count_rows
 from jexpfam.core._sampling import sample
-from jexpfam.core._supports import Finite
-from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.core.inputs._rows import as_weights, check_finite, check_weights, count_rows
+from jexpfam.core.supports._entrywise import Finite
+from jexpfam.numerics._arrays import Data, as_numbers, leading_shape
 
 _NUM_POINTS = 400
 _MAX_BINS = 100
@@ -108,7 +107,7 @@ def _draw_data(
     draw: Callable[[jax.Array, tuple[int]], jax.Array],
 ) -> np.ndarray:
     """Draw the histogram, if there are data, and return the points at which to evaluate."""
-    support = _single.support_of(family)
+    support = unbatched.support_of(family)
     if x is not None:
         x = np.asarray(as_numbers("x", x), float)
         weights = as_weights(weights, count_rows(family, "x", x))
@@ -127,7 +126,7 @@ def _draw_data(
     else:
         low, high = np.quantile(np.asarray(draw(jax.random.key(0), (_NUM_DRAWS,))), [0.001, 0.999])
 
-    if _single.is_discrete(family):
+    if unbatched.is_discrete(family):
         if isinstance(support, Finite):
             grid = np.sort(np.asarray(support.points, float))
             grid = grid if limits is None else grid[(low <= grid) & (grid <= high)]
@@ -159,7 +158,7 @@ def _draw_bins(ax: Axes, x: np.ndarray, shares: Any, edges: np.ndarray) -> None:
 def _draw_curves(
     ax: Axes, family: Family, grid: np.ndarray, values: np.ndarray, style: dict[str, Any]
 ) -> None:
-    is_discrete = _single.is_discrete(family)
+    is_discrete = unbatched.is_discrete(family)
     dots = is_discrete and len(grid) <= _MAX_BINS
     ax.plot(grid, values, "o:" if dots else "-", **style)
     ax.set(xlabel="x", ylabel="probability" if is_discrete else "density")

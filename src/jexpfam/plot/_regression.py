@@ -45,13 +45,13 @@ def coefficients(
     rows, count, ax = np.arange(len(names) - first), params.shape[1], ax or plt.gca()
     for k in range(count):
         values, shift = params[first:, k], (k - (count - 1) / 2) * min(0.2, 0.7 / count)
-        label = f"predictor {k}" if count > 1 else None
+        label = _as_text(fit._predictor_names[k]) if count > 1 else None
         reach = np.abs(bounds[first:, k].T - values)
         ax.errorbar(values, rows + shift, xerr=reach, **{"fmt": "o", "label": label, **style})
     if count > 1:
         ax.legend()
     ax.axvline(0, **_GUIDE)
-    ax.set_yticks(rows, names[first:])
+    ax.set_yticks(rows, [_as_text(name) for name in names[first:]])
     interval = f" with {100 * level:g}% interval" if np.isfinite(bounds).any() else ""
     ax.set(xlabel=f"coefficient{interval}", ylim=(len(rows) - 0.5, -0.5))
     return ax
@@ -135,7 +135,7 @@ def penalty_path(
     if not kept.any():
         raise ValueError("No fit of this path converged. See its `status`.")
     suffixes = [""] if coef.ndim == 2 else [f"[{k}]" for k in range(coef.shape[2])]
-    labels = [f"{name}{suffix}" for name in names for suffix in suffixes]
+    labels = [_as_text(f"{name}{suffix}") for name in names for suffix in suffixes]
     penalties, curves = np.asarray(path.penalties)[kept], coef[kept].reshape(kept.sum(), -1)
     ax = ax or plt.gca()
     order = np.lexsort((-np.abs(curves[-1]), np.sum(curves == 0, axis=0)))
@@ -152,6 +152,11 @@ def penalty_path(
     ax.set(xlabel="penalty", ylabel="coefficient")
     ax.legend(fontsize="small", ncols=2)
     return ax
+
+
+def _as_text(name: str) -> str:
+    """Keep matplotlib from reading what stands between two `$` as mathematics."""
+    return name.replace("$", r"\$") if name.count("$") > 1 else name
 
 
 def _require_one_fit(fit: Any) -> None:

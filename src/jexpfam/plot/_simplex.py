@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Polygon
 
-from jexpfam.core import _ranges as ranges
-from jexpfam.core import _single
+from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._density import in_domain, log_prob
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._shaped_supports import Counts
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.supports._constrained import Counts
 from jexpfam.numerics._arrays import Data, as_numbers
 
 _CORNERS = np.array([[0.0, 0.0], [1.0, 0.0], [0.5, np.sqrt(0.75)]])
@@ -84,7 +84,11 @@ def simplex_density(
             "`simplex_density` draws one valid member of a family of three proportions or counts, "
             f"but {family} has event shape {family.event_shape} and `eta` is {eta}."
         )
-    support, ax, style = _single.support_of(family), _frame(ax, labels), {"cmap": "Blues", **style}
+    support, ax, style = (
+        unbatched.support_of(family),
+        _frame(ax, labels),
+        {"cmap": "Blues", **style},
+    )
     if isinstance(support, Counts):
         total = max(int(support.total), 1)
         counts = _lattice(total)

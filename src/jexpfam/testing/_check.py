@@ -5,13 +5,14 @@ import dataclasses
 import jax
 import numpy as np
 
-from jexpfam.core._batching import leading_shape
 from jexpfam.core._family import Family, require_family
-from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype
+from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, leading_shape
+from jexpfam.numerics.saving._format import saved
 from jexpfam.testing._facts import blame, gather_facts
 from jexpfam.testing._judge import Judge
 
 
+@saved("testing.CheckReport")
 @dataclasses.dataclass(frozen=True)
 class CheckReport:
     """What `check_family` confirmed, and what it could not check and why."""
@@ -30,7 +31,8 @@ def check_family(family: Family, eta: Data) -> CheckReport:
     The functions must be traceable and give the right shapes, and `A` must be finite and convex.
     Where the support can be summed or integrated, `A` and two of its derivatives must match that
     integral. Seeded draws of the sampler must have the moments that `A` gives. Closed forms must
-    agree with all of these, and standard parameters must lead back to the same distribution.
+    agree with all of these, a frame must move the member and its statistic alike, and standard
+    and unconstrained parameters must lead back to the same distribution.
 
     Args:
         family: The family.

@@ -4,20 +4,24 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._batching import broadcast_over, cast_args
-from jexpfam.core._domain import interior_point
-from jexpfam.core._family import Family, standard_forms
-from jexpfam.core._integration import Enumerated, Integrated
-from jexpfam.core._numerical import density_of, is_integrable
-from jexpfam.core._sampling import draw
-from jexpfam.core._shaped_supports import Circle
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._expectations import density_of, is_integrable
+from jexpfam.core._family import Family, revised, standard_forms
+from jexpfam.core._hooks import Bijection
+from jexpfam.core._sampling import as_key, draw
+from jexpfam.core.inputs._batching import broadcast_over, cast_args
+from jexpfam.core.solvers._domain import interior_point
+from jexpfam.core.supports._constrained import Circle
+from jexpfam.core.supports._integration import Enumerated, Integrated
 from jexpfam.numerics._arrays import cast, nan_unless
-from jexpfam.numerics._quadrature import Block, Rule
+from jexpfam.numerics._linalg import matmul, whiten
+from jexpfam.numerics.quadrature._rule import Block, Rule
+from jexpfam.numerics.tracing._jax_version import quick_jit
 
 NUM_DRAWS = 4000
 # A tail is heavy if nodes with under this mass hold over this share of the variance.
@@ -35,8 +39,7 @@ def blame(fault: str) -> Iterator[None]:
         raise AssertionError(f"{fault}: {error}") from error
 
 
-# The program runs once, so time spent on optimising it would not be repaid.
-@jax.jit(compiler_options={"xla_backend_optimization_level": 0})
+@quick_jit
 def gather_facts(family: Family, eta: Array) -> Facts:
     """The facts about each member of a batch."""
     operands = {"eta": (eta, family.param_shape)}
@@ -46,17 +49,25 @@ def gather_facts(family: Family, eta: Array) -> Facts:
 def _facts(family: Family, eta: Array) -> Facts:
     facts: Facts = {"eta": eta}
     with blame("`log_partition` cannot be differentiated twice"):
-        facts["declared"] = _derivatives(lambda eta: _single.partition(family, eta), eta)
+        facts["declared"] = _derivatives(lambda eta: unbatched.partition(family, eta), eta)
     with blame("`domain` is not traceable"):
         inside = True if family.domain is None else jnp.all(family.domain(eta, *family.args))
         facts["inside"] = jnp.asarray(inside)
     if family.interior_point is not None:
         with blame("`interior_point` is not usable"):
-            facts["hint_inside"] = _single.in_domain(family, interior_point(family, eta.dtype))
+            facts["hint_inside"] = unbatched.in_domain(family, interior_point(family, eta.dtype))
     with blame("`support` is not usable"):
-        support, integrable = _single.support_of(family), is_integrable(family)
+        support, integrable = unbatched.support_of(family), is_integrable(family)
     facts["closed"] = _closed_forms(family, eta, facts["declared"][1])
     facts["standard"] = [_round_trip(family, eta, form) for form in standard_forms(family)]
+    if (free := family.unconstrained) is not None:
+        with blame("`unconstrained` is not traceable, or gives a wrong shape"):
+            facts["unconstrained"] = _unconstrained(family, eta, free)
+
+    facts["formulas"] = _formulas_of_partition(family, eta)
+    if family.frame is not None:
+        with blame("`frame` is not traceable, or gives a wrong shape"):
+            facts["frame"] = _frame(family, eta)
 
     facts["is_angle"] = jnp.asarray(isinstance(support, Circle))
     if integrable:
@@ -70,12 +81,12 @@ def _facts(family: Family, eta: Array) -> Facts:
             # A rejection sampler may never stop outside the domain.
             valid = facts["inside"] & jnp.isfinite(facts["declared"][0])
             safe = jnp.where(valid, eta, interior_point(family, eta.dtype))
-            keys = jax.random.split(jax.random.key(0), NUM_DRAWS)
+            keys = jax.random.split(as_key(jax.random.key(0)), NUM_DRAWS)
             points = jax.vmap(lambda key: draw(key, family, safe))(keys)
     elif support is not None:
         points = support.member(jnp.zeros(family.event_shape, eta.dtype))[None]
     if points is not None:
-        facts["points"] = jax.vmap(lambda x: _at_point(family, eta, x))(points)
+        facts["points"] = jax.vmap(lambda x: _at_point(family, eta, x, facts.get("frame")))(points)
     return facts
 
 
@@ -102,6 +113,68 @@ def _closed_forms(family: Family, eta: Array, mu: Array) -> Facts:
     return values
 
 
+def _formulas_of_partition(family: Family, eta: Array) -> Facts:
+    """What the formulas for the domain, KL and the Fisher solve give, beside what `A` does."""
+    forms, facts = family.closed_forms, {}
+    if forms.in_domain is not None:
+        bare = revised(family, in_domain=None)
+        points = jnp.stack([eta, -eta, jnp.zeros_like(eta), jnp.full_like(eta, jnp.nan)])
+        with blame("`closed_forms.in_domain` is not traceable, or gives a wrong shape"):
+            found = jax.vmap(lambda eta: unbatched.in_domain(family, eta).reshape(()))(points)
+        facts["in_domain"] = (
+            points,
+            found,
+            jax.vmap(lambda eta: unbatched.in_domain(bare, eta))(points),
+        )
+    if forms.kl_divergence is not None:
+        other = _another_member(family, eta)
+        with blame("`closed_forms.kl_divergence` is not traceable, or gives a wrong shape"):
+            found = _shaped(forms.kl_divergence(eta, other, *family.args), (), eta)
+        facts["kl_divergence"] = found, other, unbatched.partition(family, other)
+    if (solve := forms.solve_fisher) is not None:
+        image = unbatched.fisher_product(family, eta, _another_member(family, eta) - eta)
+        dampings = jnp.array([0, 0.5], eta.dtype)
+        with blame("`closed_forms.solve_fisher` is not traceable, or gives a wrong shape"):
+            found = jax.vmap(lambda d: _shaped(solve(eta, image, d, *family.args), eta.shape, eta))(
+                dampings
+            )
+        facts["solve_fisher"] = found.reshape(2, -1), dampings, image.reshape(-1)
+    return facts
+
+
+def _another_member(family: Family, eta: Array) -> Array:
+    """A member that differs from `η` in every entry, and is about half a deviation away."""
+    fisher = unbatched.fisher(family, eta)
+    step = matmul(
+        whiten(fisher).basis, jnp.linspace(1, 2, eta.size, dtype=eta.dtype) / eta.size**0.5
+    )
+    sizes = 0.25 ** jnp.arange(1, 9, dtype=eta.dtype)
+    others = jax.vmap(lambda size: eta + size * step.reshape(eta.shape))(sizes)
+    return others[jnp.argmax(jax.vmap(lambda other: unbatched.in_domain(family, other))(others))]
+
+
+def _frame(family: Family, eta: Array) -> Facts:
+    """The member moved by its own centre and by a little more, which is never no move at all."""
+    own: Any = unbatched.member_centre(family, eta)
+    if family.frame and family.frame.statistic is None:
+        chex.assert_shape(own, family.event_shape)
+    wider = unbatched.member_centre(family, _another_member(family, eta))
+    centre = 2 * own - wider
+
+    def moved(eta: Array) -> Array:
+        return _shaped(unbatched.shift(family, eta, centre), eta.shape, eta)
+
+    return {
+        "centre": centre,
+        "jacobian": jax.jacfwd(moved)(eta).reshape(eta.size, eta.size),
+        "mean": unbatched.mean_map(family, moved(eta)).reshape(-1),
+        "fisher": _derivatives(lambda eta: unbatched.partition(family, moved(eta)), eta)[2],
+        "back": unbatched.unshift(family, moved(eta), centre),
+        "left": unbatched.member_centre(family, unbatched.shift(family, eta, own)),
+        "size": jnp.abs(own) + jnp.abs(own - wider),
+    }
+
+
 def _round_trip(family: Family, eta: Array, form: Any) -> Facts:
     with blame("`standard` is not traceable, or gives a wrong shape"):
         params = form.to_standard(eta, *family.args)
@@ -112,17 +185,29 @@ def _round_trip(family: Family, eta: Array, form: Any) -> Facts:
         }
 
 
+def _unconstrained(family: Family, eta: Array, free: Bijection) -> Facts:
+    def forward(h: Array) -> Array:
+        return _shaped(free.forward(h, *family.args), eta.shape, eta)
+
+    probes = jnp.outer(jnp.array([0, 2, -2], eta.dtype), jnp.ones(eta.size, eta.dtype))
+    probes = probes.reshape(-1, *eta.shape)
+    return {
+        "eta": forward(_shaped(free.inverse(eta, *family.args), eta.shape, eta)),
+        "probes": probes,
+        "inside": jax.vmap(lambda h: unbatched.in_domain(family, forward(h)))(probes),
+    }
+
+
 def _shaped(value: Any, shape: tuple[int, ...], like: Array) -> Array:
     value = cast(value, like.dtype)
-    if value.shape != shape:
-        raise ValueError(f"it gives shape {value.shape} in place of {shape}.")
+    chex.assert_shape(value, shape)
     return value
 
 
 def _sums(family: Family, density: Enumerated) -> Facts:
     """What the sum over a finite support says."""
     probs = jnp.exp(density.log_probs())
-    s = jax.vmap(lambda x: _single.statistic(family, x).reshape(-1))(density.points)
+    s = jax.vmap(lambda x: unbatched.statistic(family, x).reshape(-1))(density.points)
     s = jnp.where(probs[:, None] > 0, s, 0)
     mu = probs @ s
     mean, variance = density.moments(2)
@@ -160,12 +245,19 @@ def _integrals(rule: Rule) -> Facts:
     }
 
 
-def _at_point(family: Family, eta: Array, x: Array) -> Facts:
+def _at_point(family: Family, eta: Array, x: Array, frame: Facts | None) -> Facts:
     with blame("`support` does not fit the observations"):
-        facts = {"x": x, "on_support": _single.on_support(family, x)}
-    facts["s"] = _single.statistic(family, x).reshape(-1)
-    facts["M"] = _single.base_measure(family, x)
+        facts = {"x": x, "on_support": unbatched.on_support(family, x)}
+    facts["s"] = unbatched.statistic(family, x).reshape(-1)
+    facts["M"] = unbatched.base_measure(family, x)
+    if frame is not None:
+        with blame("`frame.statistic` is not traceable, or gives a wrong shape"):
+            moved = unbatched.statistic_around(family, x, frame["centre"])
+            facts["moved"] = _shaped(moved, eta.shape, eta).reshape(-1)
+    if family.closed_forms.inner_product is not None:
+        with blame("`closed_forms.inner_product` is not traceable, or gives a wrong shape"):
+            facts["implied"] = jax.grad(unbatched.inner_product, 1)(family, eta, x).reshape(-1)
     if family.closed_forms.log_prob is not None:
         with blame("`closed_forms.log_prob` is not traceable, or gives a wrong shape"):
-            facts["log_prob"] = _shaped(_single.unchecked_log_prob(family, eta, x), (), eta)
+            facts["log_prob"] = _shaped(unbatched.unchecked_log_prob(family, eta, x), (), eta)
     return facts

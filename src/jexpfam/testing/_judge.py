@@ -36,7 +36,10 @@ class Judge:
         self._convexity()
         self._normalization()
         self._inverses()
+        self._formulas_of_partition()
+        self._frame()
         self._density()
+        self._inner_product()
         self._sampler()
         for name in ("entropy", "mean", "variance"):
             if name in self.facts["closed"]:
@@ -133,6 +136,94 @@ class Judge:
             for name, allowed in trip["in_range"].items():
                 self._require(allowed, f"the `standard` parameter `{name}` is out of its range.")
             self.passed.append("standard parameters")
+        if (free := self.facts.get("unconstrained")) is not None:
+            self._require(
+                free["inside"],
+                f"`unconstrained` takes {_show(free['probes'][np.argmin(free['inside'])])} to a "
+                "point outside the domain.",
+            )
+            self._require(
+                self._is_same_member(free["eta"]),
+                f"the round trip through `unconstrained` ends at {_show(free['eta'])}.",
+            )
+            self.passed.append("unconstrained")
+
+    def _formulas_of_partition(self) -> None:
+        formulas = self.facts["formulas"]
+        if "in_domain" in formulas:
+            points, found, expected = formulas["in_domain"]
+            first = np.argmax(found != expected)
+            self._require(
+                found == expected,
+                f"`closed_forms.in_domain` is {found[first]} at {_show(points[first])}, against "
+                "`log_partition` and `domain`.",
+            )
+        if "kl_divergence" in formulas:
+            found, other, at_other = formulas["kl_divergence"]
+            expected = at_other - self.value - (other.reshape(-1) - self.eta) @ self.mu
+            self._require(
+                abs(found - expected)
+                <= self.tolerance * abs(expected) + self.rounding + 64 * self.eps,
+                f"`closed_forms.kl_divergence` is {found:.7g} towards {_show(other)}, but "
+                f"`log_partition` gives {expected:.7g}.",
+            )
+        if "solve_fisher" in formulas:
+            solutions, dampings, vector = formulas["solve_fisher"]
+            for solution, damping in zip(solutions, dampings, strict=True):
+                image = self.fisher @ solution + damping * solution
+                size = np.abs(self.fisher) @ np.abs(solution) + np.abs(vector)
+                self._require(
+                    self._close(image, vector, size),
+                    f"`closed_forms.solve_fisher` does not solve the system at a damping of "
+                    f"{damping}: the product is {_show(image)} in place of {_show(vector)}.",
+                )
+        self.passed += formulas
+
+    def _frame(self) -> None:
+        if (frame := self.facts.get("frame")) is None:
+            return
+        self._require(
+            self._close(
+                frame["fisher"], self.fisher, 10 * np.outer(self.deviations, self.deviations)
+            ),
+            "`frame.shift` changes the Fisher information, so it is not a move of the observation.",
+        )
+        self._require(
+            self._is_same_member(frame["back"]), "`frame.shift` by −c does not undo that by c."
+        )
+        self._require(
+            np.abs(frame["left"]) <= frame["size"] / 2 + self.tolerance,
+            f"`frame.centre` is still {_show(frame['left'])} for the member that it has centred. "
+            "Check the sign in `frame.shift`, which gives the parameters of x − c.",
+        )
+        if "points" in self.facts:
+            # Around their means, the statistics before and after are related by the transpose.
+            points = self.facts["points"]
+            gaps, expected = points["moved"] - frame["mean"], points["s"] - self.mu
+            usable = np.isfinite(expected).all(axis=1)
+            size = np.abs(gaps) @ np.abs(frame["jacobian"]) + np.abs(points["s"]) + self.deviations
+            self._require(
+                self._close((gaps @ frame["jacobian"])[usable], expected[usable], size[usable]),
+                "`frame.shift` does not give the parameters of the moved observation. If the "
+                "location is not one of x itself, give `frame.statistic`.",
+            )
+        else:
+            self.skipped.append("the frame's statistic, which takes a support or a sampler")
+        self.passed.append("frame")
+
+    def _inner_product(self) -> None:
+        if self.family.closed_forms.inner_product is None:
+            return
+        if "points" not in self.facts:
+            self.skipped.append("`closed_forms.inner_product`, which takes a support or a sampler")
+            return
+        points = self.facts["points"]
+        usable = np.isfinite(points["s"])
+        self._require(
+            self._close(points["implied"][usable], points["s"][usable], 1),
+            "the gradient of `closed_forms.inner_product` is not the sufficient statistic.",
+        )
+        self.passed.append("inner_product")
 
     def _log_probs(self) -> tuple[np.ndarray, np.ndarray]:
         """The log density at the points by the three functions, and the size of its terms."""

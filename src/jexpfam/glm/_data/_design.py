@@ -8,18 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jexpfam.core._ranges import require_size
-from jexpfam.core._rows import check_finite, refuse_rows
-from jexpfam.glm._data._blocked import Tiled
+from jexpfam.core.inputs._ranges import require_size
+from jexpfam.core.inputs._rows import check_finite, refuse_rows
 from jexpfam.glm._data._layouts import Dense, Design
+from jexpfam.glm._data._running import is_on_cpu, is_on_host
 from jexpfam.glm._data._structured import Coded, Sparse
+from jexpfam.glm._data._tiled import Tiled
 from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
-from jexpfam.numerics._sharding import is_sharded
-from jexpfam.numerics._status import is_concrete
-
-_TILE_BYTES = 8 << 20
-# Compile time grows with the number of tiles.
-_MAX_TILES = 32
+from jexpfam.numerics._sizes import MAX_TILES, TILE_BYTES
+from jexpfam.numerics.tracing._blocks import block_starts
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._sharding import is_sharded
 
 
 def design(X: Data | None, categories: Sequence[tuple[Data, int]] | None = None) -> Design:
@@ -37,25 +36,54 @@ def design(X: Data | None, categories: Sequence[tuple[Data, int]] | None = None)
         >>> glm.design([[0.5], [1.5], [2.0]], categories=[([0, 2, 1], 3)])
         Design(3 rows, 3 columns, float64)
     """
+    given = lay_out(X, categories)
+    check_design(given)
+    if isinstance(given, Dense) and _is_headed_for_cpu(given.rows):
+        prepared = _on_device(_tile(given))
+    else:
+        prepared = _on_device(given)
+    leaves = jax.tree.leaves(given)
+    if leaves[0].dtype != prepared.dtype and all(isinstance(v, np.ndarray) for v in leaves):
+        vars(prepared)["_unrounded"] = jax.tree.map(np.copy, given)
+    return prepared
+
+
+def _on_device(laid_out: Design) -> Design:
+    """A copy of what NumPy holds, which the caller may change. Unlike `jnp` it never compiles."""
+
+    def copied(values: Any) -> Any:
+        if not isinstance(values, np.ndarray):
+            return values
+        return jax.device_put(
+            np.array(values, jax.dtypes.canonicalize_dtype(values.dtype), order="C")
+        )
+
+    return jax.tree.map(copied, laid_out)
+
+
+def lay_out(X: Data | None, categories: Sequence[tuple[Data, int]] | None) -> Design:
+    """`design`, for one use: nothing is copied, or moved to a device."""
     factors = [_read_factor(index, factor) for index, factor in enumerate(categories or ())]
-    if X is None and factors:
-        X = np.zeros((len(factors[0][0]), 0), float_dtype())
-    laid_out = as_design(X)
-    check_design(laid_out)
-    if factors:
-        if not isinstance(laid_out, Dense):
-            raise ValueError("`categories` go with a dense `X`, not a sparse or prepared one.")
-        for index, (codes, _) in enumerate(factors):
-            if len(codes) != laid_out.shape[0]:
-                raise ValueError(
-                    f"`categories[{index}]` has {len(codes)} codes for {laid_out.shape[0]} rows."
-                )
-        sharded = laid_out.sharded or any(is_sharded(codes) for codes, _ in factors)
-        all_codes, levels = zip(*factors, strict=True)
-        laid_out = Coded(Dense(laid_out.rows, sharded=sharded), all_codes, levels)
-    elif isinstance(laid_out, Dense) and is_on_cpu(laid_out.rows):
-        laid_out = _tile(laid_out)
-    return jax.tree.map(jnp.asarray, laid_out)
+    if not factors:
+        return as_design(X)
+    dense = as_design(np.zeros((len(factors[0][0]), 0)) if X is None else X)
+    if not isinstance(dense, Dense):
+        raise ValueError("`categories` go with a dense `X`, not a sparse or prepared one.")
+    for index, (codes, _) in enumerate(factors):
+        if len(codes) != dense.shape[0]:
+            raise ValueError(
+                f"`categories[{index}]` has {len(codes)} codes for {dense.shape[0]} rows."
+            )
+    sharded = dense.sharded or any(is_sharded(codes) for codes, _ in factors)
+    return Coded(Dense(dense.rows, sharded=sharded), *zip(*factors, strict=True))
+
+
+def read_numbers(name: str, value: Data) -> Any:
+    """`as_numbers`, with every digit of host data kept."""
+    if isinstance(value, jax.Array) or not is_concrete(value):
+        return as_numbers(name, value)
+    with jax.enable_x64(True):
+        return as_numbers(name, value)
 
 
 def as_design(X: Any, name: str = "X") -> Design:
@@ -65,7 +93,7 @@ def as_design(X: Any, name: str = "X") -> Design:
     if hasattr(X, "tocsr"):
         return _read_sparse(X)
     try:
-        rows = as_numbers(name, X)
+        rows = read_numbers(name, X)
     except ValueError as error:
         raise ValueError(
             f"{error} For a formula, or to encode factors, use `glm.fit_formula`."
@@ -78,8 +106,13 @@ def as_design(X: Any, name: str = "X") -> Design:
         raise ValueError(f"`{name}` has no rows.")
     if rows.dtype.kind == "c":
         raise ValueError(f"`{name}` must be real, but its dtype is {rows.dtype}.")
-    dtype = float_dtype(rows)
-    return Dense(rows if rows.dtype == dtype else rows.astype(dtype), sharded=is_sharded(rows))
+    if rows.dtype not in (np.float32, np.float64):
+        is_float = jnp.issubdtype(rows.dtype, jnp.floating)
+        if isinstance(rows, np.ndarray) or is_on_host(rows):
+            rows = np.asarray(rows).astype(np.float32 if is_float else np.float64)
+        else:
+            rows = rows.astype(float_dtype(rows))
+    return Dense(rows, sharded=is_sharded(rows))
 
 
 def check_design(laid_out: Design, used: Any = True) -> None:
@@ -94,9 +127,10 @@ def check_design(laid_out: Design, used: Any = True) -> None:
         check_design(laid_out.columns, used)
     elif isinstance(laid_out, Dense) and laid_out.shape[1]:
         # A sum is cheap, and it is all that can be read of rows on other hosts.
+        rows = np.asarray(laid_out.rows) if is_on_host(laid_out.rows) else laid_out.rows
         with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
-            if not np.isfinite(laid_out.rows.sum()):
-                check_finite("X", laid_out.rows, used)
+            if not np.isfinite(rows.sum()):
+                check_finite("X", rows, used)
 
 
 def column_names(X: Any) -> tuple[str, ...] | None:
@@ -105,22 +139,22 @@ def column_names(X: Any) -> tuple[str, ...] | None:
     return None if columns is None else tuple(map(str, columns))
 
 
-def is_on_cpu(value: Any) -> bool:
-    """Whether an array is concrete, and on one CPU device or headed there."""
+def _is_headed_for_cpu(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return jax.default_backend() == "cpu"
-    return is_concrete(value) and [device.platform for device in value.devices()] == ["cpu"]
+    return is_concrete(value) and is_on_cpu(value)
 
 
 def _tile(dense: Dense) -> Design:
     rows = np.asarray(dense.rows)
-    count = min(rows.nbytes // _TILE_BYTES, _MAX_TILES, len(rows) // 1024)
+    count = min(rows.nbytes // TILE_BYTES, MAX_TILES, len(rows) // 1024)
     if count < 2:
         return dense
     # An odd number of cache lines, or the columns of a tile would compete for the same cache sets.
     size = 16 * (math.ceil(len(rows) / count / 16) | 1)
-    starts = [min(start, len(rows) - size) for start in range(0, len(rows), size)]
-    return Tiled(tuple(jnp.asarray(rows[start : start + size]).T for start in starts), len(rows))
+    starts = block_starts(len(rows), size)
+    tiles: Any = tuple(rows[start : start + size].T for start in starts)
+    return Tiled(tiles, len(rows))
 
 
 def _read_sparse(matrix: Any) -> Sparse:
@@ -131,7 +165,7 @@ def _read_sparse(matrix: Any) -> Sparse:
     lengths = np.diff(matrix.indptr)
     rows: Any = np.repeat(np.arange(matrix.shape[0], dtype=np.int32), lengths)
     return Sparse(
-        matrix.data.astype(float_dtype(matrix.data)),
+        matrix.data.astype(np.float32 if matrix.dtype == np.float32 else np.float64),
         rows,
         matrix.indices.astype(np.int32),
         (int(matrix.shape[0]), int(matrix.shape[1])),
@@ -146,7 +180,8 @@ def _read_factor(index: int, factor: tuple[Data, int]) -> tuple[Any, int]:
     codes, levels = factor[0], require_size("num_levels", factor[1])
     # Integer codes are read as they are; a detour through floats would take as long as a pass.
     if not (isinstance(codes, np.ndarray) and codes.dtype.kind in "iu"):
-        codes = as_numbers(name, codes)
+        codes = read_numbers(name, codes)
+        codes = np.asarray(codes) if is_on_host(codes) else codes
     if np.ndim(codes) != 1:
         raise ValueError(f"The codes of `{name}` must have shape (rows,), not {np.shape(codes)}.")
     bad = (codes < 0) | (codes >= levels)

@@ -1,23 +1,27 @@
 """How a design matrix is stored, and its products. None holds a column for the intercept.
 
-Per-row results keep the rows on their last axis, where vector units want them.
+The arrays are JAX's in a traced fit and NumPy's on the host. Per-row results keep the rows on their
+last axis, where vector units want them.
 """
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics._linalg import matmul
+from jexpfam.numerics._backend import backend_of, with_ones
+from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._packing import triangle
-from jexpfam.numerics._static import static
+from jexpfam.numerics.tracing._static import static
 
 
 class Design:
     """A design matrix laid out for speed. Make one with `glm.design`; it stands for `X`."""
+
+    # The same design in NumPy, where JAX's arrays had to round it.
+    _unrounded: "Design | None" = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -27,6 +31,10 @@ class Design:
     @property
     def dtype(self) -> np.dtype:
         """The precision of everything that is computed from the design."""
+        return jax.dtypes.canonicalize_dtype(self._stored_dtype)
+
+    @property
+    def _stored_dtype(self) -> np.dtype:
         return next(leaf.dtype for leaf in jax.tree.leaves(self) if leaf.dtype.kind == "f")
 
     def __repr__(self) -> str:
@@ -46,8 +54,12 @@ class Design:
         raise NotImplementedError
 
     def _dense(self) -> Array:
-        """The dense columns as one `(N, D)` array."""
+        """The dense columns as one array."""
         raise NotImplementedError
+
+    def _expanded(self) -> "Design":
+        """The design with every column dense."""
+        return self
 
     def _with_dense(self, columns: Array) -> "Design":
         """The design with other values in its dense columns."""
@@ -55,8 +67,7 @@ class Design:
 
     def _gram(self, weights: Array) -> Array:
         """`[1 X]ᵀ diag(weights) [1 X]`."""
-        columns = with_ones(self._dense())
-        return matmul((columns * weights[:, None]).T, columns)
+        return backend_of(weights).gram(self._dense(), weights)
 
     def _squared(self) -> "Design":
         """The design with every entry squared."""
@@ -64,40 +75,35 @@ class Design:
 
     def _without_junk(self, used: Array) -> "Design":
         """Zero what could turn a sum into NaN in rows that are not `used`."""
-        return self._with_dense(without_junk(self._dense(), used[:, None]))
+        return self._with_dense(without_junk(self._dense(), used[:, None], factors=True))
 
-    def _block_rows(self, wanted: int | None) -> int:
-        """The rows in one block of a pass. `None` marks a pass that needs no scratch space."""
-        return self.shape[0]
+    def _on_host(self) -> "Design":
+        """The design in NumPy arrays, with no copy."""
+        return self._unrounded or jax.tree.map(np.asarray, self)
 
-    def _block(self, index: Array, start: Array, size: int) -> "Design":
-        """Block number `index`, which holds `size` rows from `start` on."""
+    def _rows(self, rows: Any) -> "Design":
+        """A slice of the rows, in float64 on the host. That result also takes a mask."""
         raise NotImplementedError
 
     @property
     def _can_sample(self) -> bool:
-        """Whether `_sample` is cheap."""
+        """Whether `_rows` with a stride is cheap, and likely to keep the rank."""
         return False
 
-    def _sample(self, stride: int) -> "tuple[Design, np.ndarray]":
-        """About one row in `stride`, and their numbers."""
+    def _block_rows(self, wanted: int | None) -> int:
+        """The rows in one block of a traced pass. `None` marks one that needs no scratch space."""
+        return self.shape[0]
+
+    def _block(self, index: Array, start: Array, size: int) -> "Design":
+        """Block number `index` of a traced pass, which holds `size` rows from `start` on."""
         raise NotImplementedError
 
 
-def with_ones(columns: Array) -> Array:
-    """Put the intercept's column in front."""
-    return jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1)
-
-
-def _stored(values: Array) -> Array:
-    """Keep XLA from folding a transpose or a per-row formula into a product, which slows it."""
-    return jax.lax.optimization_barrier(values)
-
-
-def without_junk(values: Array, used: Array) -> Array:
-    """Zero unused values that are NaN or huge. Others stay, for derivatives in their weights."""
-    harmless = jnp.abs(values) < float(jnp.finfo(values.dtype).max) ** 0.25
-    return jnp.where(used | harmless, values, 0)
+def widened(values: Any) -> Any:
+    """NumPy's numbers in double precision. JAX's stay as they are."""
+    if not isinstance(values, np.ndarray):
+        return values
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
 
 
 @jax.tree_util.register_dataclass
@@ -119,25 +125,23 @@ class Dense(Design):
     def shape(self) -> tuple[int, int]:
         return len(self.rows), self.rows.shape[1]
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.rows.dtype
-
     def _matvec(self, coef: Array) -> Array:
+        backend = backend_of(self.rows, coef)
         if coef.shape[1] == 1:
-            return matmul(self.rows, coef[:, 0])[None]
-        return _stored(matmul(self.rows, coef)).T
+            return backend.matmul(self.rows, coef[:, 0])[None]
+        return backend.stored(backend.matmul(self.rows, coef)).T
 
     def _rmatvec(self, values: Array) -> Array:
+        backend = backend_of(self.rows, values)
         if len(values) == 1:
-            return matmul(_stored(values[0]), self.rows)[:, None]
-        return _stored(matmul(_stored(values), self.rows)).T
+            return backend.matmul(backend.stored(values[0]), self.rows)[:, None]
+        return backend.stored(backend.matmul(backend.stored(values), self.rows)).T
 
     def _dense(self) -> Array:
         return self.rows
 
     def _with_dense(self, columns: Array) -> Self:
-        return dataclasses.replace(self, rows=columns)
+        return type(self)(columns, self.sharded, self.shared)
 
     def _gram(self, weights: Array) -> Array:
         if not self.shared:
@@ -145,7 +149,16 @@ class Dense(Design):
         # Under `vmap` this is one matrix product for the Hessians of all fits.
         columns = with_ones(self.rows)
         first, second, index = triangle(columns.shape[1])
-        return matmul(weights, columns[:, first] * columns[:, second])[index]
+        return backend_of(weights).matmul(weights, columns[:, first] * columns[:, second])[index]
+
+    def _rows(self, rows: Any) -> "Dense":
+        chosen = widened(self.rows[rows])
+        # A sample is read many times, and BLAS wants its rows side by side.
+        return Dense(chosen.copy() if getattr(rows, "step", None) else chosen)
+
+    @property
+    def _can_sample(self) -> bool:
+        return not self.sharded and not self.shared
 
     def _block_rows(self, wanted: int | None) -> int:
         if wanted is None or self.sharded or self.shared:
@@ -154,10 +167,3 @@ class Dense(Design):
 
     def _block(self, index: Array, start: Array, size: int) -> Design:
         return Dense(jax.lax.dynamic_slice_in_dim(self.rows, start, size))
-
-    @property
-    def _can_sample(self) -> bool:
-        return not self.sharded and not self.shared
-
-    def _sample(self, stride: int) -> tuple[Design, np.ndarray]:
-        return Dense(self.rows[::stride]), np.arange(0, len(self.rows), stride, dtype=np.int32)

@@ -2,29 +2,17 @@
 
 import dataclasses
 import itertools
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.ops import segment_sum
 
-from jexpfam.glm._data._layouts import Dense, Design, with_ones, without_junk
-from jexpfam.numerics._static import static
-
-_RUN_LENGTH = 1024
-_MAX_PARTIAL_SUMS = 1 << 20
-
-
-def _sum_by(values: Array, groups: Array, count: int) -> Array:
-    """`segment_sum`, in float32 by way of partial sums, since a long running sum drifts."""
-    parts = min(len(values) // _RUN_LENGTH, _MAX_PARTIAL_SUMS // count)
-    if values.dtype != jnp.float32 or parts < 2:
-        return segment_sum(values, groups, count)
-    part = jnp.arange(len(values), dtype=jnp.int32) // -(-len(values) // parts)
-    partial = segment_sum(values, part * count + groups, parts * count)
-    return jnp.sum(partial.reshape(parts, count, *values.shape[1:]), axis=0)
+from jexpfam.glm._data._layouts import Dense, Design, widened
+from jexpfam.numerics._backend import HOST, TRACED, backend_of
+from jexpfam.numerics._masking import without_junk
+from jexpfam.numerics.tracing._static import static
 
 
 @jax.tree_util.register_dataclass
@@ -45,59 +33,83 @@ class Coded(Design):
         return self.columns.shape[1]
 
     def _matvec(self, coef: Array) -> Array:
-        ends = np.cumsum([self._num_dense, *(count - 1 for count in self.levels)])
-        dense, *effects = jnp.split(coef, ends[:-1])
-        z = self.columns._matvec(dense)
-        for effect, codes in zip(effects, self.codes, strict=True):
+        start, backend = self._num_dense, backend_of(coef)
+        z = self.columns._matvec(coef[:start])
+        for count, codes in zip(self.levels, self.codes, strict=True):
+            effects = coef[start : start + count - 1].T
+            table = backend.xp.concatenate([backend.xp.zeros_like(coef[:1].T), effects], axis=1)
             # A code out of range, which only `jit` lets through, gives NaN.
-            table = jnp.pad(effect.T, ((0, 0), (1, 0)))
-            z += table.at[:, codes].get(mode="fill", wrap_negative_indices=False)
+            z, start = z + backend.look_up(table, codes), start + count - 1
         return z
 
     def _by_level(self, values: Array) -> list[Array]:
-        factors = zip(self.codes, self.levels, strict=True)
-        return [_sum_by(values, codes, count)[1:] for codes, count in factors]
+        sum_by, factors = backend_of(values).sum_by, zip(self.codes, self.levels, strict=True)
+        return [sum_by(values, codes, count)[1:] for codes, count in factors]
 
     def _rmatvec(self, values: Array) -> Array:
         if len(values) == 1:
             by_level = [sums[:, None] for sums in self._by_level(values[0])]
         else:
             by_level = self._by_level(values.T)
-        return jnp.concatenate([self.columns._rmatvec(values), *by_level])
+        return backend_of(values).xp.concatenate([self.columns._rmatvec(values), *by_level])
 
     def _gram(self, weights: Array) -> Array:
-        with_dense = self._by_level(with_ones(self._dense()) * weights[:, None])
-        blocks = {(a, a): jnp.diag(sums[:, 0]) for a, sums in enumerate(with_dense)}
-        factors = range(len(self.codes))
+        backend, factors = backend_of(weights), range(len(self.codes))
+        xp, weighted = backend.xp, self._dense().T * weights[None]
+        with_dense = self._by_level(xp.concatenate([weights[None], weighted]).T)
+        blocks = {(a, a): xp.diag(sums[:, 0]) for a, sums in enumerate(with_dense)}
         for a, b in itertools.combinations(factors, 2):
             cells = self.codes[a] * self.levels[b] + self.codes[b]
-            table = _sum_by(weights, cells, self.levels[a] * self.levels[b])
+            table = backend.sum_by(weights, cells, self.levels[a] * self.levels[b])
             blocks[a, b] = table.reshape(self.levels[a], self.levels[b])[1:, 1:]
             blocks[b, a] = blocks[a, b].T
         top = [self.columns._gram(weights), *(sums.T for sums in with_dense)]
-        return jnp.block(
+        return xp.block(
             [top, *([with_dense[a], *(blocks[a, b] for b in factors)] for a in factors)]
         )
 
     def _dense(self) -> Array:
         return self.columns._dense()
 
+    def _expanded(self) -> Design:
+        dense, backend = self._dense(), backend_of(self.codes[0])
+        indicators = [
+            backend.look_up(backend.xp.eye(count, dtype=dense.dtype)[1:], codes).T
+            for codes, count in zip(self.codes, self.levels, strict=True)
+        ]
+        return self.columns._with_dense(backend.xp.concatenate([dense, *indicators], axis=1))
+
     def _with_dense(self, columns: Array) -> Self:
-        return dataclasses.replace(self, columns=self.columns._with_dense(columns))
+        return type(self)(self.columns._with_dense(columns), self.codes, self.levels)
+
+    def _rows(self, rows: Any) -> Design:
+        # NumPy would convert narrower codes at each use.
+        dtype = np.intp if backend_of(self.codes[0]) is HOST else np.int32
+        codes = tuple(codes[rows].astype(dtype, copy=False) for codes in self.codes)
+        return Coded(self.columns._rows(rows), codes, self.levels)
 
     @property
     def _can_sample(self) -> bool:
         return self.columns._can_sample
 
-    def _sample(self, stride: int) -> tuple[Design, np.ndarray]:
-        columns, rows = self.columns._sample(stride)
-        codes = tuple(codes[::stride] for codes in self.codes)
-        return Coded(Dense(columns._dense()), codes, self.levels), rows
+
+class _NoDenseColumns(Design):
+    @property
+    def _num_dense(self) -> int:
+        return 0
+
+    def _with_dense(self, columns: Array) -> Self:
+        return self
+
+    def _bordered(self, gram: Array, weights: Array) -> Array:
+        """Add the intercept's row and column to a Gram matrix."""
+        sums, corner = self._rmatvec(weights[None]), weights.sum().reshape(1, 1)
+        return backend_of(weights).xp.block([[corner, sums.T], [sums, gram]])
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Sparse(Design):
+class Sparse(_NoDenseColumns):
     """The nonzero entries, sorted by row and then by column, with none repeated."""
 
     values: Array
@@ -110,17 +122,15 @@ class Sparse(Design):
     def shape(self) -> tuple[int, int]:
         return self.size
 
-    @property
-    def _num_dense(self) -> int:
-        return 0
-
     def _matvec(self, coef: Array) -> Array:
         products = self.values[:, None] * coef[self.column_index]
-        return segment_sum(products, self.row_index, self.size[0], indices_are_sorted=True).T
+        return jax.ops.segment_sum(
+            products, self.row_index, self.size[0], indices_are_sorted=True
+        ).T
 
     def _rmatvec(self, values: Array) -> Array:
         products = self.values[:, None] * values.T[self.row_index]
-        return _sum_by(products, self.column_index, self.size[1])
+        return TRACED.sum_by(products, self.column_index, self.size[1])
 
     def _gram(self, weights: Array) -> Array:
         weighted = self.values * weights[self.row_index]
@@ -133,22 +143,76 @@ class Sparse(Design):
                 jax.lax.dynamic_slice_in_dim(array, gap, len(weighted)) for array in padded
             )
             products = jnp.where(rows == self.row_index, weighted * values, 0)
-            return upper.at[self.column_index, columns].add(products)
+            cells = self.column_index * self.size[1] + columns
+            return upper + TRACED.sum_by(products, cells, upper.size).reshape(upper.shape)
 
         zeros = jnp.zeros((self.size[1],) * 2, weighted.dtype)
         upper = jax.lax.fori_loop(0, self.longest_row, add_pairs, zeros)
-        sums = self._rmatvec(weights[None])
-        corner = jnp.sum(weights).reshape(1, 1)
-        return jnp.block([[corner, sums.T], [sums, upper + jnp.triu(upper, 1).T]])
+        return self._bordered(upper + jnp.triu(upper, 1).T, weights)
 
     def _dense(self) -> Array:
         return jnp.zeros((self.size[0], 0), self.values.dtype)
 
-    def _with_dense(self, columns: Array) -> Self:
-        return self
+    def _expanded(self) -> Design:
+        zeros = jnp.zeros(self.size, self.values.dtype)
+        return Dense(zeros.at[self.row_index, self.column_index].set(self.values))
 
     def _squared(self) -> Self:
         return dataclasses.replace(self, values=self.values**2)
 
     def _without_junk(self, used: Array) -> Self:
-        return dataclasses.replace(self, values=without_junk(self.values, used[self.row_index]))
+        values = without_junk(self.values, used[self.row_index], factors=True)
+        return dataclasses.replace(self, values=values)
+
+    def _on_host(self) -> Design:
+        from scipy.sparse import csr_array  # slow to import, but loaded by whoever made this
+
+        values, rows, columns = jax.tree.leaves(super()._on_host())
+        starts = np.searchsorted(rows, np.arange(self.size[0] + 1, dtype=rows.dtype))
+        return _ScipySparse(csr_array((widened(values), columns, starts), self.size))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _ScipySparse(_NoDenseColumns):
+    """A sparse design on the host, in rows."""
+
+    matrix: Any
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape
+
+    def _with_values(self, values: Any) -> "_ScipySparse":
+        old = self.matrix
+        return _ScipySparse(type(old)((values, old.indices, old.indptr), old.shape))
+
+    def _by_entry(self, values: Any) -> Any:
+        return np.repeat(values, np.diff(self.matrix.indptr))
+
+    def _matvec(self, coef: Array) -> Array:
+        return (self.matrix @ coef).T
+
+    def _rmatvec(self, values: Array) -> Array:
+        return self.matrix.T @ values.T
+
+    def _gram(self, weights: Array) -> Array:
+        weighted = self._with_values(self.matrix.data * self._by_entry(weights)).matrix
+        return self._bordered((self.matrix.T @ weighted).toarray(), weights)
+
+    def _dense(self) -> Any:
+        return np.zeros((self.shape[0], 0))
+
+    def _expanded(self) -> Design:
+        return Dense(self.matrix.toarray())
+
+    def _squared(self) -> Design:
+        return self._with_values(self.matrix.data**2)
+
+    def _without_junk(self, used: Array) -> Design:
+        return self._with_values(without_junk(self.matrix.data, self._by_entry(used), factors=True))
+
+    def _on_host(self) -> Design:
+        return self
+
+    def _rows(self, rows: Any) -> Design:
+        return _ScipySparse(self.matrix[rows])

@@ -1,30 +1,33 @@
 """`glm.fit_many`: many responses on one design."""
 
-import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
-from jexpfam.core._family import Family, Shape
-from jexpfam.core._rows import check_weights
+from jexpfam.core._family import Family
+from jexpfam.core.inputs._rows import check_weights
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._design import check_design, column_names
+from jexpfam.glm._data._design import check_design, column_names, read_numbers
 from jexpfam.glm._data._inputs import read_design
-from jexpfam.glm._data._layouts import Dense, Design
-from jexpfam.glm._fitting._fit import finish, is_eager, read_model, report_fit, warn_if_rounded
-from jexpfam.glm._fitting._lanes import fit_lanes
+from jexpfam.glm._data._layouts import Design
+from jexpfam.glm._data._running import Destination, is_on_host
+from jexpfam.glm._fitting._fit import assemble, read_specification
+from jexpfam.glm._fitting._many_on_host import fit_on_host
+from jexpfam.glm._fitting._many_traced import fit_traced
+from jexpfam.glm._fitting._warnings import report_fit, warn_if_rounded
+from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._responses._response import Response, as_response, with_response_args
-from jexpfam.numerics._arrays import Data, as_numbers
-from jexpfam.numerics._status import is_concrete
-
-# The most entries in the table of the rows' outer products.
-_MAX_OUTER_PRODUCTS = 1 << 24
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._response import as_likelihood
+from jexpfam.numerics._arrays import Data, Shape
+from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 
 def fit_many(
-    response: Response | Family,
+    response: Likelihood | Family,
     X: Any,
     Y: Data,
     *,
@@ -46,7 +49,7 @@ def fit_many(
     be sharded over its first axis. The other arguments are those of `fit`.
 
     Args:
-        response: A `Response` or a `Family`. Its `args` broadcast to `(G, N)`, so one value for
+        response: As in `fit`. Its `args` broadcast to `(G, N)`, so one value for
             each response has shape `(G, 1)`. An estimated `θ` is estimated for each response.
         X: The design that all responses share, of shape `(N, D)`.
         Y: Shape `(G, N) + event_shape`.
@@ -63,46 +66,60 @@ def fit_many(
         >>> fits.params.shape
         (2, 2)
     """
-    response = as_response(response)
-    design, layout = read_design(response, X, intercept)
-    warn_if_rounded(X)
-    Y, num_rows = as_numbers("Y", Y), design.shape[0]
-    rows = (num_rows, *response.family.event_shape)
+    likelihood = as_likelihood(response)
+    design, coefficients = read_design(likelihood, X, intercept)
+    batch = read_lanes(likelihood, design, Y, weights, frequencies, offset)
+    if cov_type == "cluster":
+        raise ValueError('`fit_many` has no `cov_type="cluster"`. Use `jax.vmap` over `glm.fit`.')
+    spec = read_specification(likelihood, coefficients, l1, l2, init, cov_type, firth, max_steps)
+    if is_on_host(batch, spec) and jax.default_backend() == "cpu":
+        described, destination = fit_on_host(batch, spec), Destination.like(design)
+    else:
+        described, destination = fit_traced(batch, spec), None
+        warn_if_rounded(design)
+
+    def for_each(arg: Any) -> Array:
+        return backend_of(arg).xp.broadcast_to(arg, (len(batch.y), *arg.shape[1:]))
+
+    likelihood = batch.likelihood._with_args([for_each(arg) for arg in batch.likelihood._args])
+    schema = Schema(coefficients, offset is not None, column_names(X))
+    fits = assemble(described, destination, likelihood, spec, schema)
+    if is_concrete(fits.status, fits.aliased) and fits.status.is_fully_addressable:
+        report_fit(fits, "glm.fit_many")
+    return fits
+
+
+def read_lanes(
+    likelihood: Likelihood, design: Design, Y: Data, weights: Any, frequencies: Any, offset: Any
+) -> Batch:
+    """A batch whose arrays, but for the design, have a leading axis of responses or of length 1."""
+    Y, num_rows, event = read_numbers("Y", Y), design.shape[0], likelihood._event_shape
+    rows = (num_rows, *(np.shape(Y)[2:] if event is None else event))
     if np.shape(Y)[1:] != rows or len(Y) == 0:
         raise ValueError(
             f"`Y` must have shape (G, {', '.join(map(str, rows))}), a response to a row with an "
             f"entry for each row of `X`, but it has shape {np.shape(Y)}."
         )
-    if cov_type == "cluster":
-        raise ValueError('`fit_many` has no `cov_type="cluster"`. Use `jax.vmap` over `glm.fit`.')
     weights, frequencies, offset = (
         _read_rows(name, value, len(Y), shape)
         for name, value, shape in (
             ("weights", weights, (num_rows,)),
             ("frequencies", frequencies, (num_rows,)),
-            ("offset", offset, (num_rows, *layout.predictor_shape)),
+            ("offset", offset, (num_rows, *likelihood.predictor_shape)),
         )
     )
     offset = None if offset is None else offset.reshape(len(offset), num_rows, -1)
-    batch = Batch(
-        _lift_args(response, len(Y), num_rows), _shared(design), Y, weights, frequencies, offset
-    )
+    likelihood = likelihood._for_observations("Y", rows) if event is None else likelihood
+    batch = Batch(_lift_args(likelihood, len(Y), num_rows), design, Y, weights, frequencies, offset)
     _check_shared(batch)
-    model = read_model(batch, layout, l1, l2, init, cov_type, firth, max_steps)
-    model = dataclasses.replace(model, differentiable=not is_eager(batch, model))
-
-    fits = fit_lanes(batch, model)
-    fits = finish(fits, fits.response, column_names(X))
-    if is_concrete(fits.status, fits.aliased) and fits.status.is_fully_addressable:
-        report_fit(fits, "glm.fit_many")
-    return fits
+    return batch
 
 
 def _read_rows(name: str, value: Data | None, count: int, shape: Shape) -> Any:
     """Per-row values with a leading axis of responses, of length 1 if they share them."""
     if value is None:
         return None
-    value = as_numbers(name, value)
+    value = read_numbers(name, value)
     if np.shape(value) not in (shape, (count, *shape), (1, *shape)):
         raise ValueError(
             f"`{name}` must have shape {shape} or {(count, *shape)}, not {value.shape}."
@@ -110,27 +127,20 @@ def _read_rows(name: str, value: Data | None, count: int, shape: Shape) -> Any:
     return value[None] if value.shape == shape else value
 
 
-def _lift_args(response: Response, count: int, num_rows: int) -> Response:
+def _lift_args(likelihood: Likelihood, count: int, num_rows: int) -> Likelihood:
     """Give each of `args` an axis of responses, and an axis of rows only if it varies by row."""
     args = []
-    for arg, ndim in zip(response.family.args, response.family.arg_ndims, strict=True):
+    for arg, ndim in zip(likelihood._args, likelihood._arg_ndims, strict=True):
         arg = arg if isinstance(arg, Array) else np.asarray(arg)
-        batch, value = arg.shape[: arg.ndim - ndim], arg.shape[arg.ndim - ndim :]
+        batch = arg.shape[: arg.ndim - ndim]
         lanes, rows = (1, 1, *batch)[-2:]
         if len(batch) > 2 or lanes not in (1, count) or rows not in (1, num_rows):
             raise ValueError(
                 f"The response's fixed quantities have batch shape {batch}, which must broadcast "
                 f"to {(count, num_rows)}. One value for each response has shape ({count}, 1)."
             )
-        args.append(arg.reshape(lanes, *([rows] if rows > 1 else []), *value))
-    return with_response_args(response, args)
-
-
-def _shared(design: Design) -> Design:
-    rows, columns = design.shape
-    if design._num_dense < columns or rows * (columns + 1) ** 2 > 2 * _MAX_OUTER_PRODUCTS:
-        return design
-    return Dense(design.rows if isinstance(design, Dense) else design._dense(), shared=True)
+        args.append(arg.reshape(lanes, *([rows] if rows > 1 else []), *arg.shape[len(batch) :]))
+    return likelihood._with_args(args)
 
 
 def _check_shared(batch: Batch) -> None:

@@ -1,39 +1,44 @@
 """`glm.fit_path`: fits along a sequence of penalties, and cross-validation to choose among them."""
 
-import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core import _ranges as ranges
 from jexpfam.core._family import Family
-from jexpfam.glm._data._batch import Batch, InMemory
-from jexpfam.glm._data._design import column_names
-from jexpfam.glm._data._inputs import explain_invalid, for_fitting, read_batch, read_penalty
-from jexpfam.glm._data._model import Model, in_internal_shapes
-from jexpfam.glm._data._padding import on_host, pad
-from jexpfam.glm._fitting._fit import ADVICE, read_model, warn_if_rounded
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._design import column_names, read_numbers
+from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_penalty
+from jexpfam.glm._data._running import Destination, Runner, runner_for
+from jexpfam.glm._data._sources import Source
+from jexpfam.glm._fitting._fit import read_specification
+from jexpfam.glm._fitting._formula import read_formula
 from jexpfam.glm._fitting._path_result import Path
-from jexpfam.glm._inference._new_rows import Schema
-from jexpfam.glm._responses import _row
-from jexpfam.glm._responses._response import Response, with_response_args
-from jexpfam.glm._solving._basis import View
-from jexpfam.glm._solving._solver import solve
-from jexpfam.glm._solving._start import take_census
-from jexpfam.numerics._arrays import Data, as_numbers
-from jexpfam.numerics._sharding import with_auto_axes
-from jexpfam.numerics._status import ConvergenceWarning, Status, is_concrete, report, warn
+from jexpfam.glm._fitting._warnings import ADVICE, warn_if_rounded
+from jexpfam.glm._inference._measures import summed_measures
+from jexpfam.glm._inference._new_rows import Rows, Schema
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._solving._basis import Basis, View
+from jexpfam.glm._solving._iterate import Iterate, summed_terms
+from jexpfam.glm._solving._objective import Specification
+from jexpfam.glm._solving._orthogonalize import Columns
+from jexpfam.glm._solving._penalty import Penalty
+from jexpfam.glm._solving._solver import fixed_basis, solve
+from jexpfam.glm._solving._start import Totals, survey
+from jexpfam.numerics._arrays import Data, epsilon
+from jexpfam.numerics.solvers._status import ConvergenceWarning, Status, report, warn
+from jexpfam.numerics.tracing._jax_version import is_eager
+from jexpfam.numerics.tracing._static import bind
 
 # No ridge penalty zeroes a coefficient, so its path starts where this share of lasso would.
 _LEAST_L1_RATIO = 1e-3
-_NO_FOLD = -1
 
 
 def fit_path(
-    response: Response | Family,
+    response: Likelihood | Family,
     X: Any,
     y: Data,
     *,
@@ -49,14 +54,21 @@ def fit_path(
     frequencies: Data | None = None,
     offset: Data | None = None,
     max_steps: int = 200,
+    standardize: bool = False,
+    trials: Data | str | None = None,
+    missing: str = "raise",
+    context: Mapping[str, Any] | None = None,
 ) -> Path:
     """Fit the elastic net for a falling sequence of penalties, each starting from the last.
 
-    At the penalty `λ` this is `fit` with `l1 = λ · l1_ratio` and `l2 = λ · (1 − l1_ratio)`. Columns
-    are not standardised. All penalties and folds share one compiled solver; call it outside `jit`.
+    At the penalty `λ` this is `fit` with `l1 = λ · l1_ratio` and `l2 = λ · (1 − l1_ratio)`. Call it
+    outside `jit`.
 
     Args:
-        response: As in `fit`, like `X`, `y` and the arguments from `intercept` on.
+        response: As in `fit`, like the arguments from `intercept` to `max_steps`.
+        X: As in `fit`; or a formula, and then the per-row arguments may name columns, and `trials`,
+            `missing` and `context` are those of `fit_formula`.
+        y: As in `fit`; or the formula's data frame.
         l1_ratio: 1 is the lasso, and 0 is ridge.
         penalties: The values of `λ`. By default they fall geometrically from the smallest one that
             zeroes every penalised coefficient.
@@ -66,6 +78,8 @@ def fit_path(
         folds: The number of random folds, or a fold's label for each row, or `None` to skip
             cross-validation. The repeats of a row with a frequency stay in one fold.
         seed: Seeds the random folds.
+        standardize: Whether to penalise as if each column had variance 1 over all rows, as glmnet
+            does by default. Coefficients stay in the columns' own units.
 
     Examples:
         >>> from jexpfam import glm
@@ -74,71 +88,76 @@ def fit_path(
         >>> path.penalties.round(6).tolist(), path.num_nonzero.tolist()
         ([1.0, 0.5, 0.25], [0, 1, 1])
     """
-    batch, layout = read_batch(response, X, y, intercept, weights, frequencies, offset)
-    if not is_concrete(batch, l1_ratio, penalties, penalty_factors):
+    if isinstance(X, str):
+        if not intercept:
+            raise TypeError('The formula sets the intercept: "y ~ 0 + x" leaves it out.')
+        given = Rows(y, None, weights, frequencies, offset, None, trials)
+        batch, schema, _ = read_formula(response, X, given, missing, context)
+    elif trials is not None or missing != "raise" or context is not None:
+        raise TypeError("`trials`, `missing` and `context` go with a formula in the place of `X`.")
+    else:
+        batch, coefficients = read_batch(response, X, y, intercept, weights, frequencies, offset)
+        schema = Schema(coefficients, offset is not None, column_names(X))
+    coefficients = schema.coefficients
+    if not is_eager(batch, l1_ratio, penalties, penalty_factors):
         raise TypeError("`fit_path` runs outside `jit`, `grad` and `vmap`. Inside, use `glm.fit`.")
-    warn_if_rounded(X)
     if not 0 <= l1_ratio <= 1:
         raise ValueError(f"`l1_ratio` must be from 0 (ridge) to 1 (lasso), not {l1_ratio!r}.")
-    factors = read_penalty(
-        "penalty_factors", 1.0 if penalty_factors is None else penalty_factors, layout
-    )
-    if not np.any(factors) or not max(layout.widths):
+    factors = 1.0 if penalty_factors is None else penalty_factors
+    if (factors := read_penalty("penalty_factors", factors, coefficients)) is None:
         raise ValueError(
             "Nothing is penalised: `X` has no columns, or `penalty_factors` are all 0."
         )
-    start = np.zeros(layout.params_shape)
-    l1, l2 = factors * l1_ratio, factors * (1 - l1_ratio)
-    if np.ndim(factors):
-        l1, l2 = (p.reshape(len(p), *layout.predictor_shape[: p.shape[1] > 1]) for p in (l1, l2))
-    model = read_model(batch, layout, l1, l2, start, None, False, max_steps)
+    spec = read_specification(
+        batch.likelihood, coefficients, l1_ratio, None, None, None, False, max_steps
+    )
     labels, num_folds = _assign_folds(batch, folds, seed)
-    # The labels ride in the place of the clusters, so that they follow their rows.
-    rows = dataclasses.replace(batch, clusters=labels)
-    if (host_rows := on_host(rows)) is not None:
-        rows = pad(host_rows)
-    rows, model = jax.device_put((rows, model))
+    run = runner_for(batch)
+    if run.destination is None:
+        warn_if_rounded(batch.design)
+    scales = np.asarray(run(_column_scales), float) if standardize else 1.0
+    lasso, ridge = factors * scales, factors * scales**2
+    spec = spec.replace(
+        penalty=Penalty(
+            l1_ratio * lasso if l1_ratio else None, (1 - l1_ratio) * ridge if l1_ratio < 1 else None
+        )
+    )
 
-    dtype = batch.design.dtype
     if penalties is None:
         if min_ratio is None:
-            min_ratio = 1e-4 if len(batch.y) > max(layout.widths) else 1e-2
+            min_ratio = 1e-4 if len(batch.y) > max(coefficients.widths) else 1e-2
         if not 0 < min_ratio < 1:
             raise ValueError(f"`min_ratio` must lie between 0 and 1, not {min_ratio!r}.")
         shares = np.geomspace(1, min_ratio, ranges.require_size("num_penalties", num_penalties))
-        grid: Any = _largest_penalty(batch, rows, model, l1_ratio) * shares
+        grid: Any = (
+            _largest_penalty(batch, run, spec, lasso) / max(l1_ratio, _LEAST_L1_RATIO) * shares
+        )
     else:
-        grid = np.asarray(as_numbers("penalties", penalties), float)
+        grid = np.asarray(read_numbers("penalties", penalties), float)
         if grid.ndim != 1 or not grid.size or not np.all(np.isfinite(grid) & (grid >= 0)):
             raise ValueError("`penalties` must be a list of finite numbers that are not negative.")
         grid = np.sort(grid)[::-1]
-    grid = grid.astype(dtype)
 
-    full = _follow(rows, model, grid, _NO_FOLD)
+    full = _stacked(_follow(run, spec, grid))
     _require_valid(batch, full.status[0])
     report(full.status, "glm.fit_path", ADVICE)
-    scores = _cross_validate(rows, model, grid, num_folds) if num_folds else (None, None)
-    schema = Schema(layout, offset is not None, column_names(X))
-    grid, full, (mean, error) = jax.device_put((grid, full, scores))
-    return Path(
-        batch.response,
-        grid,
-        full.params,
-        full.arg,
-        mean,
-        error,
-        full.status,
-        full.num_steps,
-        float(l1_ratio),
-        schema,
-    )
+    scores = _cross_validate(run, spec, grid, labels, num_folds) if num_folds else (None, None)
+    params = np.stack([coefficients.to_params(beta) for beta in full.beta])
+    arrays = grid, params, full.auxiliary, *scores, full.status, full.num_steps
+    arrays = (run.destination or Destination(batch.design.dtype)).put(arrays)
+    return Path(batch.likelihood, *arrays, float(l1_ratio), schema)  # type: ignore[call-arg, arg-type]
 
 
 class _Solution(NamedTuple):
-    params: Any
-    arg: Any
+    beta: Any
+    auxiliary: Any
     status: Any
     num_steps: Any
+    point: Any
+
+
+def _stacked(solutions: list[_Solution]) -> _Solution:
+    return jax.tree.map(lambda *values: np.stack(values), *solutions)
 
 
 def _require_valid(batch: Batch, status: Any) -> None:
@@ -152,7 +171,9 @@ def _assign_folds(batch: Batch, folds: Any, seed: int) -> tuple[Any, int]:
     codes = np.zeros(len(batch.y), np.int32)
     if folds is None:
         return codes, 0
-    used = np.asarray(batch.weights_or_ones()) != 0
+    used = np.ones(len(codes), bool)
+    for weights in (batch.weights, batch.frequencies):
+        used &= True if weights is None else np.asarray(weights) != 0
     if not used.any():
         explain_invalid(batch)
     if np.ndim(folds) == 0:
@@ -171,46 +192,56 @@ def _assign_folds(batch: Batch, folds: Any, seed: int) -> tuple[Any, int]:
     return codes, len(names)
 
 
-def _largest_penalty(batch: Batch, rows: Batch, model: Model, l1_ratio: float) -> float:
-    """The least `λ` at which the gradient cannot move a penalised coefficient off zero."""
+def _largest_penalty(batch: Batch, run: Runner, spec: Specification, lasso: Any) -> float:
+    """The least multiple of the factors `lasso` at which no coefficient can move off zero."""
     limits = np.finfo(batch.design.dtype)
-    endless = np.array([limits.max ** (0.5 if l1_ratio else 0.25)], limits.dtype)
-    null = jax.tree.map(lambda values: values[0], _follow(rows, model, endless, _NO_FOLD))
+    endless = np.array([limits.max ** (0.25 if spec.penalty.is_smooth else 0.5)], float)
+    (null,) = _follow(run, spec, endless)
     _require_valid(batch, null.status)
-    largest = float(_steepest_slope(rows, model, null))
-    largest *= l1_ratio / max(l1_ratio, _LEAST_L1_RATIO) if l1_ratio else 1 / _LEAST_L1_RATIO
+    slopes = abs(np.asarray(run(_gradient, null.point), float))
+    largest = float((slopes[lasso > 0] / lasso[lasso > 0]).max())
     if null.status != Status.CONVERGED or not largest > 0:
         raise ValueError(
             "There is no path: without the penalised columns the fit has status "
-            f"{Status(null.status).name}, and their largest gradient is {largest:.3g}. Check that "
-            "`y` and `X` vary, and that the other columns do not separate the outcomes."
+            f"{Status(int(null.status)).name}, and their largest gradient is {largest:.3g}. "
+            "Check that `y` and `X` vary, and that the other columns do not separate the outcomes."
         )
     return largest * (1 + float(limits.eps) ** 0.6)  # so that rounding leaves none nonzero
 
 
-def _follow(rows: Batch, model: Model, grid: np.ndarray, fold: int) -> _Solution:
-    """Solve for each penalty without the rows of `fold`, and stack the results on the host."""
-    last = before = np.zeros(model.layout.params_shape, grid.dtype)
-    solutions, held = [], np.int32(fold)
+def _follow(run: Runner, spec: Specification, grid: np.ndarray) -> list[_Solution]:
+    """Solve for each penalty in turn."""
+    last = before = np.zeros(spec.coefficients.shape)
+    solutions, prepared = [], run(_prepare, spec)
     for i, penalty in enumerate(grid):
         # Between two changes of sign the path is nearly straight, so extrapolate it.
         is_known = i > 1 and grid[i - 1] != grid[i - 2]
         reach = (penalty - grid[i - 1]) / (grid[i - 1] - grid[i - 2]) if is_known else 0.0
-        guess = last + grid.dtype.type(min(reach, 1)) * (last - before)
-        guess = np.where(guess * last > 0, guess, 0)
-        solutions.append(jax.device_get(_solve(rows, model, penalty, guess, held)))
-        before, last = last, solutions[-1].params
-    return jax.tree.map(lambda *values: np.stack(values), *solutions)
+        guess = last + min(reach, 1) * (last - before)
+        scaled = spec.replace(
+            penalty=spec.penalty.times(penalty), init=np.where(guess * last > 0, guess, 0)
+        )
+        # On the host, skipping the check of a guess costs no second compilation.
+        solution = (
+            run(_solve, scaled.replace(trusts_init=True), *prepared)
+            if i and run.destination
+            else None
+        )
+        if solution is None or solution.status != Status.CONVERGED:
+            solution = jax.device_get(run(_solve, scaled, *prepared))
+        solutions.append(solution)
+        before, last = last, solution.beta
+    return solutions
 
 
 def _cross_validate(
-    rows: Batch, model: Model, grid: np.ndarray, num_folds: int
+    run: Runner, spec: Specification, grid: np.ndarray, labels: np.ndarray, num_folds: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean held-out deviance at each penalty, and its standard error over the folds."""
     scores, sizes, num_failed = [], [], 0
     for fold in range(num_folds):
-        solutions = _follow(rows, model, grid, fold)
-        score, size = jax.device_get(_held_out(rows, model, solutions, np.int32(fold)))
+        solutions = _stacked(_follow(run.only(labels != fold), spec, grid))
+        score, size = jax.device_get(run.only(labels == fold)(_held_out, solutions.point))
         # A fit on the boundary still predicts as well as any.
         scores.append(np.where(np.isin(solutions.status, (0, Status.BOUNDARY)), score, np.nan))
         sizes.append(size)
@@ -227,61 +258,61 @@ def _cross_validate(
     return mean, np.sqrt(variance / (num_folds - 1))
 
 
-def _with_rows(batch: Batch, chosen: Any) -> Batch:
-    batch = for_fitting(batch)
-    repeats = (
-        jnp.ones(len(chosen), batch.design.dtype)
-        if batch.frequencies is None
-        else batch.frequencies
-    )
-    return dataclasses.replace(batch, frequencies=jnp.where(chosen, repeats, 0), clusters=None)
+def _prepare(source: Source, spec: Specification) -> tuple[Totals, Columns | None]:
+    """What all penalties share. A basis that mixes columns depends on the ridge."""
+    totals = survey(source)
+    return totals, None if spec.mixes_columns else fixed_basis(source, spec, totals.weight)
 
 
-@jax.jit
-@with_auto_axes
-def _solve(batch: Batch, model: Model, penalty: Array, guess: Array, fold: Array) -> _Solution:
-    source = InMemory(_with_rows(batch, batch.clusters != fold))
-    model = in_internal_shapes(dataclasses.replace(model, init=guess), batch.design.dtype)
-    l1, l2 = jax.tree.map(lambda factors: penalty * factors, (model.l1, model.l2))
-    optimum = solve(source, dataclasses.replace(model, l1=l1, l2=l2), take_census(source))
+def _solve(
+    source: Source, spec: Specification, totals: Totals, columns: Columns | None
+) -> _Solution:
+    optimum, likelihood = solve(source, spec, totals, columns), source.batch.likelihood
     point, status = optimum.point, optimum.status
-    params = model.layout.to_params(point.basis.expand(point.gamma))
-    has_answer = (status != Status.INVALID_DATA) & (status != Status.NON_FINITE)
-    return _Solution(jnp.where(has_answer, params, jnp.nan), point.arg, status, optimum.num_steps)
+    has_answer = (status != Status.INVALID_DATA.value) & (status != Status.NON_FINITE.value)
+    auxiliary = (
+        None if point.auxiliary is None else likelihood._with_auxiliary(point.auxiliary)._args[-1]
+    )
+    beta = source.backend.xp.where(has_answer, point.beta, np.nan)
+    return _Solution(beta, auxiliary, status, optimum.num_steps, point)
 
 
-def _at(batch: Batch, model: Model, solution: _Solution) -> tuple[Batch, View, Array]:
-    if solution.arg is not None:
-        response = with_response_args(batch.response, [solution.arg])
-        batch = dataclasses.replace(batch, response=response)
-    view = View(batch)
-    return batch, view, view.predictor(model.layout.from_params(solution.params))
+def _column_scales(source: Source) -> Array:
+    """The standard deviation of each column, of shape `(P, 1)`; 1 for a constant one."""
+    xp, size = source.backend.xp, 1 + source.batch.design._num_dense
+    sums, _ = source.total(_moments, None)
+    centre = sums[1:size, 0] / (weight := sums[0, 0])
+    sums, squares = source.total(_moments, Basis(centre, xp.ones(size, sums.dtype), sums[:, 0] < 0))
+    variance = squares / weight - (sums / weight) ** 2
+    return xp.where(variance > 64 * epsilon(sums) * squares / weight, xp.sqrt(variance), 1)
 
 
-@jax.jit
-@with_auto_axes
-def _steepest_slope(batch: Batch, model: Model, solution: _Solution) -> Array:
-    """The largest gradient of the mean loss, relative to its coefficient's penalty."""
-    batch, view, z = _at(for_fitting(batch), model, solution)
-    model = in_internal_shapes(model, z.dtype)
-    gradient = view.pull_back(batch.weigh(batch.map_rows(_row.residual, z)))
-    factors = model.l2 if model.l1 is None else model.l1
-    assert factors is not None
-    slopes = jnp.where(factors > 0, jnp.abs(gradient) / factors, 0)
-    return jnp.max(slopes) / jnp.sum(batch.weights_or_ones())
+def _moments(batch: Batch, basis: Basis | None) -> tuple[Array, Array]:
+    view, weights = View(batch, basis), batch.weights_or_ones()[None]
+    return view.pull_back(weights), view.gram_diagonal(weights)
 
 
-@jax.jit
-@with_auto_axes
-def _held_out(batch: Batch, model: Model, solutions: _Solution, fold: Array) -> tuple[Array, Array]:
-    """The mean deviance of the rows of `fold` under each solution, and their total weight."""
-    held = _with_rows(batch, batch.clusters == fold)
-    recipe, weight = batch.response._recipe, jnp.sum(held.weights_or_ones())
+def _gradient(source: Source, point: Iterate) -> Array:
+    """That of the mean loss, in `beta`."""
+    return source.total(_gradient_in_beta, point) / source.batch.weights_or_ones().sum()
 
-    def score(solution: _Solution) -> Array:
-        rows, _, z = _at(held, model, solution)
-        if not recipe.has_deviance or recipe.estimates_arg:
-            return -2 * rows.sum(rows.map_rows(_row.log_prob, z))
-        return rows.sum(rows.map_rows(_row.deviance, z))
 
-    return jax.lax.map(score, solutions) / weight, weight
+def _gradient_in_beta(batch: Batch, point: Iterate) -> Array:
+    residual = point.replace(holds_auxiliary=True).derivatives(batch)[1].residual
+    return View(batch).pull_back(batch.weigh(residual))
+
+
+def _held_out(held: Source, points: Iterate) -> tuple[Array, Array]:
+    """The mean deviance of the rows at each point, and their total weight."""
+    likelihood, weight = held.batch.likelihood, held.batch.weights_or_ones().sum()
+    has_deviance = bool(likelihood._has_deviance)
+
+    def score(index: Array) -> Array:
+        point = jax.tree.map(lambda values: values[index], points)
+        sums = held.total(bind(summed_measures, with_deviance=has_deviance), point)
+        if sums.log_prob is None and sums.deviance is None:
+            return 2 * held.total(bind(summed_terms, hessian=False), point).value
+        return sums.deviance if has_deviance and point.auxiliary is None else -2 * sums.log_prob
+
+    backend = held.backend
+    return backend.map(score, backend.xp.arange(len(points.gamma))) / weight, weight

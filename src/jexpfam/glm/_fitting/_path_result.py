@@ -5,16 +5,19 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jexpfam.glm._data._running import compute
+from jexpfam.glm._inference._estimates import split_params
 from jexpfam.glm._inference._new_rows import Rows, Schema
-from jexpfam.glm._inference._predict import predict
-from jexpfam.glm._responses._response import Response, with_response_args
+from jexpfam.glm._inference._predict import explain_non_finite, predict_rows
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
-from jexpfam.numerics._static import static
-from jexpfam.numerics._status import HasStatus, describe_status, is_concrete
+from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import static
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +38,7 @@ class Path(HasStatus):
         l1_ratio: The lasso's share of the penalty.
     """
 
-    response: Response
+    response: Likelihood
     penalties: Array
     params: Array
     auxiliary: Array | None
@@ -47,19 +50,24 @@ class Path(HasStatus):
     _schema: Schema = static()
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """As `Fit.names`."""
+        return self._schema.parameter_names
+
+    @property
     def intercept(self) -> Array:
         """As `Fit.intercept`."""
-        return self.params[:, 0] if self._schema.layout.intercept else 0 * self.params[:, 0]
+        return split_params(self.params, 1, self._schema)[0]
 
     @property
     def coef(self) -> Array:
         """As `Fit.coef`."""
-        return self.params[:, int(self._schema.layout.intercept) :]
+        return split_params(self.params, 1, self._schema)[1]
 
     @property
     def num_nonzero(self) -> Array:
         """How many of `coef` are not zero."""
-        return jnp.count_nonzero(self.coef.reshape(len(self.params), -1), axis=1)
+        return compute(_count_nonzero, self.coef, like=self.params)
 
     @property
     def best_index(self) -> int:
@@ -75,12 +83,12 @@ class Path(HasStatus):
     @property
     def best_penalty(self) -> Array:
         """The penalty at `best_index`."""
-        return self.penalties[self.best_index]
+        return compute(_member, self.penalties, self.best_index, like=self.params)
 
     @property
     def one_se_penalty(self) -> Array:
         """The penalty at `one_se_index`."""
-        return self.penalties[self.one_se_index]
+        return compute(_member, self.penalties, self.one_se_index, like=self.params)
 
     def predict(
         self,
@@ -89,22 +97,25 @@ class Path(HasStatus):
         *,
         offset: Data | None = None,
         kind: str = "response",
-        response: Response | None = None,
+        response: Likelihood | None = None,
     ) -> Array:
         """`Fit.predict` for the fit at `index`, which is `best_index` by default."""
         index = range(len(self.params))[self.best_index if index is None else index]
-        if response is None:
-            response = self.response
-            if self.auxiliary is not None:
-                response = with_response_args(response, [self.auxiliary[index]])
+        params, auxiliary = compute(_member, (self.params, self.auxiliary), index, like=self.params)
+        likelihood = self.response if response is None else as_likelihood(response)
+        if response is None and auxiliary is not None:
+            likelihood = likelihood._with_args([*likelihood._args[:-1], auxiliary])
         rows = self._schema.read(self.response, Rows(X, offset=offset))
-        options = {"intercept": self._schema.layout.intercept, "offset": rows.offset, "kind": kind}
-        return predict(response, self.params[index], rows.X, **options)  # type: ignore[arg-type]
+        result = predict_rows(
+            likelihood, self._schema.coefficients, params, rows.X, rows.offset, kind
+        )
+        explain_non_finite(result, rows.X, rows.offset)
+        return rows.blank_dropped(result)
 
     def _scores(self) -> np.ndarray:
         if self.cv_deviance is None:
             raise ValueError("This path was fitted with `folds=None`, so no penalty is the best.")
-        usable = np.isfinite(self.cv_deviance) & np.asarray(self.converged)
+        usable = np.isfinite(self.cv_deviance) & (np.asarray(self.status) == Status.CONVERGED)
         if not usable.any():
             raise ValueError("No penalty has both a converged fit and a finite `cv_deviance`.")
         return np.where(usable, self.cv_deviance, np.inf)
@@ -117,3 +128,11 @@ class Path(HasStatus):
             with contextlib.suppress(ValueError):  # not every path has a best one
                 parts.append(f"best_penalty={float(self.best_penalty):.3g}")
         return f"Path({', '.join(parts)}, status={describe_status(self.status)})"
+
+
+def _member(arrays: Any, index: int) -> Any:
+    return jax.tree.map(lambda values: values[index], arrays)
+
+
+def _count_nonzero(coef: Array) -> Array:
+    return (coef.reshape(len(coef), -1) != 0).sum(axis=1)

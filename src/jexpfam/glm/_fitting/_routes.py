@@ -1,104 +1,94 @@
-"""The routes from rows to a `Fit`. Each quick one either certifies its answer or hands over."""
+"""The routes from rows to a fit. Each quick one either certifies its answer or hands over."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
+import numpy as np
 
-from jexpfam.glm._data._batch import Batch, InMemory
-from jexpfam.glm._data._inputs import for_fitting
-from jexpfam.glm._data._model import Model, in_internal_shapes
-from jexpfam.glm._data._padding import on_host, pad
-from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._inference._statistics import describe
-from jexpfam.glm._solving._basis import Basis
-from jexpfam.glm._solving._host_basis import orthogonalize_on_host
-from jexpfam.glm._solving._shortcut import sample_stride, try_shortcut
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._running import OnHost, Runner, for_fitting, runner_for
+from jexpfam.glm._data._sources import Source
+from jexpfam.glm._inference._statistics import Described, describe
+from jexpfam.glm._solving._objective import Specification
+from jexpfam.glm._solving._shortcut import has_shortcut, try_shortcut
 from jexpfam.glm._solving._solver import Optimum, solve
-from jexpfam.glm._solving._start import take_census
-from jexpfam.numerics._selective import compute_in_blocks
-from jexpfam.numerics._sharding import with_auto_axes
-from jexpfam.numerics._status import Status, is_concrete
-
-# Up to this many entries of X, optimising the machine code takes longer than thousands of fits.
-_TINY = 1 << 13
-_QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-if jax.__version_info__ < (0, 11):
-    _QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False  # later releases have no such option
+from jexpfam.glm._solving._start import Totals, survey
+from jexpfam.numerics._sizes import MAX_EXPANDED_COLUMNS, MAX_EXPANDED_ENTRIES
+from jexpfam.numerics.solvers._status import Status
+from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
+from jexpfam.numerics.tracing._lanes import compute_in_blocks
 
 
-def solve_and_describe(
-    batch: Batch, model: Model, basis: Basis | None = None, solver: Callable[..., Optimum] = solve
-) -> tuple[Fit, Array]:
-    """The whole fit, traced, and whether its basis left the Hessian ill conditioned."""
-    batch, model = _prepared(batch, model)
-    source = InMemory(batch)
-    census = take_census(source)
-    still_batch, still_model, still_census = jax.lax.stop_gradient((batch, model, census))
-    optimum = jax.lax.stop_gradient(solver(InMemory(still_batch), still_model, still_census, basis))
-    return describe(source, model, census, optimum), optimum.is_rough
+def fit_batch(batch: Batch, spec: Specification) -> tuple[Runner, Described]:
+    """Fit on the host or traced, whichever the data call for."""
+    spec = spec.replace(differentiable=not is_eager(batch, spec))
+    # A basis keeps the order of the columns, which decides the aliased ones.
+    may_expand = spec.mixes_columns and spec.coefficients.order is None
+    run = runner_for(batch, spec, prepare=conditioned if may_expand else for_fitting)
+    described = _fit_by_size(run, spec)
+    if isinstance(run, OnHost) and may_expand and _needs_dense_columns(run.batch, described):
+        described = run(_fit_expanded, spec)
+    return run, described
 
 
-def fit_safely(batch: Batch, model: Model) -> Fit:
-    """The whole fit on the safe path, traced."""
-    solver = _solve_in_blocks if model.differentiable else solve
-    return solve_and_describe(batch, model, solver=solver)[0]
-
-
-def _solve_in_blocks(source: InMemory, *others: Any) -> Optimum:
-    """Under `vmap`, a few fits at a time keep their rows in the cache from step to step."""
-    entries = len(source.example.y) * (1 + source.example.design._num_dense)
-    # Larger blocks than for one pass, since each step has many small kernels to amortise.
-    return compute_in_blocks(lambda: solve(source, *others), entries // 2)
-
-
-def fit_concrete(batch: Batch, model: Model) -> Fit:
-    """Fit data that Python can read, with as little compiling and copying as can be."""
-    host_batch = on_host(batch)
-    if host_batch is None:
-        return fit_by_size(batch, model)
-    if (prepared := orthogonalize_on_host(host_batch, model)) is not None:
-        padded = pad(prepared[0])
-        is_tiny = math.prod(padded.design.shape) <= _TINY and jax.default_backend() == "cpu"
-        run = _solve_unoptimized if is_tiny else _solve
-        result, is_rough = run(padded, model, prepared[1])
-        if not is_concrete(is_rough) or not (model.reweights and is_rough):
-            return result
-    return fit_by_size(pad(host_batch), model)
-
-
-def fit_by_size(batch: Batch, model: Model) -> Fit:
+def _fit_by_size(run: Runner, spec: Specification) -> Described:
     """Try the fast path if there are many rows, and else take the safe one."""
-    stride = sample_stride(batch, model)
-    if stride is None:
-        return _fit_safely(batch, model)
-    batch = jax.device_put(batch) if is_concrete(batch) else batch
-    optimum = _try_shortcut(batch, model, stride)
-    routes = lambda: _describe(batch, model, optimum), lambda: _fit_safely(batch, model)
+    if not has_shortcut(run.batch, spec):
+        return run(fit_safely, spec)
+    totals = run(survey)
+    optimum = run(_try_shortcut, spec, totals)
+    routes = lambda: run(describe, spec, totals, optimum), lambda: run(fit_safely, spec, totals)
     if is_concrete(optimum.status):
         return routes[int(optimum.status) != Status.CONVERGED]()  # the other is never compiled
-    return jax.lax.cond(optimum.status == Status.CONVERGED, *routes)
+    return jax.lax.cond(optimum.status == Status.CONVERGED.value, *routes)
 
 
-def _prepared(batch: Batch, model: Model) -> tuple[Batch, Model]:
-    return for_fitting(batch), in_internal_shapes(model, batch.design.dtype)
+def _try_shortcut(source: Source, *others: object) -> Optimum:
+    still = source.backend.stop_gradient
+    return still(try_shortcut(source.frozen(), *still(others)))
 
 
-_solve = jax.jit(solve_and_describe)
-_solve_unoptimized = jax.jit(solve_and_describe, compiler_options=_QUICK_COMPILE)
-_fit_safely = jax.jit(with_auto_axes(fit_safely))
+def fit_safely(source: Source, spec: Specification, totals: Totals | None = None) -> Described:
+    """The whole fit on the safe path."""
+    totals, still = totals or survey(source), source.backend.stop_gradient
+    arguments: Any = source.frozen(), *still((spec, totals))
+    if spec.differentiable and not spec.shares_basis:
+        # Under `vmap`, a few fits at a time keep their rows in the cache from step to step. The
+        # blocks are larger than for one pass, since each step has many small kernels to amortise.
+        entries = len(source.batch.y) * (1 + source.batch.design._num_dense)
+        optimum = compute_in_blocks(lambda: solve(*arguments), entries // 2)
+    else:
+        optimum = solve(*arguments)
+    return describe(source, spec, totals, still(optimum))
 
 
-@jax.jit(static_argnums=2)
-def _try_shortcut(batch: Batch, model: Model, stride: int) -> Optimum:
-    batch, model = jax.lax.stop_gradient(_prepared(batch, model))
-    return jax.lax.stop_gradient(try_shortcut(batch, model, take_census(InMemory(batch)), stride))
+def _can_expand(batch: Batch) -> bool:
+    design = batch.design
+    return design._num_dense < design.shape[1] and math.prod(design.shape) <= MAX_EXPANDED_ENTRIES
 
 
-@jax.jit
-def _describe(batch: Batch, model: Model, optimum: Optimum) -> Fit:
-    batch, model = _prepared(batch, model)
-    source = InMemory(batch)
-    return describe(source, model, take_census(source), optimum)
+def conditioned(batch: Batch) -> Batch:
+    """Expand a few indicator or sparse columns in float32, which needs a basis to mix them."""
+    design = batch.design
+    if (
+        batch.y.real.dtype == np.float32
+        and design.shape[1] <= MAX_EXPANDED_COLUMNS
+        and _can_expand(batch)
+    ):
+        batch = batch.replace(design=design._expanded())
+    return for_fitting(batch)
+
+
+def _needs_dense_columns(batch: Batch, described: Described) -> bool:
+    """Whether a Gram matrix of the raw columns may have cost the fit its digits, or a column."""
+    if not _can_expand(batch):
+        return False
+    status, aliased = described.fields["status"], described.fields["aliased"]
+    is_doubtful = described.ill_conditioned and status in (Status.CONVERGED, Status.MAX_STEPS)
+    return bool(is_doubtful or (not batch.design._can_sample and aliased.any()))
+
+
+def _fit_expanded(source: Source, spec: Specification) -> Described:
+    batch = source.whole()
+    return fit_safely(source.of(batch.replace(design=batch.design._expanded())), spec)

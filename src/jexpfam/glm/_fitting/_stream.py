@@ -1,9 +1,7 @@
 """The exact fit from batches that do not fit in memory together."""
 
-import dataclasses
+import contextlib
 import importlib
-import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,30 +9,29 @@ import jax
 import numpy as np
 
 from jexpfam.core._family import Family
-from jexpfam.core._rows import refuse_rows
-from jexpfam.glm._data._batch import Batch, InMemory, block_rows, combine, per_row_args
+from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._design import column_names
-from jexpfam.glm._data._inputs import explain_invalid, for_fitting, read_batch
+from jexpfam.glm._data._host import host_precision
+from jexpfam.glm._data._inputs import explain_invalid, read_batch
 from jexpfam.glm._data._layouts import Dense
-from jexpfam.glm._data._model import MAX_DENSE_COEFFICIENTS, Layout, in_internal_shapes
-from jexpfam.glm._data._padding import on_host, pad_to
-from jexpfam.glm._fitting._fit import finish, read_model, report_fit, warn_if_rounded
+from jexpfam.glm._data._running import Destination, OnHost, for_fitting, on_host
+from jexpfam.glm._data._sources import HostRows
+from jexpfam.glm._fitting._fit import assemble, read_specification
+from jexpfam.glm._fitting._routes import fit_safely
+from jexpfam.glm._fitting._warnings import report_fit
+from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._inference._statistics import describe
-from jexpfam.glm._responses import _catalogue
-from jexpfam.glm._responses._response import Response, as_response, with_response_args
-from jexpfam.glm._solving._solver import solve
-from jexpfam.glm._solving._start import take_census
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
-from jexpfam.numerics._newton import ON_HOST, Control
-from jexpfam.numerics._status import Status
+from jexpfam.numerics._sizes import MAX_DENSE_COEFFICIENTS
+from jexpfam.numerics.solvers._status import Status
 
 _KEYS = ("X", "y", "weights", "frequencies", "offset", "trials")
-_CHUNK_ENTRIES = 1 << 20
 
 
 def fit_stream(
-    response: Response | Family,
+    response: Likelihood | Family,
     batches: Callable[[], Iterable[Any]],
     *,
     intercept: bool = True,
@@ -51,7 +48,7 @@ def fit_stream(
     the host, so it cannot be jitted or differentiated. The other arguments are those of `fit`.
 
     Args:
-        response: A `Response` or a `Family`, whose `args` all rows share.
+        response: As in `fit`, with `args` that all rows share.
         batches: A function that returns a fresh iterator over the same rows at each call. Its items
             may have any number of rows. Each is a pair `(X, y)` with a dense `X`, or a mapping with
             `"X"`, `"y"` and any of `"weights"`, `"frequencies"`, `"offset"` and `"trials"`.
@@ -68,105 +65,104 @@ def fit_stream(
             "`batches` must be a function that returns a fresh iterator, since the data are read "
             "several times. For a list, pass `lambda: iter(parts)`."
         )
-    response = as_response(response)
-    if response.family.batch_shape:
+    likelihood = as_likelihood(response)
+    if any(likelihood._per_row):
         raise ValueError('A stream has no per-row `args`. Put `"trials"` in each batch instead.')
     # The automatic kind warns on import in a notebook without widgets, so it is loaded on demand.
     tqdm = importlib.import_module("tqdm.auto" if progress else "tqdm").tqdm
     with tqdm(unit=" rows", unit_scale=True, disable=not progress) as bar:
-        stream = _Stream(response, batches, intercept, bar)
-        if math.prod(stream.layout.params_shape) > MAX_DENSE_COEFFICIENTS or cov_type == "cluster":
+        stream = _Stream(likelihood, batches, intercept, bar)
+        schema, run = stream.schema, OnHost(stream, stream.destination)
+        if schema.coefficients.is_wide or cov_type == "cluster":
             raise ValueError(
                 f"`fit_stream` takes at most {MAX_DENSE_COEFFICIENTS} coefficients, and no "
                 '`cov_type="cluster"`. Use `glm.fit`, with a sparse `X` or a `glm.design`.'
             )
-        model = read_model(stream.example, stream.layout, l1, l2, init, cov_type, False, max_steps)
-        model = in_internal_shapes(model, stream.example.design.dtype)
-        census = take_census(stream)
-        if not census.is_valid:
+        spec = read_specification(
+            likelihood, schema.coefficients, l1, l2, init, cov_type, False, max_steps
+        )
+        described = run(fit_safely, spec)
+        if described.fields["status"] == Status.INVALID_DATA:
             stream.explain_invalid()
-        optimum = solve(stream, model, census)
-        if optimum.status == Status.INVALID_DATA:
-            stream.explain_invalid()
-        result = finish(describe(stream, model, census, optimum), response, stream.names)
-    report_fit(result, "glm.fit_stream")
+        likelihood = likelihood._for_observations("y", stream.batch.y.shape)
+        result = assemble(described, run.destination, likelihood, spec, schema)
+        report_fit(result, "glm.fit_stream", run)
     return result
 
 
-class _Stream:
-    """A source that reads its rows anew for each pass, in chunks of one shape."""
-
-    control: Control = ON_HOST
+class _Stream(HostRows):
+    """Rows that are read anew for each pass. Nothing of an item is kept when the next is drawn."""
 
     def __init__(
-        self, response: Response, batches: Callable[[], Iterable[Any]], intercept: bool, bar: Any
+        self,
+        likelihood: Likelihood,
+        batches: Callable[[], Iterable[Any]],
+        intercept: bool,
+        bar: Any,
     ) -> None:
-        self.response, self.batches, self.intercept, self.bar = response, batches, intercept, bar
-        self.num_rows: int | None = None
-        self.num_passes = 0
-        self.names: tuple[str, ...] | None = None
-        self.form: Any = None
-        self.layout: Layout
+        self._likelihood, self._batches, self._intercept, self._bar = (
+            likelihood,
+            batches,
+            intercept,
+            bar,
+        )
+        self._settings = jax.config.jax_enable_x64, jax.config.jax_default_device, np.geterr()  # type: ignore[attr-defined]
+        self._num_rows: int | None = None
+        self._num_passes = 0
+        self._form: Any = None
+        self.schema: Schema
         first = next(self._read(), None)
         if first is None:
             raise ValueError("`batches()` gave no rows.")
-        self.size = block_rows(first[1].design.shape[1], _CHUNK_ENTRIES)
-        self.example = for_fitting(pad_to(_rows(first[1], 0, 1), 2))
+        self.destination = Destination(first[1].design.dtype)
+        with host_precision():
+            self.batch = jax.tree.map(np.copy, for_fitting(on_host(first[1])).take(slice(1)))
 
-    def total(self, function: Callable[..., Any], *operands: Any, light: bool = False) -> Any:
-        self.num_passes += 1
-        self.bar.set_description(f"pass {self.num_passes}", refresh=False)
-        self.bar.reset(self.num_rows)
-        sums = pending = None
-        for chunk in itertools.chain(self._chunks(), [None]):
-            # Lagging by one chunk lets the device work while the next is read.
-            started = None if chunk is None else _run(function, light, chunk, operands)
-            if pending is not None:
-                wide = jax.tree.map(lambda v: np.asarray(v, np.float64), pending)
-                sums, last = wide if sums is None else combine(sums, wide), pending
-            pending = started
-        return jax.tree.map(
-            lambda value, like: jax.device_put(np.asarray(value, like.dtype)), sums, last
-        )
+    def blocks(self) -> Iterator[Batch]:
+        self._num_passes += 1
+        self._bar.set_description(f"pass {self._num_passes}", refresh=False)
+        self._bar.reset(self._num_rows)
+        count = 0
+        for _, batch in self._read():
+            yield from HostRows(for_fitting(on_host(batch))).blocks()
+            count += len(batch.y)
+            self._bar.update(len(batch.y))
+        if count != (self._num_rows or count) or count == 0:
+            raise ValueError(
+                f"`batches()` gave {count} rows this time, but {self._num_rows or 'some'} before. "
+                "It must return a fresh iterator over the same rows at each call."
+            )
+        self._num_rows = count
+
+    def _shares(self) -> list[Iterator[Batch]]:
+        return [self.blocks()]
+
+    def transformed(self, *_: Any) -> None:
+        return None
 
     def explain_invalid(self) -> None:
         """Raise for the first batch that holds invalid data."""
         for index, batch in self._read():
-            if batch.row_weights is not None and not np.any(batch.row_weights):
-                continue
-            try:
-                explain_invalid(batch)
-            except ValueError as error:
-                raise ValueError(f"In batch {index}: {error}") from None
+            if batch.row_weights is None or np.any(batch.row_weights):
+                with _in_batch(index):
+                    explain_invalid(batch)
 
-    def _chunks(self) -> Iterator[Batch]:
-        pieces: list[Batch] = []
-        count = 0
-        for _, batch in self._read():
-            start = 0
-            while start < len(batch.y):
-                stop = min(len(batch.y), start + self.size - count % self.size)
-                pieces.append(_rows(batch, start, stop))
-                count, start = count + stop - start, stop
-                if count % self.size == 0:
-                    yield _join(pieces, self.size)
-                    pieces = []
-            self.bar.update(len(batch.y))
-        if count != (self.num_rows or count) or count == 0:
-            raise ValueError(
-                f"`batches()` gave {count} rows this time, but {self.num_rows or 'some'} before. "
-                "It must return a fresh iterator over the same rows at each call."
-            )
-        self.num_rows = count
-        if pieces:
-            yield _join(pieces, self.size)
+    def _items(self) -> Iterator[Any]:
+        """The user's code runs with the user's settings, so that each pass gives the same rows."""
+        x64, device, errors = self._settings
+        items, end = None, object()
+        while True:
+            with jax.enable_x64(x64), jax.default_device(device), np.errstate(**errors):
+                items = iter(self._batches()) if items is None else items
+                item = next(items, end)
+            if item is end:
+                return
+            yield item
 
     def _read(self) -> Iterator[tuple[int, Batch]]:
-        for index, item in enumerate(self.batches()):
-            try:
+        for index, item in enumerate(self._items()):
+            with _in_batch(index):
                 batch = self._read_one(item)
-            except ValueError as error:
-                raise ValueError(f"In batch {index}: {error}") from None
             if batch is not None:
                 yield index, batch
 
@@ -177,50 +173,28 @@ class _Stream:
             raise ValueError(f"an item must be `(X, y)`, or a mapping with keys among {_KEYS}.")
         if np.shape(item["y"])[:1] == (0,):
             return None
-        response = self.response
-        if item.get("trials") is not None:
-            if response.name not in ("binomial", "quasi_binomial") or response.link is None:
-                raise ValueError('`"trials"` needs `glm.binomial()` or `glm.quasi_binomial()`.')
-            trials = np.broadcast_to(item["trials"], np.shape(item["y"]))
-            response = _with_trials(response, trials)
-        columns = (item.get(key) for key in _KEYS[2:5])
-        batch, layout = read_batch(self.response, item["X"], item["y"], self.intercept, *columns)
-        batch = on_host(jax.device_get(dataclasses.replace(batch, response=response)))  # type: ignore[assignment]
-        if batch is None:
+        likelihood, columns = self._likelihood, [item.get(key) for key in _KEYS[2:]]
+        if columns[3] is not None:
+            likelihood = likelihood._with_trials(np.broadcast_to(columns[3], np.shape(item["y"])))
+        batch, coefficients = read_batch(
+            likelihood, item["X"], item["y"], self._intercept, *columns[:3]
+        )
+        if not isinstance(batch.design, Dense):
             raise ValueError("`X` must be a dense array or a data frame.")
-        form = jax.tree.structure(batch), layout, batch.design.dtype, column_names(item["X"])
-        if self.form is None:
-            warn_if_rounded(item["X"])
-            self.form, self.layout, self.names = form, layout, form[-1]
-        if form != self.form:
+        if columns[3] is not None:  # one row's value would count as shared
+            batch = batch.replace(likelihood=likelihood)
+        schema = Schema(coefficients, batch.offset is not None, column_names(item["X"]))
+        form = schema, [column is None for column in columns], batch.design._dense().dtype
+        if self._form is None:
+            self._form, self.schema = form, schema
+        if form != self._form:
             raise ValueError("its keys, its columns or the dtype of `X` differ from the first's.")
         return batch
 
 
-def _with_trials(response: Response, trials: np.ndarray) -> Response:
-    """The response with per-row trials, checked on the host so that no shape is compiled."""
-    is_whole = (trials % 1 == 0) | response.estimate_dispersion
-    refuse_rows("trials", trials, ~((trials >= 0) & is_whole), "trials must be counts.")
-    template = getattr(_catalogue, response.name)(response.link, 2)
-    return with_response_args(template, [trials.astype(float)])
-
-
-def _rows(batch: Batch, start: int, stop: int) -> Batch:
-    assert isinstance(batch.design, Dense)
-    return batch.select(lambda values: values[start:stop], Dense(batch.design.rows[start:stop]))
-
-
-def _join(pieces: list[Batch], size: int) -> Batch:
-    def concatenate(*values: Any) -> Any:
-        return np.concatenate(values) if np.ndim(values[0]) and len(values) > 1 else values[0]
-
-    shared = pieces[0].response if not any(per_row_args(pieces[0].response)) else None
-    if shared is None:
-        return pad_to(jax.tree.map(concatenate, *pieces), size)
-    rows = jax.tree.map(concatenate, *(dataclasses.replace(p, response=None) for p in pieces))  # type: ignore[arg-type]
-    return pad_to(dataclasses.replace(rows, response=shared), size)
-
-
-@jax.jit(static_argnums=(0, 1))
-def _run(function: Callable[..., Any], light: bool, chunk: Batch, operands: tuple[Any, ...]) -> Any:
-    return InMemory(for_fitting(chunk)).total(function, *operands, light=light)
+@contextlib.contextmanager
+def _in_batch(index: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In batch {index}: {error}") from None

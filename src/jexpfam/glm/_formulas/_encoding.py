@@ -1,28 +1,36 @@
 """What a formula learns from its training rows, and how it reads any rows after that."""
 
+import ast
 import dataclasses
-import re
-from collections.abc import Mapping
-from typing import Any
+import importlib
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
-from formulaic import Formula, SimpleFormula
-from formulaic.errors import FormulaicError
+import pandas as pd
 from formulaic.parser.types import Term
-from jax import Array
 
-from jexpfam.glm._data._design import design
-from jexpfam.glm._formulas._frames import Frame, Labels, Value, evaluate
-from jexpfam.glm._formulas._terms import Columns, Levels, build_columns, find_blocks
-from jexpfam.glm._inference._new_rows import Rows
-from jexpfam.numerics._arrays import as_numbers
+from jexpfam.glm._data._design import lay_out, read_numbers
+from jexpfam.glm._formulas import _parsing
+from jexpfam.glm._formulas._changes import Variables
+from jexpfam.glm._formulas._frames import Frame
+from jexpfam.glm._formulas._parsing import as_expression, columns_in, shown
+from jexpfam.glm._formulas._terms import Block, Coding, Columns, Levels, build_columns, find_blocks
+from jexpfam.glm._formulas._values import Evaluator, Labels, Value, checksum
+from jexpfam.glm._inference._new_rows import Change, Rows
+from jexpfam.numerics.solvers._status import warn
 
-_ROLES = ("weights", "frequencies", "offset", "clusters")
-_R_HABITS = {
-    r"\([^()]*\|": "There are no mixed models: use `C(g)`, or `clusters=` for the standard errors.",
-    r"\bas\.factor\(": "For `as.factor(g)` write `C(g)`.",
-}
+_ROLES = ("weights", "frequencies", "offset", "clusters", "trials")
+
+
+class Evaluated(NamedTuple):
+    """Expressions and columns on the rows that are `kept`, and the expressions for each role."""
+
+    values: dict[str, Value]
+    columns: dict[str, pd.Series]
+    kept: np.ndarray
+    named: dict[str, list[str]]
 
 
 class Encoding:
@@ -30,122 +38,169 @@ class Encoding:
 
     Attributes:
         names: The columns of each design, in the formula's order.
+        terms: For each of those, the factors of its term.
+        order: Their places in the one design, if that has another order.
         classes: The labels of a categorical response, in the order of their codes.
         num_dropped: Training rows that had missing values.
     """
 
     names: tuple[tuple[str, ...], ...]
+    terms: tuple[tuple[tuple[str, ...], ...], ...]
     classes: list[Any] | None = None
     num_dropped = 0
 
     def __init__(self, formula: str, given: Rows, context: Mapping[str, Any], drop: bool) -> None:
         """Parse `formula` for the frame `given.X`. Strings in `given` name its columns."""
         frame = Frame(given.X)
-        self.formula, self._context, self._drop = formula, dict(context), drop
-        self._named = {r: getattr(given, r) for r in _ROLES if isinstance(getattr(given, r), str)}
+        self.formula, self._drop, self._evaluator = formula, drop, Evaluator(dict(context), {})
+        self._named = _named_in(given, frame)
         self._needs_offset = given.offset is not None and "offset" not in self._named
-        free = [name for name in frame.names if name not in self._named.values()]
-        self._outcomes, parts = _parse(formula, free)
-        self._offsets = [
-            term.factors[0].expr for part in parts for term in part if _is_offset(term)
-        ]
-        if self._offsets and len(parts) > 1:
-            raise ValueError("With several predictors, pass `offset` as an array of shape (N, K).")
+        named = [expression for ways in self._named.values() for expression in ways]
+        free = [name for name in frame.names if not {*named} & _as_a_role(name)]
+        self._outcomes, parts = _parsing.parse(formula, free)
+        offsets = [(k, t) for k, part in enumerate(parts) for t in part if _is_offset(t)]
+        self._offsets = [term.factors[0].expr for _, term in offsets]
+        self._offset_parts = [k for k, _ in offsets]
         self._parts = [[term for term in part if not _is_offset(term)] for part in parts]
         factors = [factor for part in self._parts for term in part for factor in term.factors]
-        self._predictors = [f.expr for f in factors if f.eval_method.value != "literal"]
+        self._predictors = [*{f.expr: 0 for f in factors if f.eval_method.value != "literal"}]
         for factor in factors:
-            if factor.eval_method.value == "lookup" and factor.expr not in self._context:
-                frame.column(factor.expr)
-        expressions = [*self._outcomes, *self._predictors, *self._offsets, *self._named.values()]
-        self._columns = {expression: frame.columns_in(expression) for expression in expressions}
-        self._state: dict[str, Any] = {}
+            if factor.eval_method.value == "lookup" and factor.expr not in context:
+                frame.column(shown(factor.expr))
+        expressions, columns = [*self._outcomes, *self._predictors, *self._offsets], {*frame.names}
+        self._columns = {e: columns_in(e, columns) for e in (*expressions, *named)}
 
-    def learn(self, given: Rows) -> tuple[Rows, list[Columns]]:
-        """Fix the encoding on the training rows, and read them."""
-        values, kept, named = self._evaluate(given, observed=True)
+    def learn(self, given: Rows, ordered: bool = False) -> Rows:
+        """Fix the encoding on the training rows and read them, with classes that are `ordered`."""
+        values, columns, kept, _ = found = self._evaluate(given, True, self._named)
         self.num_dropped = int(np.sum(~kept))
+        self._blocks = [find_blocks(part, values) for part in vars(self).pop("_parts")]
+        used = {factor for blocks in self._blocks for block in blocks for factor in block.factors}
         self._levels = {
-            name: Levels.of(value)
+            name: Levels.of(name, value, {r for r in (False, True) if (name, r) in used})
             for name, value in values.items()
             if isinstance(value, Labels) and name in (*self._predictors, *self._outcomes)
         }
-        self._blocks = [find_blocks(part, values) for part in self._parts]
         intercepts = {any(not block.factors for block in blocks) for blocks in self._blocks}
         if len(intercepts) > 1:
             raise ValueError("Either every part of a formula with `|` has an intercept, or none.")
         self.intercept = intercepts.pop()
         if self._outcomes[0] in self._levels:
             self.classes = self._levels[self._outcomes[0]].labels
-        rows, parts = self._assemble(given, values, kept, named, observed=True)
+            if ordered:
+                _require_order(self._outcomes[0], values[self._outcomes[0]])
+        rows, parts = self._assemble(given, found, observed=True)
         self.names = tuple(part.names for part in parts)
-        self.order = parts[0].order if len(parts) == 1 else np.arange(max(map(len, self.names)))
-        return rows, parts
+        self.terms = tuple(tuple(tuple(map(shown, t)) for t in part.terms) for part in parts)
+        order = parts[0].order
+        self.order = tuple(order.tolist()) if np.any(np.diff(order) < 0) else None
+        self._ranges = {
+            name: (float(column.min()), float(column.max()))
+            for name, column in columns.items()
+            if column.dtype.kind in "biuf"
+        }
+        self._unstable = {
+            e: checksum(values[e])
+            for e in (*self._predictors, *self._offsets, *self._named.get("offset", ()))
+            if not (e.isidentifier() and self._columns[e])
+            and self._evaluator.reads_other_rows(
+                e, {name: columns[name] for name in self._columns[e]}, values[e]
+            )
+        }
+        return rows
 
     def read(self, given: Rows, observed: bool) -> Rows:
         """Encode the frame `given.X`, with its response and weights if they are `observed`."""
+        return self._assemble(given, self._evaluate_new(given, observed), observed)[0]
+
+    def changes(self, given: Rows) -> tuple[Rows, Iterator[Change]]:
+        """The rows, and the same with each variable changed in turn.
+
+        A frame that has all the training columns is read as the training rows were.
+        """
+        observed = {*Frame(given.X).names} >= {n for read in self._columns.values() for n in read}
+        observed &= all(self._columns[outcome] for outcome in self._outcomes)
+        found = self._evaluate_new(given, observed)
+        used = *self._predictors, *self._offsets, *found.named.get("offset", ())
+        reads = {e: self._columns.get(e, columns_in(e, found.columns)) for e in used}
+        fixed = self._evaluator, self._levels, self._ranges, self._unstable
+        variables = Variables(found.values, found.columns, int(found.kept.sum()), reads, *fixed)
+        source = np.maximum(np.cumsum(found.kept) - 1, 0)
+
+        def rows(values: dict[str, Value]) -> Rows:
+            return self._assemble(given, found._replace(values=found.values | values), observed)[0]
+
+        return rows({}), (
+            Change(name, rows(low), rows(high), None if width is None else width[source])
+            for name, low, high, width in variables.differences(self._predictors)
+        )
+
+    def _evaluate_new(self, given: Rows, observed: bool) -> Evaluated:
         if self._needs_offset and given.offset is None:
             raise ValueError("This model was fitted with an `offset` array, so pass one here too.")
-        return self._assemble(given, *self._evaluate(given, observed), observed)[0]
+        had_one = self._needs_offset or "offset" in self._named
+        if self._offsets and given.offset is not None and not had_one:
+            warn(
+                f"`offset` is added to the formula's own `{shown(self._offsets[0])}`, and does not "
+                "replace it. To predict at another exposure, change that column of the data frame."
+            )
+        roles = [r for r in (_ROLES[:3] if observed else ["offset"]) if getattr(given, r) is None]
+        if observed and self._drop:  # a missing label or count of trials drops its row again
+            roles += _ROLES[3:]
+        named = {role: self._named[role] for role in roles if role in self._named}
+        found = self._evaluate(given, observed, named)
+        for expression, training in self._unstable.items():
+            if expression in found.values and checksum(found.values[expression]) != training:
+                warn(
+                    f"`{shown(expression)}` depends on the other rows of the data frame, so it "
+                    "means something else for these rows than in the fit. Use `center`, `scale` "
+                    "or fixed limits, or compute it as a column beforehand."
+                )
+        return found
 
-    def places(self, with_intercept: bool = True) -> np.ndarray:
-        """For each row of `params`, or else of `coef`, its place in the design."""
-        return np.append(0, self.order + 1) if with_intercept and self.intercept else self.order
-
-    def in_design_order(self, params: Array) -> Array:
-        """Undo the formula's order of the rows of `params`."""
-        return jnp.take(params, np.argsort(self.places()), axis=0)
-
-    def _evaluate(
-        self, given: Rows, observed: bool
-    ) -> tuple[dict[str, Value], np.ndarray, dict[str, str]]:
-        frame, named = Frame(given.X), {}
-        for role in _ROLES if observed else ("offset",):
-            source = self._named.get(role) if getattr(given, role) is None else getattr(given, role)
-            if isinstance(source, str):
-                named[role] = source
+    def _evaluate(self, given: Rows, observed: bool, named: dict[str, list[str]]) -> Evaluated:
+        frame = Frame(given.X)
+        if named is not self._named:
+            named = named | _named_in(given, frame)
         outcomes = self._outcomes if observed and given.y is None else []
+        others = [expression for ways in named.values() for expression in ways]
         expressions = {
-            expression: self._columns.get(expression) or frame.columns_in(expression)
-            for expression in (*outcomes, *self._predictors, *self._offsets, *named.values())
+            e: self._columns[e] if e in self._columns else columns_in(e, frame.names)
+            for e in (*outcomes, *self._predictors, *self._offsets, *others)
         }
-        return *evaluate(frame, expressions, self._context, self._state, self._drop), named
+        return Evaluated(*self._evaluator.values(frame, expressions, self._drop), named)
 
     def _assemble(
-        self,
-        given: Rows,
-        values: dict[str, Value],
-        kept: np.ndarray,
-        named: dict[str, str],
-        observed: bool,
+        self, given: Rows, found: Evaluated, observed: bool
     ) -> tuple[Rows, list[Columns]]:
         # A dropped row becomes a copy of a kept one, with frequency 0. So row numbers in messages,
         # and arrays such as `trials`, still match the frame.
+        values, _, kept, named = found
         num_kept = int(kept.sum())
         source: Any = slice(None) if kept.all() else np.maximum(np.cumsum(kept) - 1, 0)
 
-        def numbers(expressions: list[str]) -> np.ndarray:
+        def numbers(expressions: list[str], are_labels: bool = False) -> np.ndarray:
             columns: list[np.ndarray] = []
             for name in expressions:
                 value = values[name]
                 if name in self._outcomes and name in self._levels:
                     columns.append(self._levels[name].codes(name, value))
-                elif isinstance(value, Labels):
-                    raise ValueError(f"`{name}` must hold numbers, not text or categories.")
-                else:
+                elif not isinstance(value, Labels):
                     columns += value.values()
+                elif are_labels:
+                    columns.append(value.data.codes)
+                else:
+                    raise ValueError(f"`{shown(name)}` must hold numbers, not text or categories.")
             return (columns[0] if len(columns) == 1 else np.stack(columns, axis=1))[source]
 
         fields = {role: getattr(given, role) for role in ("y", *_ROLES)}
-        for role, name in named.items():
-            value = values[name]
-            is_label = role == "clusters" and isinstance(value, Labels)
-            fields[role] = value.data.codes[source] if is_label else numbers([name])  # type: ignore[union-attr]
+        fields |= {role: numbers(ways, role == "clusters") for role, ways in named.items()}
         if observed and given.y is None:
             fields["y"] = numbers(self._outcomes)
-        for name in self._offsets:
-            before = 0 if fields["offset"] is None else as_numbers("offset", fields["offset"])
-            fields["offset"] = before + numbers([name])
+        for name, k in zip(self._offsets, self._offset_parts, strict=True):
+            before = 0 if fields["offset"] is None else read_numbers("offset", fields["offset"])
+            own, size = numbers([name]), len(self._blocks)
+            fields["offset"] = before + (own if size == 1 else np.outer(own, np.eye(size)[k]))
         if observed and not kept.all():
             repeats = fields["frequencies"]
             if repeats is None or np.shape(repeats) == kept.shape:  # or else `fit` objects
@@ -156,40 +211,91 @@ class Encoding:
             part = build_columns(blocks, values, self._levels, num_kept, len(self._blocks) == 1)
             factors = [(codes[source], count) for codes, count in part.factors]
             parts.append(dataclasses.replace(part, dense=part.dense[source], factors=factors))
-        return Rows(lay_out(parts), **fields, kept=None if kept.all() else kept), parts
+        return Rows(_as_design(parts), **fields, kept=None if kept.all() else kept), parts
+
+    def _to_plain(self) -> dict[str, Any]:
+        """Builtins and NumPy's arrays; and what the formula uses of `context`, as it is."""
+        trees = map(_parsing.syntax_tree, self._columns)
+        words = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        called = {word for word in words if callable(self._evaluator.context.get(word))}
+        words -= {name for names in self._columns.values() for name in names} - called
+        context, modules = {}, {}
+        for name in sorted(words & self._evaluator.context.keys()):
+            if isinstance(value := self._evaluator.context[name], types.ModuleType):
+                modules[name] = value.__name__
+            else:
+                context[name] = value
+        fields = {key: value for key, value in vars(self).items() if key != "_evaluator"}
+        extra = {"context": context, "modules": modules, "states": self._evaluator.states}
+        return _without_classes({key.lstrip("_"): v for key, v in fields.items()}) | extra
+
+    @classmethod
+    def _from_plain(cls, data: Mapping[str, Any]) -> Self:
+        """Undo `_to_plain`."""
+        self, fields = object.__new__(cls), dict(data)
+        modules = {name: importlib.import_module(m) for name, m in fields.pop("modules").items()}
+        fields["evaluator"] = Evaluator(fields.pop("context") | modules, fields.pop("states"))
+        fields["blocks"] = [[Block(*block) for block in part] for part in fields["blocks"]]
+        fields["levels"] = {
+            name: Levels(labels, reference, {r: Coding(*coding) for r, coding in codings.items()})
+            for name, (labels, reference, codings) in fields["levels"].items()
+        }
+        public = "formula", "names", "terms", "order", "intercept", "classes", "num_dropped"
+        vars(self).update({key if key in public else f"_{key}": v for key, v in fields.items()})
+        return self
 
 
-def lay_out(parts: list[Columns]) -> Any:
+def _require_order(name: str, value: Any) -> None:
+    if value.levels is None and not value.data.ordered and value.data.categories.dtype.kind == "O":
+        raise ValueError(
+            f"The classes of `{shown(name)}` have no order. Give them one with `C({shown(name)}, "
+            "levels=[...])`, an ordered pandas Categorical or a polars Enum."
+        )
+
+
+def _without_classes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_classes(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_without_classes, value))
+    return value
+
+
+def _named_in(given: Rows, frame: Frame) -> dict[str, list[str]]:
+    """The expressions for each role that is given as text."""
+    named = {}
+    for role in _ROLES:
+        texts = getattr(given, role)
+        # A list with an entry for each row holds labels, and not names.
+        if role == "clusters" and isinstance(texts, list | tuple) and len(texts) != frame.num_rows:
+            if any(isinstance(text, str) for text in texts):
+                if not all(isinstance(text, str) for text in texts):
+                    raise ValueError(
+                        "A list of `clusters` holds either names or columns, not both."
+                    )
+                named[role] = [w for t in texts for w in _parsing.cluster_ways(t, frame.names)]
+        elif role == "clusters" and isinstance(texts, str):
+            named[role] = _parsing.cluster_ways(texts, frame.names)
+        elif isinstance(texts, str):
+            named[role] = [as_expression(texts, frame.names)]
+    return named
+
+
+def _as_a_role(column: str) -> set[str]:
+    return {_parsing.alias(column), f"C({_parsing.alias(column)})"}
+
+
+def _as_design(parts: list[Columns]) -> Any:
     """The `X` for `glm.fit`."""
     if len(parts) > 1:
         return tuple(part.dense for part in parts)
-    return design(parts[0].dense, parts[0].factors) if parts[0].factors else parts[0].dense
+    return lay_out(parts[0].dense, parts[0].factors)
 
 
 def _is_offset(term: Term) -> bool:
     found = any(factor.expr.startswith("offset(") for factor in term.factors)
     if found and len(term.factors) > 1:
-        raise ValueError(f"An offset cannot be part of an interaction, as it is in `{term}`.")
-    return found
-
-
-def _parse(formula: str, columns: list[str]) -> tuple[list[str], list[list[Term]]]:
-    """The expressions on the left, and the terms of each part on the right."""
-    if not isinstance(formula, str):
-        raise TypeError(
-            f'`formula` must be a string such as "y ~ x", not {type(formula).__name__}.'
-        )
-    try:
-        parsed = Formula.from_spec(formula, context={"__formulaic_variables_available__": columns})
-    except (FormulaicError, SyntaxError) as error:
-        cause = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # formulaic colours it for a terminal
-        hints = (hint for pattern, hint in _R_HABITS.items() if re.search(pattern, formula))
-        raise ValueError(" ".join([f"The formula cannot be parsed: {cause}", *hints])) from error
-    left = getattr(parsed, "lhs", None)
-    if not isinstance(left, SimpleFormula) or not left or any(len(t.factors) > 1 for t in left):
         raise ValueError(
-            f'The formula needs the response on its left, as in "y ~ x": {formula!r}. Wrap '
-            "arithmetic in `I(...)`; for successes out of trials use `glm.binomial(trials=...)`."
+            f"An offset cannot be part of an interaction, as it is in `{shown(str(term))}`."
         )
-    right = parsed.rhs if isinstance(parsed.rhs, tuple) else (parsed.rhs,)
-    return [term.factors[0].expr for term in left], [list(part) for part in right]
+    return found

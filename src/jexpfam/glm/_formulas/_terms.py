@@ -1,6 +1,7 @@
 """From evaluated expressions to the columns of a design, with factors kept as codes."""
 
 import dataclasses
+import enum
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -12,57 +13,85 @@ from formulaic import SimpleFormula
 from formulaic.parser.types import Factor, Term
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
-from jexpfam.glm._formulas._frames import Labels, Value
-from jexpfam.numerics._arrays import float_dtype
-
-# Entries of the dense columns, which is 16 GB in float64.
-_MAX_ENTRIES = 1 << 31
+from jexpfam.glm._formulas._parsing import shown
+from jexpfam.glm._formulas._values import Labels, Value
+from jexpfam.numerics._sizes import MAX_FORMULA_ENTRIES
 
 
-@dataclasses.dataclass(frozen=True)
-class Levels:
-    """A factor's levels and contrasts, as the training rows fixed them."""
+class Coding(NamedTuple):
+    """The columns of a factor, and their `table`, which has an entry for each level.
+
+    For indicators that is the one column in which the level is 1, or −1. Else it is a row.
+    """
+
+    names: list[str]
+    table: np.ndarray
+
+
+class Levels(NamedTuple):
+    """A factor as the training rows fixed it, with its `Coding` for each value of `reduced`."""
 
     labels: list[Any]
-    contrasts: Contrasts
+    reference: int
+    codings: dict[bool, Coding]
 
     @classmethod
-    def of(cls, value: Labels) -> "Levels":
+    def of(cls, expression: str, value: Labels, reductions: set[bool]) -> "Levels":
         """The levels that were named, or else those that occur, in order."""
         data, contrasts = value.data, value.contrasts
         seen = np.bincount(data.codes, minlength=len(data.categories)) > 0
+        labels = list(data.categories[seen] if value.levels is None else value.levels)
         if contrasts is None or isinstance(contrasts, type):
             contrasts = (contrasts or TreatmentContrasts)()
         if not isinstance(contrasts, Contrasts):
             contrasts = CustomContrasts(contrasts)
-        return cls(list(data.categories[seen] if value.levels is None else value.levels), contrasts)
+        are_indicators = isinstance(contrasts, TreatmentContrasts)
+
+        def coding(reduced: bool) -> Coding:
+            fields = contrasts.get_coding_column_names(labels, reduced_rank=reduced)
+            pattern = contrasts.get_factor_format(labels, reduced_rank=reduced)
+            names = [pattern.format(name=shown(expression), field=field) for field in fields]
+            if not are_indicators:
+                return Coding(names, np.array(contrasts.get_coding_matrix(labels, reduced), float))
+            places = {field: place for place, field in enumerate(fields)}
+            return Coding(names, np.array([places.get(label, -1) for label in labels], np.int32))
+
+        reference = int(coding(True).table.argmin()) if are_indicators else 0
+        return cls(list(map(plain, labels)), reference, {r: coding(r) for r in reductions})
 
     def codes(self, expression: str, value: Value) -> np.ndarray:
         """Each row's place among the levels."""
         data = value.data if isinstance(value, Labels) else pd.Categorical(*value.values())
         known = {label: code for code, label in enumerate(self.labels)}
-        codes = np.array([known.get(label, -1) for label in data.categories], np.int32)[data.codes]
+        places = [known.get(plain(label), -1) for label in data.categories]
+        codes = np.array(places, np.int32)[data.codes]
         if (codes < 0).any():
-            unseen = list(data[codes < 0].unique())[:8]
+            unseen = list(map(plain, data[codes < 0].unique()))[:8]
             raise ValueError(
-                f"`{expression}` holds levels that the model does not know: {unseen}, the first in "
-                f"row {np.argmin(codes)}. Its levels start {self.labels[:8]}."
+                f"`{shown(expression)}` holds levels that the model does not know: {unseen}, the "
+                f"first in row {np.argmin(codes)}. Its levels start {self.labels[:8]}."
             )
         return codes
 
-    def fields(self, reduced: bool) -> list[Any]:
-        return list(self.contrasts.get_coding_column_names(self.labels, reduced_rank=reduced))
 
-    def names(self, expression: str, reduced: bool) -> list[str]:
-        pattern = self.contrasts.get_factor_format(self.labels, reduced_rank=reduced)
-        return [pattern.format(name=expression, field=field) for field in self.fields(reduced)]
+def plain(label: Any) -> Any:
+    """A level as a number or as text, which is how dates and intervals are told apart."""
+    if isinstance(label, np.number | np.bool_ | np.str_):
+        return label.item()
+    if isinstance(label, enum.Enum):
+        return plain(label.value)
+    return label if isinstance(label, str | int | float) else str(label).removesuffix(" 00:00:00")
 
 
 class Block(NamedTuple):
-    """All products of the columns of `(expression, whether its reference level is left out)`."""
+    """All products of the columns of `(expression, whether its reference level is left out)`.
+
+    `term` holds the expressions of the term that it codes, which may take several blocks.
+    """
 
     factors: tuple[tuple[str, bool], ...]
     scale: float
+    term: tuple[str, ...]
 
 
 def find_blocks(terms: Sequence[Term], values: Mapping[str, Value]) -> list[Block]:
@@ -78,7 +107,11 @@ def find_blocks(terms: Sequence[Term], values: Mapping[str, Value]) -> list[Bloc
     frame = pd.DataFrame({name: stand_in(value) for name, value in values.items()}, index=[0, 1])
     formula = SimpleFormula([Term(map(looked_up, t.factors)) for t in terms], _ordering="none")
     return [
-        Block(tuple((part.factor.expr, part.reduced) for part in scoped.factors), scoped.scale)
+        Block(
+            tuple((part.factor.expr, bool(part.reduced)) for part in scoped.factors),
+            float(scoped.scale),
+            tuple(factor.expr for factor in term.term.factors if factor.expr in values),
+        )
         for term in formula.get_model_matrix(frame).model_spec.structure
         for scoped in term.scoped_terms
     ]
@@ -88,21 +121,15 @@ def find_blocks(terms: Sequence[Term], values: Mapping[str, Value]) -> list[Bloc
 class Columns:
     """A design on the host: dense columns, and factors whose level 0 has no column.
 
-    `names` are in the formula's order, and `order` holds their places in the design.
+    `names` are in the formula's order, `terms` holds the `Block.term` of each, and `order` their
+    places in the design.
     """
 
     dense: np.ndarray
     factors: list[tuple[np.ndarray, int]]
     names: tuple[str, ...]
+    terms: list[tuple[str, ...]]
     order: np.ndarray
-
-    def blank(self, unwanted: np.ndarray) -> None:
-        """Zero the columns that a mask in the design's order marks."""
-        start = self.dense.shape[1]
-        self.dense[:, unwanted[:start]] = 0
-        for codes, count in self.factors:
-            codes[np.append(False, unwanted[start : start + count - 1])[codes]] = 0
-            start += count - 1
 
 
 def build_columns(
@@ -117,16 +144,16 @@ def build_columns(
     codes = {name: levels[name].codes(name, values[name]) for name in used if name in levels}
     numbers = {name: _numbers(name, values[name]) for name in used if name not in levels}
     dense: list[np.ndarray] = []
-    factors, names, is_coded = [], [], []
+    factors, names, terms, is_coded = [], [], [], []
     for block in (block for block in blocks if block.factors):
         parts = [
-            levels[name].names(name, reduced) if name in levels else list(numbers[name])
+            levels[name].codings[reduced].names if name in levels else list(numbers[name])
             for name, reduced in block.factors
         ]
         width = math.prod(map(len, parts))
         are_indicators = block.scale == 1 and all(
-            name in levels and isinstance(levels[name].contrasts, TreatmentContrasts)
-            for name, _ in block.factors
+            name in levels and levels[name].codings[reduced].table.ndim == 1
+            for name, reduced in block.factors
         )
         if keep_codes and are_indicators and width:
             cells = _cells(block, codes, levels)
@@ -138,26 +165,30 @@ def build_columns(
             factors += [(factor, count + 1)] * (count > 0)
         else:
             count = 0
-            if num_rows * (len(dense) + width) > _MAX_ENTRIES:
+            if num_rows * (len(dense) + width) > MAX_FORMULA_ENTRIES:
                 raise ValueError(
-                    f"`{':'.join(name for name, _ in block.factors)}` expands to {width} dense "
-                    f"columns of {num_rows} rows, past the limit of {_MAX_ENTRIES} entries. Pass a "
+                    f"`{':'.join(map(shown, block.term))}` expands to {width} dense columns of "
+                    f"{num_rows} rows, past the limit of {MAX_FORMULA_ENTRIES} entries. Pass a "
                     "scipy.sparse matrix to `glm.fit`."
                 )
             dense += _products(block, numbers, codes, levels) if width else []
         names += [":".join(reversed(product)) for product in itertools.product(*reversed(parts))]
+        terms += [block.term] * width
         is_coded += [False] * (width - count) + [True] * count
 
     given = [column for value in numbers.values() for column in value.values()]
     floats = [column.dtype for column in given if column.dtype.kind == "f"]
-    dtype = np.result_type(np.float32, *floats) if floats else float_dtype()
-    matrix = np.stack(dense, axis=1, dtype=dtype) if dense else np.zeros((num_rows, 0), dtype)
-    return Columns(matrix, factors, tuple(names), np.argsort(np.argsort(is_coded, kind="stable")))
+    dtype = np.result_type(np.float32, *floats) if floats else np.float64
+    matrix = np.stack(dense, dtype=dtype).T if dense else np.zeros((num_rows, 0), dtype)
+    order = np.argsort(np.argsort(is_coded, kind="stable"))
+    return Columns(matrix, factors, tuple(names), terms, order)
 
 
 def _numbers(expression: str, value: Value) -> dict[str, np.ndarray]:
     if isinstance(value, Labels):
-        raise ValueError(f"`{expression}` held numbers in the fit, but here text or categories.")
+        raise ValueError(
+            f"`{shown(expression)}` held numbers in the fit, but here text or categories."
+        )
     for name, column in value.items():
         if np.isinf(column).any():
             raise ValueError(
@@ -173,9 +204,8 @@ def _cells(
     """The one column of a block of indicators in which each row is 1; −1 if there is none."""
     cells: Any = None
     for name, reduced in reversed(block.factors):
-        fields = {field: place for place, field in enumerate(levels[name].fields(reduced))}
-        own = np.array([fields.get(label, -1) for label in levels[name].labels], np.int32)
-        own = own[codes[name]]
+        fields, table = levels[name].codings[reduced]
+        own = table[codes[name]]
         if cells is not None:
             own = np.where((cells < 0) | (own < 0), -1, cells * len(fields) + own)
         cells = own
@@ -191,9 +221,11 @@ def _products(
     def columns_of(name: str, reduced: bool) -> list[Any]:
         if name in numbers:
             return list(numbers[name].values())
-        coding = levels[name].contrasts.get_coding_matrix(levels[name].labels, reduced_rank=reduced)
-        return [column[codes[name]] for column in np.asarray(coding).T]
+        fields, table = levels[name].codings[reduced]
+        if table.ndim == 1:
+            return [(table == place)[codes[name]] for place in range(len(fields))]
+        return [column[codes[name]] for column in table.T]
 
     parts = [columns_of(name, reduced) for name, reduced in reversed(block.factors)]
-    scale: Any = float(block.scale)  # a float, so that booleans and integers multiply as floats
+    scale: Any = block.scale  # a float, so that booleans and integers multiply as floats
     return [math.prod(product, start=scale) for product in itertools.product(*parts)]

@@ -2,16 +2,18 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jexpfam.glm._inference._report import Report, number
 from jexpfam.glm._inference._result import Fit
 from jexpfam.numerics._arrays import epsilon
-from jexpfam.numerics._static import static
-from jexpfam.numerics._status import describe_status, is_concrete
+from jexpfam.numerics._report import Report, number
+from jexpfam.numerics.solvers._status import Status, describe_status, warn
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import static
 
 _HEADINGS = {
     "df_residual": "Resid. Df",
@@ -27,6 +29,8 @@ _HEADINGS = {
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Anova:
     """An analysis of deviance, with an entry for each fit. Each is tested against the one before.
+
+    For batches of fits every array has a leading axis of responses, and the models on the last.
 
     Attributes:
         df_residual: Of each fit.
@@ -48,6 +52,8 @@ class Anova:
 
     def summary(self) -> Report:
         """The table, as a string that a notebook renders."""
+        if self.df.ndim > 1:
+            raise ValueError("This holds the tests of several responses. Use `to_frame()`.")
         keys = [key for key in _HEADINGS if not np.isnan(getattr(self, key)).all()]
         table = [["Fit", *(_HEADINGS[key].format(test=self.test) for key in keys)]]
         for i in range(len(self.df)):
@@ -55,16 +61,22 @@ class Anova:
         return Report.of("Analysis of deviance", [], table)
 
     def to_frame(self) -> Any:
-        """The table as a pandas data frame."""
+        """The table as a pandas data frame, indexed by any `response` and then the `model`."""
         import pandas
 
-        return pandas.DataFrame({key: getattr(self, key) for key in _HEADINGS})
+        frame = pandas.DataFrame({key: getattr(self, key).ravel() for key in _HEADINGS})
+        if self.df.ndim > 1:
+            ranges = range(self.df[..., 0].size), range(self.df.shape[-1])
+            frame.index = pandas.MultiIndex.from_product(ranges, names=("response", "model"))
+        return frame
 
     def __repr__(self) -> str:
+        if self.df.ndim > 1:
+            return f"Anova({self.test} tests of shape {self.df.shape})"
         return str(self.summary())
 
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
+    def _repr_html_(self) -> str | None:
+        return None if self.df.ndim > 1 else self.summary()._repr_html_()
 
 
 def anova(*fits: Fit, test: str | None = None) -> Anova:
@@ -72,15 +84,17 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
 
     A fixed dispersion gives the likelihood-ratio test, and an estimated one the F test, with the
     dispersion of the largest model. With an estimated `θ`, or where there is no deviance, the
-    log-likelihoods are compared. The tests trust the model's variance, whatever `cov_type` was.
+    log-likelihoods are compared. The tests trust the model's variance, so a robust `cov_type` gets
+    a warning. A fit with `divergent` coefficients is tested at the limit of its likelihood.
 
     Args:
-        *fits: Two or more, usually from the smallest model to the largest.
+        *fits: Two or more, usually from the smallest model to the largest. Results of `fit_many`
+            give a test for each response, which is NaN for one whose fit failed.
         test: `"chi2"` asks for the likelihood-ratio test even if the dispersion is estimated.
 
     Raises:
-        ValueError: If a fit is penalised or did not converge, or if the fits visibly differ in
-            their rows or response, or are not nested.
+        ValueError: If a fit is penalised or a single one did not converge, or if the fits visibly
+            differ in their rows or response, or are not nested.
 
     Examples:
         >>> from jexpfam import glm
@@ -89,93 +103,147 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
         >>> round(float(glm.anova(small, large).p_values[1]), 4)
         0.0408
     """
-    from scipy import special  # which JAX requires; its own incomplete beta fails at large df
-
     if len(fits) < 2:
         raise ValueError("`anova` compares two or more nested fits, as in `anova(small, large)`.")
     for index, fit in enumerate(fits):
-        _require_testable(index, fit)
-    for (i, first), (j, second) in itertools.combinations(enumerate(fits), 2):
-        if difference := _difference(first, second):
-            raise ValueError(f"Fits {i} and {j} cannot be compared: they have {difference}.")
+        require_testable(fit, "anova", f"Fit {index}", likelihood_ratio=True)
+    if len(shapes := {fit.status.shape for fit in fits}) > 1:
+        raise ValueError(f"The fits hold different numbers of responses: {sorted(shapes)}.")
     is_estimated = fits[0].response.estimate_dispersion
     if test not in (None, "chi2", "F") or (test == "F" and not is_estimated):
         raise ValueError(
             f'`test` must be "chi2", or "F" for an estimated dispersion; not {test!r}.'
         )
     test = test or ("F" if is_estimated else "chi2")
-
+    usable = np.stack([has_maximum(fit) for fit in fits], axis=-1)
     df_residual, deviance, log_likelihood, dispersion = (
-        np.array([float(getattr(fit, name)) for fit in fits])
+        np.where(usable, np.stack([_exact(fit, name) for fit in fits], axis=-1), np.nan)
         for name in ("df_residual", "deviance", "log_likelihood", "dispersion")
     )
-    by_likelihood = fits[0].auxiliary is not None or np.isnan(deviance).any()
-    misfit = -2 * log_likelihood if by_likelihood else deviance
+    by_likelihood = (usable & np.isnan(deviance)).any(axis=-1, keepdims=True)
+    misfit = np.where(
+        by_likelihood | (fits[0].auxiliary is not None), -2 * log_likelihood, deviance
+    )
     # Not from `df_residual`, which in float32 loses the rank beside a large count.
-    added = np.diff([float(np.sum(fit._internals.free)) for fit in fits], prepend=np.nan)
+    ranks = np.stack([np.asarray(fit._internals.free).sum(axis=-1) for fit in fits], axis=-1)
+    largest = ranks.argmax(axis=-1)[..., None]
+    dispersion, spare = (np.take_along_axis(v, largest, -1) for v in (dispersion, df_residual))
+    added = np.diff(np.where(usable, ranks, np.nan), prepend=np.nan)
     gain = -np.diff(misfit, prepend=np.nan) * np.sign(added)
-    rounding = _tolerance(*fits) * np.max(np.abs(misfit))
-    for i in np.flatnonzero((added == 0) | (gain < -rounding)).tolist():
-        reason = "they are equally large" if added[i] == 0 else "the larger one fits worse"
-        raise ValueError(f"Fits {i - 1} and {i} are not nested: {reason}. Compare them by `aic`.")
+    rounding = _tolerance(*fits) * (np.fmax.reduce(abs(misfit), -1) + dispersion[..., 0])
 
-    largest, df = np.argmin(df_residual), np.abs(added)
+    for i, j in itertools.combinations(range(len(fits)), 2):
+        faults = [
+            (f"cannot be compared: they have {what}.", where)
+            for what, where in _differences(fits[i], fits[j])
+        ]
+        if j == i + 1:
+            nested = "are not nested: {}. Compare them by `aic`.".format
+            faults += [
+                (nested("they are equally large"), added[..., j] == 0),
+                (nested("the larger one fits worse"), gain[..., j] < -rounding),
+            ]
+        both = usable[..., i] & usable[..., j]
+        for fault, where in faults:
+            # What holds for most responses is the caller's mistake, and not that of a few fits.
+            if 2 * (count := np.sum(where & both)) > both.sum():
+                raise ValueError(f"Fits {i} and {j} {fault}")
+            if count:
+                warn(f"glm.anova: {count} responses get NaN, since their fits {i} and {j} {fault}")
+                gain[where & both, j] = np.nan
+    warn_if_robust("glm.anova", "`glm.wald_test`", *fits)
+    df = np.abs(added)
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has dispersion 0
-        statistic = np.maximum(gain, 0) / dispersion[largest] / (df if test == "F" else 1)
-    if test == "F":
-        p_values = special.fdtrc(df, df_residual[largest], statistic)
-    else:
-        p_values = special.chdtrc(df, statistic)
+        statistic, p_values = upper_tail(
+            np.maximum(gain, 0) / (dispersion if is_estimated else 1), df, spare, test
+        )
     return Anova(df_residual, deviance, log_likelihood, df, statistic, p_values, test)
 
 
-def _require_testable(index: int, fit: Fit) -> None:
+def upper_tail(chi2: Any, df: Any, df_residual: Any, test: str) -> tuple[Any, Any]:
+    """The statistic of a `"chi2"` or an `"F"` test, and its p-value; NaN where `df` is 0."""
+    from scipy import special  # which JAX requires; its own incomplete beta fails at large df
+
+    chi2 = np.where(df > 0, chi2, np.nan)
+    if test == "F":
+        return chi2 / df, special.fdtrc(df, df_residual, chi2 / df)
+    return chi2[()], special.chdtrc(df, chi2)
+
+
+def has_maximum(fit: Fit) -> np.ndarray:
+    """Whether the likelihood is at its supremum, if only as some coefficients diverge."""
+    status = np.asarray(fit.status)
+    diverges = np.asarray(fit.divergent).reshape(*status.shape, -1).any(axis=-1)
+    return (status == Status.CONVERGED) | ((status == Status.BOUNDARY) & diverges)
+
+
+def require_testable(
+    fit: Fit, caller: str, label: str = "The fit", likelihood_ratio: bool = False
+) -> None:
+    """Refuse what no classical test holds for. The members of a batch may have failed."""
     if not isinstance(fit, Fit):
-        raise TypeError(f"`anova` takes fits as separate arguments, not a {type(fit).__name__}.")
-    if not is_concrete(fit.status) or fit.status.ndim:
-        raise ValueError("`anova` takes single fits, outside `jit`. Pick one of many as `fit[i]`.")
-    if not fit.converged:
+        raise TypeError(f"`{caller}` takes the result of a fit, not a {type(fit).__name__}.")
+    if not is_concrete(fit.status):
+        raise ValueError(f"`{caller}` runs outside `jit` and `vmap`. Return the fit first.")
+    if not fit.status.ndim and not has_maximum(fit):
         raise ValueError(
-            f"Fit {index} has status {describe_status(fit.status)}: it did not converge, so no "
+            f"{label} has status {describe_status(fit.status)}: it did not converge, so no "
             "test holds."
         )
-    if fit.is_penalized or fit._internals.firth:
-        raise ValueError(
-            f"Fit {index} is penalised, so no classical test holds. Use cross-validation instead."
+    is_corrected = likelihood_ratio and not fit._internals.penalty.is_convex
+    if np.asarray(fit.is_penalized).any() or is_corrected:
+        remedy = "a Wald test or `profile_intervals`" if is_corrected else "cross-validation"
+        raise ValueError(f"{label} is penalised, so `{caller}` does not hold. Use {remedy}.")
+
+
+def warn_if_robust(caller: str, remedy: str, *fits: Fit) -> None:
+    """A likelihood has no use for a sandwich."""
+    for kind in [f.cov_type for f in fits if f.cov_type not in (None, "model", "observed")][:1]:
+        warn(
+            f"{caller} trusts the model's variance, and ignores `cov_type={kind!r}`. For a robust "
+            f"result use {remedy}."
         )
+
+
+def _exact(fit: Fit, name: str) -> np.ndarray:
+    return np.asarray(fit._precise.unrounded(getattr(fit, name)), float)
 
 
 def _tolerance(*fits: Fit) -> float:
     return max(epsilon(fit.params) for fit in fits) ** 0.6
 
 
-def _difference(a: Fit, b: Fit) -> str | None:
-    """What shows that two fits were not made on the same rows with the same response."""
+def _differences(a: Fit, b: Fit) -> Iterator[tuple[str, Any]]:
+    """What may show that two fits differ in their rows or response, and for which members."""
     kinds = [
-        (r.name, r.link, r.estimate_dispersion, r.predictor_shape, r._recipe.estimates_arg)
+        (r.name, r.link, r.estimate_dispersion, r.predictor_shape, r._auxiliary_names)
         for r in (a.response, b.response)
     ]
-    if kinds[0] != kinds[1]:
-        return f"different responses, {a.response} and {b.response}"
+    yield f"different responses, {a.response} and {b.response}", kinds[0] != kinds[1]
 
-    def differ(first: Any, second: Any, scale: Any = 0) -> bool:
+    def differ(first: Any, second: Any, scale: Any = 0) -> Any:
         tolerance = 16 * _tolerance(a, b)
-        return not np.allclose(first, second, tolerance, tolerance * scale, equal_nan=True)
+        return ~np.isclose(first, second, tolerance, tolerance * np.nan_to_num(scale), True)
 
-    counts = float(a.num_observations), float(b.num_observations)
-    if abs(counts[0] - counts[1]) > min(0.5, _tolerance(a, b) * counts[0]):
-        return f"different rows, {number(counts[0])} and {number(counts[1])} observations"
+    counts = [_exact(fit, "num_observations") for fit in (a, b)]
+    gaps = abs(counts[0] - counts[1])
+    shown = " and ".join(number(count.flat[gaps.argmax()]) for count in counts)
+    limit = np.minimum(0.5, _tolerance(a, b) * counts[0])
+    yield f"different rows, {shown} observations", gaps > limit
     if a.auxiliary is not None:
-        return None
-    for args in zip(a.response.family.args, b.response.family.args, strict=False):
-        if (min(map(np.ndim, args)) and np.shape(args[0]) != np.shape(args[1])) or differ(*args):
-            return "responses with different fixed quantities, such as `trials` or `theta`"
-    # These depend on `y` and the weights, and not on the columns.
-    if not a.response.estimate_dispersion and not np.isnan(a.deviance + a.log_likelihood):
-        saturated = [float(fit.log_likelihood) + float(fit.deviance) / 2 for fit in (a, b)]
-        if differ(saturated[0], saturated[1], abs(float(a.log_likelihood))):
-            return "different saturated likelihoods, so `y` or the weights differ"
-    nulls = {(fit._internals.layout.intercept, fit._internals.has_offset) for fit in (a, b)}
-    if len(nulls) == 1 and differ(a.null_deviance, b.null_deviance):
-        return "different null deviances, so `y`, the weights or the offset differ"
-    return None
+        return
+    for args in zip(a.response._args, b.response._args, strict=False):
+        first, second = (np.asarray(arg).reshape(*a.status.shape, -1) for arg in args)
+        clash = first.shape != second.shape and 1 not in (first.shape[-1], second.shape[-1])
+        what = "responses with different fixed quantities, such as `trials` or `theta`"
+        yield what, clash or differ(first, second).any(axis=-1)
+    # These depend on `y` and the weights, and not on the columns. Where every row is fitted
+    # exactly they are zero but for rounding, so a fixed dispersion gives them a scale.
+    unit = not a.response.estimate_dispersion
+    first, second = (_exact(fit, "log_likelihood") + _exact(fit, "deviance") / 2 for fit in (a, b))
+    unequal = differ(first, second, abs(_exact(a, "log_likelihood")) + 1) & ~np.isnan(first)
+    yield "different saturated likelihoods, so `y` or the weights differ", unit & unequal
+    nulls = {(fit._schema.coefficients.intercept, fit._schema.has_offset) for fit in (a, b)}
+    unequal = differ(_exact(a, "null_deviance"), _exact(b, "null_deviance"), unit)
+    what = "different null deviances, so `y`, the weights or the offset differ"
+    yield what, (len(nulls) == 1) & unequal

@@ -1,122 +1,143 @@
-"""The covariance of the coefficients: from the model, or robust to its variance being wrong."""
+"""The covariance of the parameters: from the model, or robust to its variance being wrong."""
 
-import jax
-import jax.numpy as jnp
+from typing import NamedTuple
+
+import numpy as np
 from jax import Array
-from jax.ops import segment_sum
-from jax.scipy.linalg import solve_triangular
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._responses import _row
-from jexpfam.glm._solving._basis import View
-from jexpfam.glm._solving._directions import factorize
-from jexpfam.glm._solving._objective import Objective, Point, information, restrict
+from jexpfam.glm._solving._basis import column_chunks
+from jexpfam.glm._solving._factor import factorize, least_lift, restrict
+from jexpfam.glm._solving._iterate import Iterate, information
+from jexpfam.glm._solving._objective import Objective
 from jexpfam.numerics._arrays import epsilon
-from jexpfam.numerics._linalg import matmul
-from jexpfam.numerics._static import bind
+from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics.tracing._static import bind
 
 COV_TYPES = ("model", "observed", "HC0", "HC1", "HC2", "HC3", "cluster", None)
-# Columns of the design that are worked on at once, which bounds memory for structured designs.
-_CHUNK = 32
+# The relative error of a variance, from rounding, at which it no longer counts as an answer.
+_SPOILED = 2e-3
 
 
-def inverse_root(objective: Objective, point: Point, observed: bool = False) -> tuple[Array, Array]:
-    """`R` with `R Rᵀ` the inverse of the summed, penalised information; and the effective rank."""
-    observed &= not objective.source.example.response._recipe.is_canonical
-    weight, free = objective.total_weight, objective.free
+class Inverse(NamedTuple):
+    """Of the summed, penalised information."""
+
+    root: Array  # times its transpose, the inverse
+    effective_rank: Array
+    is_spoiled: Array
+
+
+def invert_information(
+    objective: Objective,
+    point: Iterate,
+    observed: bool = False,
+    may_be_singular: Array | bool = False,
+) -> Inverse:
+    """`may_be_singular` keeps the directions with information apart from those with none."""
+    weight, free, backend = objective.total_weight, objective.free, objective.source.backend
     plain = objective.source.total(bind(information, observed=observed), point) / weight
-    factor = factorize(objective.with_ridge(plain, point.basis), free, 0.0, differentiable=True)
-    identity = jnp.eye(free.size, dtype=plain.dtype)
-    inverse = solve_triangular(factor.root, identity, lower=True, trans="T")
-    root = factor.scale[:, None] * inverse * free.ravel()
-    rank = jnp.sum(root * matmul(restrict(plain, free), root))
-    return root / jnp.sqrt(weight), rank
+    hessian = objective.spec.penalty.add_curvature(plain, point)
+    # A smaller lift would leave variances so large that their rounding swamps the others.
+    lift = plain.dtype.type(max(4 * least_lift(plain), epsilon(plain) ** (2 / 3)))
+    factor = factorize(hessian, free, backend.xp.where(may_be_singular, lift, 0))
+    root = factor.inverse_root() * free[None]
+    rank = (root * backend.matmul(restrict(plain, free), root)).sum()
+    inflation = ((root / factor.scale[:, None]) ** 2).sum(axis=1).max()
+    return Inverse(root / backend.xp.sqrt(weight), rank, ~(inflation * epsilon(root) < _SPOILED))
 
 
-def covariance_in_basis(
-    objective: Objective, point: Point, root: Array, dispersion: Array, count: Array, rank: Array
-) -> Array:
-    """The covariance of the flattened `gamma` that the model's `cov_type` asks for."""
-    kind, bread = objective.model.cov_type, matmul(root, root.T)
+def sandwich_filling(
+    objective: Objective, point: Iterate, root: Array, dispersion: Array, count: Array, rank: Array
+) -> tuple[Array, Array | None]:
+    """`F` such that `root F rootᵀ` is what `cov_type` asks; and the numbers of clusters, if any."""
+    source, kind, clusters = objective.source, objective.spec.cov_type, None
     if kind in ("model", "observed"):
-        return dispersion * bread
+        return dispersion, None
     if kind == "cluster":
-        meat = _cluster_meat(objective.source.example, point, objective.model.max_clusters)
+        meat, clusters = _cluster_meat(source.whole(), point, objective.spec.cluster_terms)
     else:
         power = {"HC2": 0.5, "HC3": 1.0}.get(str(kind), 0.0)
-        meat = objective.source.total(bind(_meat, power=power), point, root)
-        meat *= count / (count - rank) if kind == "HC1" else 1
-    return matmul(bread, matmul(meat, bread))
+        meat = source.total(bind(_meat, power=power), point, root)
+        meat = meat * count / (count - rank) if kind == "HC1" else meat
+    return sandwich(root.T, restrict(meat, objective.free)), clusters
 
 
-def predictor_covariance(view: View, size: int, left: Array, right: Array | None = None) -> Array:
-    """`x L Rᵀ xᵀ` for each row, of shape `(K, K, N)` with `K = size`. `R` is `L` by default."""
-
-    def product(columns: Array) -> Array:
-        z = view.product(columns.reshape(len(left) // size, -1))
-        return z.reshape(size, -1, z.shape[-1])
-
-    def of_chunk(chunk: tuple[Array, Array | None]) -> Array:
-        z = product(chunk[0])
-        return jnp.sum(z[:, None] * (z if chunk[1] is None else product(chunk[1])), axis=2)
-
-    chunks = jax.tree.map(_column_chunks, (left, right))
-    start = jnp.zeros((size, size, len(view.batch.y)), jnp.result_type(view.design.dtype, left))
-    return jax.lax.scan(lambda sums, chunk: (sums + of_chunk(chunk), None), start, chunks)[0]
+def sandwich(root: Array, filling: Array) -> Array:
+    """`root filling rootᵀ`, for a matrix or a number."""
+    matmul = backend_of(root, filling).matmul
+    return matmul(matmul(root, filling) if filling.ndim else root * filling, root.T)
 
 
-def _column_chunks(matrix: Array) -> Array:
-    """Groups of columns along a new leading axis, padded with zero columns."""
-    width = min(_CHUNK, matrix.shape[1])
-    padded = jnp.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width)))
-    return padded.reshape(len(matrix), -1, width).swapaxes(0, 1)
+def held_auxiliary_variances(objective: Objective, point: Iterate) -> Array:
+    """From the observed information at fixed coefficients, as R gives that of `θ`."""
+    return 1 / objective.source.total(_auxiliary_information, point.replace(holds_auxiliary=False))
 
 
-def _meat(batch: Batch, point: Point, root: Array, power: float) -> Array:
+def _auxiliary_information(batch: Batch, point: Iterate) -> Array:
+    rows = point.derivatives(batch)[1]
+    own = batch.backend.xp.diagonal(rows.expected if rows.observed is None else rows.observed).T
+    return batch.sum(own[point.gamma.shape[1] :])[0]
+
+
+def _meat(batch: Batch, point: Iterate, root: Array, power: float) -> Array:
     """`Σ score scoreᵀ`, with each score divided by `(1 − leverage)^power`."""
-    batch, view, z = point.on(batch)
-    prior = 1.0 if batch.weights is None else batch.weights
-    scores = prior * batch.map_rows(_row.residual, z)
+    view, rows = point.derivatives(batch)
+    prior, xp = batch.replace(frequencies=None), batch.backend.xp
+    scores = prior.weigh(rows.residual)
     if power:
-        weights = prior * batch.map_rows(_row.information, z)
-        spread = predictor_covariance(view, len(z), root)
-        scores = jax.vmap(bind(_inflate, power=power), -1, -1)(scores, weights, spread)
-    repeats = 1.0 if batch.frequencies is None else batch.frequencies
-    scores = jnp.where(batch.weights_or_ones() != 0, scores, 0)
-    return view.block_gram(repeats * scores[:, None] * scores)
+        scores = _inflate(scores, prior.weigh(rows.expected), view.spread(root), power)
+    scores = xp.where(batch.weights_or_ones()[None] != 0, scores, 0)
+    return view.hessian(batch.replace(weights=None).weigh(scores[:, None] * scores[None]))
 
 
 def _spare(leverage: Array) -> Array:
     """`1 − leverage`; NaN for a row that is fitted exactly, whose residual is only rounding."""
-    return jnp.where(1 - leverage > 256 * epsilon(leverage), 1 - leverage, jnp.nan)
+    xp = backend_of(leverage).xp
+    return xp.where(1 - leverage > 256 * epsilon(leverage), 1 - leverage, np.nan)
 
 
-def _inflate(score: Array, weight: Array, spread: Array, power: float) -> Array:
-    """`(I − weight · spread)^(−power) score`, through a similar symmetric matrix."""
-    if len(score) == 1:
-        return score / _spare(weight[0] * spread[0]) ** power
-    root = jnp.linalg.cholesky(restrict(spread, jnp.diagonal(spread) > 0))
-    moved = jnp.diagonal(spread) > 0
-    leverages, vectors = jnp.linalg.eigh(
-        matmul(root.T, matmul(weight * moved * moved[:, None], root))
+def _inflate(scores: Array, weights: Array, spread: Array, power: float) -> Array:
+    """`(I − weights · spread)^(−power) scores` for each row, through a similar symmetric matrix."""
+    if len(scores) == 1:
+        return scores / _spare(weights[0] * spread[0]) ** power
+    backend = backend_of(scores)
+    xp, matmul = backend.xp, backend.matmul
+    weights, spread = (xp.moveaxis(xp.nan_to_num(matrix), -1, 0) for matrix in (weights, spread))
+    # A predictor that no parameter moves has no spread, and a failed fit no finite one.
+    moved = xp.diagonal(spread, axis1=1, axis2=2) > 0
+    both, identity = (
+        moved[:, None] & moved[:, :, None],
+        xp.eye(len(scores), dtype=scores.dtype)[None],
     )
-    inflated = matmul(vectors, matmul(matmul(score, root), vectors) / _spare(leverages) ** power)
-    return solve_triangular(root.T, inflated)
+    sizes, axes = xp.linalg.eigh(xp.where(both, spread, identity))
+    root, inverse = axes * sizes[:, None] ** 0.5, axes * sizes[:, None] ** -0.5
+    hat = matmul(root.swapaxes(1, 2), matmul(weights * both, root))
+    leverages, vectors = xp.linalg.eigh(xp.nan_to_num(hat))
+    parts = matmul(matmul(scores.T[:, None], root), vectors)[:, 0] / _spare(leverages) ** power
+    return matmul(inverse, matmul(vectors, parts[..., None]))[..., 0].T
 
 
-def _cluster_meat(batch: Batch, point: Point, max_clusters: int) -> Array:
-    """`G/(G − 1) Σ score scoreᵀ` over the summed scores of the `G` clusters."""
-    batch, view, z = point.on(batch)
-    clusters = batch.clusters
-    assert clusters is not None
-    scores = batch.weigh(batch.map_rows(_row.residual, z))
+def _cluster_meat(
+    batch: Batch, point: Iterate, terms: tuple[tuple[int, int], ...]
+) -> tuple[Array, Array]:
+    """The signed sum of `G/(G − 1) Σ score scoreᵀ`, over the summed scores of `G` clusters."""
+    assert batch.groups is not None
+    backend, (view, rows), size = batch.backend, point.derivatives(batch), len(point.vector)
+    xp, scores = backend.xp, batch.weigh(rows.residual)
+    chunks = column_chunks(xp.eye(size, dtype=scores.dtype))
 
-    def by_cluster(selection: Array) -> Array:
-        products = view.product(selection)[:, None] * scores
-        return segment_sum(jnp.moveaxis(products, -1, 0), clusters, max_clusters)
+    def term(groups: Array, bound: int) -> tuple[Array, Array]:
+        def by_cluster(selection: Array) -> Array:
+            products = (view.change(selection) * scores[:, None]).sum(axis=0)
+            return backend.sum_by(products.T, groups, bound)
 
-    size = len(point.gamma)
-    sums = jax.lax.map(by_cluster, _column_chunks(jnp.eye(size, dtype=z.dtype))).swapaxes(0, 1)
-    sums = sums.reshape(max_clusters, -1)[:, : point.gamma.size]
-    count = jnp.sum(segment_sum(batch.weights_or_ones(), clusters, max_clusters) > 0, dtype=z.dtype)
-    return matmul(sums.T, sums) * jnp.where(count > 1, count / (count - 1), jnp.nan)
+        sums = backend.map(by_cluster, chunks).swapaxes(0, 1).reshape(bound, -1)[:, :size]
+        count = (backend.sum_by(batch.weights_or_ones(), groups, bound) > 0).sum(dtype=sums.dtype)
+        return backend.matmul(sums.T, sums) * xp.where(
+            count > 1, count / (count - 1), np.nan
+        ), count
+
+    parts = [term(batch.groups[:, i], bound) for i, (bound, _) in enumerate(terms)]
+    meat = sum(sign * part for (_, sign), (part, _) in zip(terms, parts, strict=True))
+    # The m columns of labels come first, and then their 2^m − 1 − m intersections.
+    return meat, xp.stack([count for _, count in parts[: len(terms).bit_length()]])  # type: ignore[return-value]

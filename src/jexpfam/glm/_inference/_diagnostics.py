@@ -8,18 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._batch import Batch, InMemory
-from jexpfam.glm._data._inputs import explain_invalid, for_fitting, read_batch
-from jexpfam.glm._data._model import MAX_DENSE_COEFFICIENTS, Model
-from jexpfam.glm._inference._covariance import inverse_root, predictor_covariance
+from jexpfam.glm._data._coefficients import CoefficientMap
+from jexpfam.glm._data._running import runner_for
+from jexpfam.glm._data._sources import Source
+from jexpfam.glm._inference._covariance import invert_information
+from jexpfam.glm._inference._estimates import Internals
+from jexpfam.glm._inference._measures import row_measures
 from jexpfam.glm._inference._new_rows import Rows
 from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._responses import _row
-from jexpfam.glm._responses._response import Response
-from jexpfam.glm._solving._objective import Objective
+from jexpfam.glm._inference._training import read_again, require_one_fit, require_training_rows
+from jexpfam.glm._responses._calculus import basics, derivatives, pearson_square
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.numerics._arrays import Data, describe_fields, epsilon
 from jexpfam.numerics._linalg import matmul, total
-from jexpfam.numerics._status import is_concrete
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import bind
 
 
 @jax.tree_util.register_dataclass
@@ -73,95 +77,68 @@ def diagnostics(
         >>> glm.diagnostics(glm.fit(glm.poisson(), X, y), X, y).leverage.round(6).tolist()
         [0.5, 0.5, 0.5, 0.5]
     """
-    if not isinstance(fit, Fit):
-        raise TypeError(f"`fit` must be the result of `glm.fit`, not {type(fit).__name__}.")
-    if fit.status.ndim:
-        raise ValueError("`fit` holds several fits. Pass one of them, as `fit[i]`.")
-    if fit.params.size > MAX_DENSE_COEFFICIENTS:
-        raise ValueError(
-            f"Leverage needs the dense Hessian, which is limited to {MAX_DENSE_COEFFICIENTS} "
-            f"coefficients, and this fit has {fit.params.size}. Take residuals from `predict`."
-        )
-    rows = fit._schema.read(fit.response, Rows(X, y, weights, frequencies, offset), observed=True)
-    intercept = fit._internals.layout.intercept
-    batch, _ = read_batch(
-        fit.response, rows.X, rows.y, intercept, rows.weights, rows.frequencies, rows.offset
-    )
-    result, totals = _diagnose(dataclasses.replace(fit, _column_names=None, _encoding=None), batch)
+    require_one_fit(fit, "diagnostics")
+    rows, batch = read_again(fit, Rows(X, y, weights, frequencies, offset))
+    operands = fit._internals, fit.deviance, fit.dispersion, fit.divergent
+    run = runner_for(batch, operands)
+    result, totals = run(bind(_diagnose, coefficients=fit._schema.coefficients), *operands)
     if is_concrete(totals):
-        _require_training_rows(fit, batch, *totals)
-    return jax.tree.map(rows.blank_dropped, result)
+        require_training_rows(fit, batch, *totals)
+    return jax.tree.map(rows.blank_dropped, run.deliver(result))
 
 
-def _require_training_rows(fit: Fit, batch: Batch, count: Array, misfit: Array) -> None:
-    eps, has_deviance = epsilon(fit.params), not np.isnan(fit.deviance)
-    name = "deviance" if has_deviance else "log_likelihood"
-    expected = float(getattr(fit, name))
-    # A perfect fit leaves only rounding, whose size depends on that of the data.
-    floor = eps * np.nansum([count, fit.null_deviance]) if has_deviance else float(count)
-    for what, got, want, slack in (
-        ("num_observations", float(count), float(fit.num_observations), 0.0),
-        (name, float(misfit), expected, floor),
-    ):
-        if (
-            np.isfinite(want)
-            and not abs(got - want) <= eps**0.4 * (abs(want) + slack) + eps * slack
-        ):
-            explain_invalid(batch)
-            raise ValueError(
-                f"These rows give a `{what}` of {got:.8g}, but the fit's is {want:.8g}. Pass the "
-                "`X`, `y`, `weights`, `frequencies` and `offset` that it was fitted to."
-            )
-
-
-@jax.jit
-def _diagnose(fit: Fit, batch: Batch) -> tuple[Diagnostics, tuple[Array, Array]]:
+def _diagnose(
+    source: Source,
+    fit: Internals,
+    deviance: Array,
+    dispersion: Array,
+    divergent: Array,
+    coefficients: CoefficientMap,
+) -> tuple[Diagnostics, tuple[Array, Array]]:
     """The diagnostics, and the count and deviance (or else log-likelihood) of the rows."""
-    batch, internals = for_fitting(batch), fit._internals
-    model = Model(None, internals.l2, None, 0, internals.layout)
-    objective = Objective(InMemory(batch), model, jnp.sum(batch.weights_or_ones()), internals.free)
-    root, rank = inverse_root(objective, internals.point)
-    batch, view, z = internals.point.on(batch)
-    used, ones = batch.weights_or_ones() != 0, jnp.ones_like(z[0])
+    batch, point, xp = source.whole(), fit.point.replace(holds_auxiliary=True), source.backend.xp
+    weights, spec = batch.weights_or_ones(), Specification(fit.penalty, None, 0, coefficients)
+    objective = Objective(source, spec, weights.sum(), fit.free[: point.gamma.size])
+    root, rank, _ = invert_information(objective, point, may_be_singular=divergent.any())
+    view, z = point.on(batch)
+    used, ones = weights != 0, xp.ones_like(weights)
     prior = ones if batch.weights is None else batch.weights
-    spread = predictor_covariance(view, len(z), root)
-    sign, pearson, leverage, influence = batch.map_rows(_of_row, z, spread, prior)
+    sign, pearson, leverage, influence = view.batch.map_rows(_of_row, z, view.spread(root), prior)
 
-    def deviances() -> Array:
-        return batch.map_rows(_row.deviance, z)
+    def misfit(with_deviance: bool) -> Array:
+        rows = row_measures(batch, point, with_deviance)
+        values = rows.deviance if with_deviance else rows.log_prob
+        return ones * np.nan if values is None else values
 
-    def log_probs() -> Array:
-        return batch.map_rows(_row.log_prob, z)
-
-    known, has_deviance = batch.response._recipe.has_deviance, ~jnp.isnan(fit.deviance)
+    known, has_deviance = batch.likelihood._has_deviance, ~xp.isnan(deviance)
     if known is None:
-        misfits = jax.lax.cond(has_deviance, deviances, log_probs)
+        misfits = source.backend.cond(has_deviance, lambda: misfit(True), lambda: misfit(False))
     else:
-        misfits = deviances() if known else log_probs()
-    misfits = jnp.where(used, misfits, 0)
+        misfits = misfit(known)
+    misfits = xp.where(used, misfits, 0)
     per_row = (
         leverage,
-        sign * jnp.sqrt(jnp.where(has_deviance, prior * misfits, jnp.nan)),
-        sign * jnp.sqrt(prior * pearson),
-        influence / (rank * fit.dispersion),
+        sign * xp.sqrt(xp.where(has_deviance, prior * misfits, np.nan)),
+        sign * xp.sqrt(prior * pearson),
+        influence / (rank * dispersion),
     )
     # The view has blanked any huge values in unused rows, whose predictions are still wanted.
-    unweighted = dataclasses.replace(batch, weights=None, frequencies=None)
-    fitted = unweighted.map_rows(lambda r, z, _: _row.mean(r, z), internals.point.on(unweighted)[2])
-    result = Diagnostics(jnp.moveaxis(fitted, -1, 0), *(jnp.where(used, v, 0) for v in per_row))
-    count = jnp.sum(jnp.where(used, ones if batch.frequencies is None else batch.frequencies, 0))
-    return result, (count, batch.sum(misfits))
+    view, z = point.on(batch.replace(weights=None, frequencies=None))
+    fitted = xp.moveaxis(view.batch.map_rows(basics, z).mean, -1, 0)
+    result = Diagnostics(fitted, *(xp.where(used, values, 0) for values in per_row))
+    count = xp.where(used, ones if batch.frequencies is None else batch.frequencies, 0).sum()
+    return result, (count, batch.sum(misfits)[0])
 
 
 def _of_row(
-    response: Response, z: Array, spread: Array, prior: Array, y: Array
+    likelihood: Likelihood, z: Array, spread: Array, prior: Array, y: Array
 ) -> tuple[Array, Array, Array, Array]:
     """The residual's sign, its Pearson square, the leverage, and Cook's distance before scaling."""
-    residual = _row.residual(response, z, y)
-    hat = prior * matmul(_row.information(response, z, y), spread)
+    row, size = derivatives(likelihood, z, y), len(z)
+    residual, hat = row.residual[:size], prior * matmul(row.expected[:size, :size], spread)
     remainder = jnp.eye(len(z), dtype=z.dtype) - hat
     if len(z) == 1:
-        slope = jax.jvp(lambda z: _row.natural(response, z), (z,), (jnp.ones_like(z),))[1]
+        slope = jax.jvp(likelihood._natural_params, (z,), (jnp.ones_like(z),))[1]
         sign = -jnp.sign(residual[0]) * jnp.sign(total(slope))
         determinant, shift = remainder[0, 0], prior * residual / remainder[0]
     else:
@@ -170,6 +147,6 @@ def _of_row(
             jnp.linalg.det(remainder),
             jnp.linalg.solve(remainder, prior * residual),
         )
-    influence = total(shift[:, None] * spread * shift)
+    influence = total(shift[:, None] * spread * shift[None])
     influence = jnp.where(determinant > 256 * epsilon(z), influence, jnp.nan)
-    return sign, _row.pearson_square(response, z, y), jnp.trace(hat), influence
+    return sign, pearson_square(likelihood, z, y), jnp.trace(hat), influence

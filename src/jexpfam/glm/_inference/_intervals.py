@@ -1,82 +1,73 @@
 """Confidence intervals for predictions."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core import _single
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._inputs import in_working_dtype
-from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._inference._covariance import predictor_covariance
-from jexpfam.glm._responses import _row
-from jexpfam.glm._responses._response import Response
-from jexpfam.glm._solving._basis import View
+from jexpfam.glm._inference._estimates import Internals, degrees_of_freedom
+from jexpfam.glm._inference._predict import with_blank_outcomes
+from jexpfam.glm._inference._tails import critical_value
+from jexpfam.glm._responses._calculus import extend, split
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import total
-from jexpfam.numerics._static import bind
-
-if TYPE_CHECKING:
-    from jexpfam.glm._inference._result import Internals
 
 
-@jax.jit(static_argnums=5)
-def prediction_interval(
-    response: Response,
-    internals: "Internals",
-    design: Design,
-    offset: Array | None,
-    critical: Array,
-    kind: str,
-) -> Array:
-    """Lower and upper limits, on the last axis, at `critical` standard errors."""
-    no_y = jnp.zeros(design.shape[0], design.dtype)
-    batch = in_working_dtype(Batch(response, design, no_y, offset=offset))
-    view = View(batch, internals.point.basis)
-    z = view.predictor(internals.point.gamma)
-    assert internals.covariance is not None
+def prediction_intervals(batch: Batch, fit: Internals, df: Any, tail: Array, kind: str) -> Array:
+    """Lower and upper limits, on the last axis."""
+    assert fit.covariance is not None
+    xp, (view, z) = batch.backend.xp, fit.point.on(batch)
     # A robust covariance may have no Cholesky root.
-    identity = jnp.eye(len(internals.covariance), dtype=internals.covariance.dtype)
-    spread = critical**2 * predictor_covariance(view, len(z), internals.covariance, identity)
-    on_link_scale = kind == "response" and len(z) == 1
-    one_row = _through_link if on_link_scale else bind(_delta_method, kind=kind)
-    return jnp.moveaxis(batch.map_rows(one_row, z, spread), -1, 0).astype(design.dtype)
+    spread = view.spread(fit.covariance, xp.eye(len(fit.covariance), dtype=z.dtype))
+    spread = critical_value(tail, degrees_of_freedom(*df)) ** 2 * spread
+    if kind == "linear":
+        reach = xp.sqrt(xp.maximum(xp.diagonal(spread)[:, : len(z)], 0))
+        limits = xp.stack([z.T - reach, z.T + reach], axis=-1)
+        return limits.reshape(-1, *batch.likelihood.predictor_shape, 2)
+    one_row = _through_link if len(spread) == 1 else _delta_method
+    return xp.moveaxis(with_blank_outcomes(view.batch, z).map_rows(one_row, z, spread), -1, 0)
 
 
-def _delta_method(response: Response, z: Array, spread: Array, _: Any, kind: str) -> Array:
-    def prediction(z: Array) -> Array:
-        return z.reshape(response.predictor_shape) if kind == "linear" else _row.mean(response, z)
+def _delta_method(likelihood: Likelihood, z: Array, spread: Array, _: Any) -> Array:
+    def mean(values: Array) -> Array:
+        moved, z = split(likelihood, values)
+        return moved._mean(z)
 
-    slopes = jax.jacfwd(prediction)(z)
-    variance = jnp.sum(slopes[..., None] * spread * slopes[..., None, :], axis=(-2, -1))
+    values = extend(likelihood, z)[: len(spread)]
+    slopes = jax.jacfwd(mean)(values)
+    products = slopes[..., None] * slopes[..., None, :]
+    variance = jnp.sum(products * jnp.broadcast_to(spread, products.shape), axis=(-2, -1))
     half_width = jnp.sqrt(jnp.maximum(variance, 0))
-    return jnp.stack([prediction(z) - half_width, prediction(z) + half_width], axis=-1)
+    return jnp.stack([mean(values) - half_width, mean(values) + half_width], axis=-1)
 
 
-def _through_link(response: Response, z: Array, spread: Array, _: Any) -> Array:
+def _through_link(likelihood: Likelihood, z: Array, spread: Array, _: Any) -> Array:
     """Map the interval of the one predictor, cut where it leaves the link's range."""
-    centre, slope = jax.jvp(lambda z: _row.mean(response, z), (z,), (jnp.ones_like(z),))
+    centre, slope = jax.jvp(likelihood._mean, (z,), (jnp.ones_like(z),))
     reach = jnp.sqrt(jnp.maximum(spread[0], 0)) * jnp.where(total(slope) < 0, -1, 1)
 
     def limit(side: Array) -> Array:
-        share = _valid_share(*jax.lax.stop_gradient((response, z, side * reach, centre, side)))
-        value = _row.mean(response, z + share * side * reach)
+        share = _valid_share(*jax.lax.stop_gradient((likelihood, z, side * reach, centre, side)))
+        value = likelihood._mean(z + share * side * reach)
         at_pole = (share < 1) & (jnp.abs(value) * epsilon(z) ** 0.5 > jnp.abs(centre))
         return jnp.where(at_pole, side * jnp.inf, value)
 
     return jax.vmap(limit, out_axes=-1)(jnp.array([-1, 1], z.dtype))
 
 
-def _valid_share(response: Response, z: Array, step: Array, centre: Array, side: Array) -> Array:
+def _valid_share(
+    likelihood: Likelihood, z: Array, step: Array, centre: Array, side: Array
+) -> Array:
     """The share of `step` over which the mean stays valid and on its `side`; NaN if none is."""
     eps = epsilon(z)
 
     def is_valid(share: Array) -> Array:
         moved = z + share * step
-        in_order = side * (_row.mean(response, moved) - centre) >= -8 * eps * jnp.abs(centre)
-        return jnp.all(in_order) & _single.in_domain(response.family, _row.natural(response, moved))
+        in_order = side * (likelihood._mean(moved) - centre) >= -8 * eps * jnp.abs(centre)
+        return jnp.all(in_order) & ~jnp.any(jnp.isnan(likelihood._natural_params(moved)))
 
     def bisect(state: tuple[Array, Array]) -> tuple[Array, Array]:
         share, gap = state

@@ -1,20 +1,20 @@
 """Reading rows for a model that is already fitted, and refusing those that it was not made for."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._design import column_names
-from jexpfam.glm._data._inputs import read_design
-from jexpfam.glm._data._model import Layout
-from jexpfam.glm._responses._response import Response
-from jexpfam.numerics._arrays import Data, as_numbers, require_aligned
-
-if TYPE_CHECKING:
-    from jexpfam.glm._formulas._encoding import Encoding
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._coefficients import CoefficientMap
+from jexpfam.glm._data._design import column_names, read_numbers
+from jexpfam.glm._data._inputs import read_design, rows_on
+from jexpfam.glm._data._running import compute
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.numerics._arrays import Data, require_aligned
+from jexpfam.numerics._backend import backend_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,30 +22,72 @@ class Rows:
     """The arguments of `fit` that differ per row. `kept` is false where a formula dropped a row."""
 
     X: Any
-    y: Data | None = None
+    y: Any = None
     weights: Data | None = None
     frequencies: Data | None = None
     offset: Data | None = None
-    clusters: Data | None = None
+    clusters: Any = None
+    trials: Data | None = None
     kept: np.ndarray | None = None
+
+    def as_batch(self, likelihood: Likelihood, coefficients: CoefficientMap) -> Batch:
+        """For rows whose `X` is already a design."""
+        return rows_on(
+            likelihood, self.X, coefficients, self.y, self.weights, self.frequencies, self.offset
+        )
 
     def blank_dropped(self, values: Array, axis: int = 0) -> Array:
         """Put NaN in the results of dropped rows."""
         if self.kept is None:
             return values
-        return jnp.where(self.kept.reshape(-1, *[1] * (values.ndim - axis - 1)), values, jnp.nan)
+        shape = (1,) * axis + (-1,) + (1,) * (values.ndim - axis - 1)
+        return compute(_blank, values, self.kept.reshape(shape), like=values)
+
+
+def _blank(values: Array, kept: Array) -> Array:
+    return backend_of(values).xp.where(kept, values, np.nan)
+
+
+class Change(NamedTuple):
+    """Rows at two levels of a factor, or at two values of a number that are `width` apart."""
+
+    name: str
+    low: Rows
+    high: Rows
+    width: np.ndarray | None
+
+
+class Encoder(Protocol):
+    """What turns a data frame into `Rows`: a formula that has seen its training rows."""
+
+    formula: str
+    names: tuple[tuple[str, ...], ...]
+    terms: tuple[tuple[tuple[str, ...], ...], ...]
+    classes: list[Any] | None
+    num_dropped: int
+
+    def read(self, given: Rows, observed: bool) -> Rows: ...
+
+    def changes(self, given: Rows) -> tuple[Rows, Iterator[Change]]: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
     """What a model remembers about the rows that it was fitted to."""
 
-    layout: Layout
+    coefficients: CoefficientMap
     has_offset: bool
     names: tuple[str, ...] | None
-    encoding: "Encoding | None" = None
+    encoding: Encoder | None = None
+    # See `find_probes`. They only ever warn, so fits that differ in them share compiled code.
+    probes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
-    def read(self, response: Response, rows: Rows, observed: bool = False) -> Rows:
+    @property
+    def parameter_names(self) -> tuple[str, ...]:
+        columns = self.names or tuple(f"x{i}" for i in range(max(self.coefficients.widths)))
+        return ("Intercept",) * self.coefficients.intercept + columns
+
+    def read(self, likelihood: Likelihood, rows: Rows, observed: bool = False) -> Rows:
         """Bring `rows.X` to the training columns; a formula also reads `y` if it is `observed`."""
         require_aligned(**vars(rows))
         if self.encoding is not None:
@@ -57,14 +99,13 @@ class Schema:
                 "This model was fitted with an offset, so pass `offset` for these rows too. "
                 "Zeros leave it out."
             )
-        design, layout = read_design(response, rows.X, self.layout.intercept)
-        if layout != self.layout:
+        design, found = read_design(likelihood, rows.X, self.coefficients.intercept)
+        if found.widths != self.coefficients.widths:
             raise ValueError(
-                f"`X` has {_describe(layout)}, but the fit had {_describe(self.layout)}."
+                f"`X` has {_describe(found)}, but the fit had {_describe(self.coefficients)}."
             )
-        offset = None if rows.offset is None else as_numbers("offset", rows.offset)
-        X = design if len(layout.widths) == 1 else rows.X
-        return dataclasses.replace(rows, X=X, offset=offset)
+        offset = None if rows.offset is None else read_numbers("offset", rows.offset)
+        return dataclasses.replace(rows, X=design, offset=offset)
 
     def _training_columns(self, X: Any) -> Any:
         given = column_names(X)
@@ -79,7 +120,7 @@ class Schema:
         return X[[labels[name] for name in self.names]]
 
 
-def _describe(layout: Layout) -> str:
-    if len(layout.widths) == 1:
-        return f"{layout.widths[0]} columns"
-    return f"a design for each predictor, with {layout.widths} columns"
+def _describe(coefficients: CoefficientMap) -> str:
+    if len(coefficients.widths) == 1:
+        return f"{coefficients.widths[0]} columns"
+    return f"a design for each predictor, with {coefficients.widths} columns"

@@ -2,28 +2,31 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jexpfam.core import _single
 from jexpfam.core._family import Family
-from jexpfam.core._rows import check_finite
-from jexpfam.glm._data._batch import per_row_args
+from jexpfam.core.inputs._rows import check_finite
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import check_design
 from jexpfam.glm._data._inputs import read_design, read_offset, read_params, with_row_args
 from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._data._model import Layout
-from jexpfam.glm._responses import _row
-from jexpfam.glm._responses._response import Response, as_response, with_response_args
-from jexpfam.numerics._arrays import Data, cast, nan_unless
-from jexpfam.numerics._status import is_concrete
+from jexpfam.glm._data._running import Runner, is_on_host, runner_for
+from jexpfam.glm._responses._calculus import basics
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._response import as_likelihood
+from jexpfam.glm._solving._basis import View
+from jexpfam.numerics._arrays import Data
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import bind
 
 _KINDS = ("response", "natural_params", "linear")
 
 
 def predict(
-    response: Response | Family,
+    response: Likelihood | Family,
     params: Data,
     X: Any,
     *,
@@ -34,7 +37,7 @@ def predict(
     """Predict from `z = params[0] + X @ params[1:] + offset`, with the rows on the leading axis.
 
     Args:
-        response: A `Response`, or a `Family` for its canonical link.
+        response: A `Response` or a `Likelihood`, or a `Family` for its canonical link.
         params: Shape `(1 + D,)`, or `(1 + D, K)` for `K` predictors; the intercept comes first.
         X: As in `fit`.
         intercept: Whether `params` starts with an intercept.
@@ -48,66 +51,80 @@ def predict(
         >>> glm.predict(glm.binomial(), [0.0, 1.0], [[0.0]]).tolist()
         [0.5]
     """
-    response = as_response(response)
-    design, layout = read_design(response, X, intercept)
-    params, offset = (
-        read_params("params", params, layout),
-        read_offset(offset, design.shape[0], layout),
-    )
-    response = response_for(response, kind, design.shape[0])
-    result = _predict(response, params, design, offset, layout, kind)
-    if is_concrete(result, offset) and not _is_finite(result):
-        check_design(design)
-        if offset is not None:
-            check_finite("offset", offset)
+    likelihood = as_likelihood(response)
+    design, coefficients = read_design(likelihood, X, intercept)
+    params = read_params("params", params, coefficients)
+    result = predict_rows(likelihood, coefficients, params, design, offset, kind)
+    explain_non_finite(result, design, offset)
     return result
 
 
-def response_for(response: Response, kind: str, num_rows: int) -> Response:
-    """The response with the `args` that a prediction of this kind needs, and no others."""
-    if kind not in _KINDS:
-        raise ValueError(f"`kind` must be one of {_KINDS}, not {kind!r}.")
-    is_free = response._recipe.mean is not None or response.link is not None
-    # The log odds of a binomial do not depend on its trials either.
-    if kind == "linear" or (
-        is_free if kind == "response" else response._recipe.recentre is not None
-    ):
-        rows = zip(response.family.args, per_row_args(response), strict=True)
-        return with_response_args(response, [arg[0] if own else arg for arg, own in rows])
-    return with_row_args(response, num_rows)
-
-
-def from_linear(response: Response, z: Array, kind: str) -> Array:
-    """Predictions of one kind from linear predictors of shape `(K, N)`."""
-
-    def one_row(args: Any, z: Array) -> Array:
-        row = with_response_args(response, [cast(arg, z.dtype) for arg in args])
-        if kind == "linear":
-            return z.reshape(row.predictor_shape)
-        if kind == "response":
-            return _row.mean(row, z)
-        eta = _row.natural(row, z)
-        return nan_unless(_single.in_domain(row.family, eta), eta)
-
-    axes = tuple(0 if own else None for own in per_row_args(response))
-    with jax.default_matmul_precision("highest"):
-        return jax.vmap(one_row, (axes, 1))(response.family.args, z)
-
-
-@jax.jit(static_argnums=(4, 5))
-def _predict(
-    response: Response,
+def predict_rows(
+    likelihood: Likelihood,
+    coefficients: CoefficientMap,
     params: Array,
     design: Design,
-    offset: Array | None,
-    layout: Layout,
+    offset: Data | None,
     kind: str,
 ) -> Array:
-    beta = layout.from_params(jnp.asarray(params, design.dtype))
-    z = design._matvec(beta[1:]) + beta[0][:, None]
-    return from_linear(response, z if offset is None else z + offset.T.astype(z.dtype), kind)
+    """`predict`, for arguments that are already read."""
+    run = runner_for_new_rows(likelihood, coefficients, design, offset, kind, params)
+    return run.by_row(bind(_predictions, coefficients=coefficients, kind=kind), params)
 
 
-@jax.jit
-def _is_finite(values: Array) -> Array:
-    return jnp.all(jnp.isfinite(values))
+def runner_for_new_rows(
+    likelihood: Likelihood,
+    coefficients: CoefficientMap,
+    design: Design,
+    offset: Data | None,
+    kind: str,
+    operands: Any,
+) -> Runner:
+    """For rows with no `y`, and with only the `args` that a prediction of this kind needs."""
+    if kind not in _KINDS:
+        raise ValueError(f"`kind` must be one of {_KINDS}, not {kind!r}.")
+    count = design.shape[0]
+    offset = read_offset(offset, count, coefficients)
+    if kind != "linear" and likelihood._needs_row_args(kind):
+        likelihood = with_row_args(likelihood, count)
+    elif is_on_host(likelihood, design, offset, operands):
+        # With one value for each row, the kernel is the one that the fit compiled.
+        likelihood = likelihood._map_row_args(
+            lambda arg: np.broadcast_to(np.asarray(arg)[0], (count, *np.shape(arg)[1:]))
+        )
+    else:
+        likelihood = likelihood._map_row_args(lambda arg: arg[0])
+    batch = Batch(likelihood, design, np.zeros((count, 0)), offset=offset)  # type: ignore[arg-type]
+    return runner_for(batch, operands, prepare=_as_it_is)
+
+
+def _as_it_is(batch: Batch) -> Batch:
+    return batch
+
+
+def with_blank_outcomes(batch: Batch, z: Array) -> Batch:
+    """Functions of a row take a `y`. This one is sharded as `z` is."""
+    xp, shape = batch.backend.xp, batch.likelihood._event_shape or ()
+    blank = xp.zeros_like(z[0])[(slice(None),) + (None,) * len(shape)]
+    return batch.replace(y=blank + xp.zeros((1, *shape), z.dtype) if shape else blank)
+
+
+def _predictions(batch: Batch, params: Array, coefficients: CoefficientMap, kind: str) -> Array:
+    xp = batch.backend.xp
+    z = View(batch).predictor(coefficients.from_params(xp.asarray(params, batch.y.dtype)))
+    if kind == "linear":
+        return z.T.reshape(-1, *coefficients.predictor_shape)
+    rows = with_blank_outcomes(batch, z).map_rows(basics, z)
+    return xp.moveaxis(rows.mean if kind == "response" else rows.natural_params, -1, 0)
+
+
+def explain_non_finite(result: Array, design: Design, offset: Any) -> None:
+    """Blame concrete rows for predictions that are not finite, if they are at fault."""
+    if (
+        not is_concrete(result, offset)
+        or (np if is_on_host(result) else jnp).isfinite(result).all()
+    ):
+        return
+    check_design(design)
+    if offset is not None:
+        check_finite("offset", np.asarray(offset))

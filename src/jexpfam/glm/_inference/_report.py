@@ -1,67 +1,46 @@
-"""Tables that read well as text and in a notebook."""
+"""Results that are a table with a line for each name."""
 
-import html
 import math
 from collections.abc import Sequence
-from typing import Self, SupportsFloat
+from typing import Any
 
-Table = Sequence[Sequence[str]]
+import numpy as np
+
+from jexpfam.numerics._report import Report, number
 
 
-class Report(str):
-    """Text that shows without quotes at a prompt, and as a table in a notebook."""
+class Tabular:
+    """A result with a line for each name, for one fit or for each of a batch."""
 
-    _html: str
+    def _table(self) -> tuple[str, Sequence[str], dict[str, Any]]:
+        """The title, the names, and columns that broadcast to have those on their last axis."""
+        raise NotImplementedError
 
-    @classmethod
-    def of(
-        cls, title: str, facts: Sequence[tuple[str, str]], table: Table, notes: Sequence[str] = ()
-    ) -> Self:
-        """A title, labelled facts, a table whose first row is its header, and notes."""
-        report = cls(_as_text(title, facts, table, notes))
-        report._html = _as_html(title, facts, table, notes)
-        return report
+    def _broadcast(self) -> dict[str, np.ndarray]:
+        columns = self._table()[2]
+        return dict(zip(columns, np.broadcast_arrays(*columns.values()), strict=True))
+
+    def summary(self) -> Report:
+        """The table, as a string that a notebook renders."""
+        (title, names, _), columns = self._table(), self._broadcast()
+        if (shape := next(iter(columns.values())).shape)[:-1]:
+            return Report.of(title, [], [[f"{math.prod(shape[:-1])} fits; see `to_frame()`."]])
+        lines = [[name, *(number(c[i]) for c in columns.values())] for i, name in enumerate(names)]
+        return Report.of(title, [], [["", *columns], *lines])
+
+    def to_frame(self) -> Any:
+        """The table as a pandas data frame, indexed by any `fit` and then the `name`."""
+        import pandas
+
+        names, columns = self._table()[1], self._broadcast()
+        frame = pandas.DataFrame({key: values.ravel() for key, values in columns.items()})
+        if next(iter(columns.values())).ndim == 1:
+            return frame.set_axis(pandas.Index(names, name="name"))
+        levels = range(len(frame) // len(names)), names
+        return frame.set_axis(pandas.MultiIndex.from_product(levels, names=("fit", "name")))
 
     def __repr__(self) -> str:
-        return str(self)
+        return str(self.summary())
 
     def _repr_html_(self) -> str:
-        return self._html
-
-
-def number(value: SupportsFloat, digits: int = 6, blank: str = "NaN") -> str:
-    """A number to `digits` significant digits, and a count in full."""
-    value = float(value)
-    if math.isnan(value):
-        return blank
-    return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.{digits}g}"
-
-
-def _as_text(
-    title: str, facts: Sequence[tuple[str, str]], table: Table, notes: Sequence[str]
-) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in table
-    ]
-    label_width = max((len(label) for label, _ in facts), default=0) + 2
-    head = [f"{label + ':':{label_width}}{value}" for label, value in facts]
-    rule = "-" * max(len(lines[0]), len(title))
-    return "\n".join([title, *head, rule, lines[0], rule, *lines[1:], rule, *notes])
-
-
-def _as_html(
-    title: str, facts: Sequence[tuple[str, str]], table: Table, notes: Sequence[str]
-) -> str:
-    def line(row: Sequence[str], tag: str = "td") -> str:
-        cells = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row[1:])
-        return f'<tr><th style="text-align: left">{html.escape(row[0])}</th>{cells}</tr>'
-
-    return (
-        f"<div><p><strong>{html.escape(title)}</strong></p>"
-        f"<table>{''.join(map(line, facts))}</table>"
-        f"<table><thead>{line(table[0], 'th')}</thead>"
-        f"<tbody>{''.join(map(line, table[1:]))}</tbody></table>"
-        f"{''.join(f'<p>{html.escape(note)}</p>' for note in notes)}</div>"
-    )
+        return self.summary()._repr_html_()

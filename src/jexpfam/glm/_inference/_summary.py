@@ -1,17 +1,16 @@
 """A fit's coefficient table, as a summary and as a data frame."""
 
 import importlib
+import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from jexpfam.glm._inference._report import Report, number
-from jexpfam.glm._responses._response import link_name
-from jexpfam.numerics._status import Status, is_concrete
-
-if TYPE_CHECKING:
-    from jexpfam.glm._inference._result import Fit
+from jexpfam.glm._inference._estimates import Estimates
+from jexpfam.numerics._report import Report, number
+from jexpfam.numerics.solvers._status import Status
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 _MAX_LINES = 1000
 _COVARIANCES = {
@@ -31,14 +30,14 @@ _WARNINGS = {
 }
 
 
-def summarize(fit: "Fit", level: float) -> Report:
+def summarize(fit: Estimates, level: float, exponentiate: bool) -> Report:
     """See `Fit.summary`."""
     if fit.status.ndim:
         raise ValueError("This holds several fits. Use `fit[i].summary()`, or `fit.to_frame()`.")
-    columns = _columns(fit, level)
+    columns = _columns(fit, level, exponentiate)
     has_tests = fit.covariance is not None and not fit.is_penalized
     letter = "t" if fit.response.estimate_dispersion else "z"
-    shown = {"estimate": ("Estimate", 6)}
+    shown = {"estimate": ("exp(Estimate)" if exponentiate else "Estimate", 6)}
     if has_tests:
         shown |= {
             "std_error": ("Std. Error", 5),
@@ -47,7 +46,10 @@ def summarize(fit: "Fit", level: float) -> Report:
             "lower": (f"{50 * (1 - level):.4g}%", 5),
             "upper": (f"{50 * (1 + level):.4g}%", 5),
         }
+    if exponentiate:
+        shown.pop("std_error", None)  # which is on the scale of the link
     table, count = [["", *(title for title, _ in shown.values())]], len(columns["name"])
+    divergent = np.asarray(fit.divergent).ravel()[coefficient_labels(fit)[0]]
     for i in range(min(count, _MAX_LINES)):
         label = columns["name"][i]
         if "predictor" in columns:
@@ -55,6 +57,8 @@ def summarize(fit: "Fit", level: float) -> Report:
         cells = [number(columns[key][i], digits) for key, (_, digits) in shown.items()]
         if columns["aliased"][i]:
             cells = ["aliased", *[""] * (len(cells) - 1)]
+        if divergent[i]:
+            cells = ["divergent", *[""] * (len(cells) - 1)]
         table.append([label, *cells])
 
     notes = [f"{count - _MAX_LINES} more coefficients are in `to_frame()`."] * (count > _MAX_LINES)
@@ -62,16 +66,31 @@ def summarize(fit: "Fit", level: float) -> Report:
         notes.append(f"Aliased coefficients ({num_aliased}) are collinear with earlier ones.")
     if fit.is_penalized:
         notes.append("The fit is penalised, so classical tests and intervals do not hold.")
-    if fit._internals.firth:
-        notes.append("The estimates have Firth's correction.")
-    if not fit.converged:
+    if note := fit._internals.penalty.note:
+        notes.append(note)
+    if divergent.any():
+        notes.append(
+            f"WARNING: The coefficients of {list_names(fit, fit.divergent)} have no finite "
+            "estimate. Any others are those at that limit. Try `firth=True` or a penalty."
+        )
+    elif int(fit.status) != Status.CONVERGED:
         notes.append(f"WARNING: {_WARNINGS[Status(int(fit.status))]}")
-    title = f"Generalised linear model: {fit.response.name}, {link_name(fit.response)} link"
+    title = f"Generalised linear model: {fit.response._title}"
     return Report.of(title, _facts(fit), table, notes)
 
 
-def _facts(fit: "Fit") -> list[tuple[str, str]]:
-    facts, observations, encoding = [], number(fit.num_observations), fit._encoding
+def list_names(fit: Estimates, chosen: Any) -> str:
+    """The names of the rows of `params` that a mask marks, in any member of a batch."""
+    chosen = np.asarray(chosen)
+    if not chosen.any():
+        return ""
+    rows = np.moveaxis(chosen, fit.status.ndim, 0).reshape(len(fit.names), -1).any(axis=1)
+    names = [name for name, is_chosen in zip(fit.names, rows, strict=True) if is_chosen]
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def _facts(fit: Estimates) -> list[tuple[str, str]]:
+    facts, observations, encoding = [], number(fit.num_observations), fit._schema.encoding
     if encoding is not None:
         facts.append(("Formula", encoding.formula))
         if encoding.classes is not None:
@@ -81,16 +100,20 @@ def _facts(fit: "Fit") -> list[tuple[str, str]]:
         if encoding.num_dropped:
             observations += f" ({encoding.num_dropped} dropped for missing values)"
     rule = "Pearson estimate" if fit.response.estimate_dispersion else "fixed"
+    is_observed = fit.cov_type == "model" and not fit.response._has_information
+    covariance = _COVARIANCES.get(
+        "observed" if is_observed else fit.cov_type, f"{fit.cov_type} (robust)"
+    )
+    if (clusters := fit._internals.num_clusters) is not None:
+        covariance += f", {' and '.join(map(number, np.asarray(clusters)))} clusters"
     facts += [
         ("Status", f"{Status(int(fit.status)).name} after {int(fit.num_steps)} steps"),
         ("Observations", observations),
         ("Residual df", number(fit.df_residual)),
-        ("Covariance", _COVARIANCES.get(fit.cov_type, f"{fit.cov_type} (robust)")),
+        ("Covariance", covariance),
         ("Dispersion", f"{number(fit.dispersion)} ({rule})"),
     ]
-    if fit.auxiliary is not None:
-        limit = ", the Poisson limit" if math.isinf(fit.auxiliary) else ""
-        facts.append(("Theta", f"{number(fit.auxiliary)} (estimated{limit})"))
+    facts += _penalty_facts(fit) + _auxiliary_facts(fit)
     measures = {
         "Deviance": fit.deviance,
         "Null deviance": fit.null_deviance,
@@ -101,37 +124,75 @@ def _facts(fit: "Fit") -> list[tuple[str, str]]:
     return facts + [(k, number(v, 7)) for k, v in measures.items() if not math.isnan(v)]
 
 
-def to_frame(fit: "Fit", level: float, backend: str) -> Any:
+def _penalty_facts(fit: Estimates) -> list[tuple[str, str]]:
+    parts, slopes = [], fit._schema.coefficients.free()[1:]
+    for name, factors in fit._internals.penalty.sizes().items():
+        if (values := np.asarray(factors)[1:][slopes]).any():
+            limits = dict.fromkeys(map(number, (values.min(), values.max())))
+            parts.append(f"{name} = {' to '.join(limits)}")
+    return [("Penalty", ", ".join(parts))] * bool(parts)
+
+
+def _auxiliary_facts(fit: Estimates) -> list[tuple[str, str]]:
+    if fit.auxiliary is None:
+        return []
+    values = np.asarray(fit.auxiliary).ravel()
+    errors = np.asarray(values * np.nan if fit.covariance is None else fit.auxiliary_std_errors)
+    facts, names, encoding = [], fit.response._auxiliary_names, fit._schema.encoding
+    if fit.response._is_ordered and encoding is not None and encoding.classes is not None:
+        names = tuple(f"{low}|{high}" for low, high in itertools.pairwise(encoding.classes))
+    for name, value, error in zip(names, values, errors.flat, strict=True):
+        detail = fit.response._limit_note if math.isinf(value) else ""
+        detail += "" if math.isnan(error) else f", std. error {number(error, 5)}"
+        facts.append((name, f"{number(value)} (estimated{detail})"))
+    return facts
+
+
+def to_frame(fit: Estimates, level: float, backend: str, exponentiate: bool) -> Any:
     """See `Fit.to_frame`."""
     if backend not in ("pandas", "polars"):
         raise ValueError(f'`backend` must be "pandas" or "polars", not {backend!r}.')
-    columns = _columns(fit, level)
+    columns = _columns(fit, level, exponentiate)
+    keys = fit.response._predictor_names
+    if keys and (numbered := dict(zip(fit._predictor_names, keys, strict=True))) != {
+        k: k for k in keys
+    }:
+        # Programs look a class up by its number, whatever its label.
+        columns["class"] = columns["predictor"]
+        columns["predictor"] = [numbered[label] for label in columns["class"]]
     frame = importlib.import_module(backend).DataFrame(columns)
     if backend == "polars":
         return frame
     return frame.set_index([key for key in ("fit", "predictor", "name") if key in columns])
 
 
-def _columns(fit: "Fit", level: float) -> dict[str, Any]:
+def coefficient_labels(fit: Estimates) -> tuple[list[int], list[str], list[str]]:
+    """For each coefficient: its place in the flattened `params`, its predictor and its name."""
+    coefficients = fit._schema.coefficients
+    size = coefficients.shape[1]
+    if fit._schema.encoding is not None and len(coefficients.widths) > 1:
+        names = [
+            ("Intercept",) * coefficients.intercept + part for part in fit._schema.encoding.names
+        ]
+    else:
+        names = [fit.names[: coefficients.intercept + width] for width in coefficients.widths]
+        names *= size // len(names)
+    places = [row * size + k for k, part in enumerate(names) for row in range(len(part))]
+    labels = fit._predictor_names
+    return places, [labels[p % size] for p in places], [name for part in names for name in part]
+
+
+def _columns(fit: Estimates, level: float, exponentiate: bool) -> dict[str, Any]:
     """The table, with a line for each coefficient of each predictor of each fit."""
     if not is_concrete(fit.params):
         raise ValueError("A table needs concrete numbers. Return the fit from `jit` first.")
-    layout, num_fits = fit._internals.layout, fit.status.size
-    size = layout.num_predictors
-    if fit._encoding is not None and len(layout.widths) > 1:
-        names = [("Intercept",) * layout.intercept + part for part in fit._encoding.names]
-    else:
-        names = [fit.names[: layout.intercept + width] for width in layout.widths]
-        names *= size // len(names)
-    places = [row * size + k for k, part in enumerate(names) for row in range(len(part))]
-
+    (places, predictors, names), num_fits = coefficient_labels(fit), fit.status.size
     columns: dict[str, Any] = {}
     if fit.status.ndim:
         columns["fit"] = np.repeat(np.arange(num_fits), len(places))
-    if layout.predictor_shape:
-        labels = fit.response._recipe.predictor_names or [f"predictor {k}" for k in range(size)]
-        columns["predictor"] = [labels[place % size] for place in places] * num_fits
-    columns["name"] = [name for part in names for name in part] * num_fits
+    if fit._schema.coefficients.predictor_shape:
+        columns["predictor"] = predictors * num_fits
+    columns["name"] = names * num_fits
     values: dict[str, Any] = {"estimate": fit.params}
     if fit.covariance is not None:
         limits = np.asarray(fit.conf_int(level))
@@ -139,4 +200,7 @@ def _columns(fit: "Fit", level: float) -> dict[str, Any]:
         values |= {"p_value": fit.p_values, "lower": limits[..., 0], "upper": limits[..., 1]}
     for key, value in (values | {"aliased": fit.aliased}).items():
         columns[key] = np.asarray(value).reshape(num_fits, -1)[:, places].ravel()
+        if exponentiate and key in ("estimate", "lower", "upper"):
+            with np.errstate(over="ignore"):
+                columns[key] = np.exp(columns[key])
     return columns

@@ -1,9 +1,9 @@
 """The catalogue of ready-made responses."""
 
 import dataclasses
-import functools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,94 +12,95 @@ from jax import Array
 from jax.scipy.special import log_ndtr
 
 from jexpfam import families
-from jexpfam.core import _ranges as ranges
-from jexpfam.core._family import Function, with_args
+from jexpfam.core._family import Family, with_args
+from jexpfam.core._hooks import Function
+from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._responses import _unit_families as unit
+from jexpfam.glm._responses._family_row import Formulas
 from jexpfam.glm._responses._links import Link, LinkLike, as_link, to_linear, to_mean
-from jexpfam.glm._responses._response import Recipe, Response, ready_made
-from jexpfam.numerics._arrays import Data
-from jexpfam.numerics._special import LOG_ROOT_TWO_PI, log1m_exp, logit, sigmoid, softplus
-from jexpfam.numerics._special_gamma import gamma_excess
-from jexpfam.numerics._static import bind
-from jexpfam.numerics._status import is_concrete
+from jexpfam.glm._responses._response import Response, ready_made
+from jexpfam.glm._responses._theta import EstimatedTheta
+from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics.special._elementary import (
+    LOG_ROOT_TWO_PI,
+    log1m_exp,
+    logit,
+    sigmoid,
+    softplus,
+)
+from jexpfam.numerics.special._gamma import gamma_excess
+from jexpfam.numerics.tracing._jax_version import is_concrete
 
 _IDENTITY, _LOG, _LOGIT = as_link("identity"), as_link("log"), as_link("logit")
+# These tests use only operators, so that they run in NumPy too.
+_NON_NEGATIVE = ranges.NON_NEGATIVE._replace(test=lambda n: (n >= 0) & (n < jnp.inf))
+_COUNT = ranges.COUNT._replace(test=lambda n: (n >= 0) & (n % 1 == 0))
 _TWEEDIE_POWER = ranges.Range("0, or at least 1", lambda p: (p == 0) | ((p >= 1) & (p < jnp.inf)))
 _THETA = ranges.Range("positive (inf is the Poisson limit)", lambda theta: theta > 0)
 
 
 def gaussian(link: LinkLike = "identity") -> Response:
     """Normal errors, with variance `φ`."""
-    recipe = _scalar(as_link(link), _same, _same, _IDENTITY, saturated_log_density=_normal_peak)
-    return ready_made("gaussian", unit.NORMAL, as_link(link), recipe, True)
+    return _scalar("gaussian", unit.NORMAL, link, _NORMAL, **_dispersed(_normal_peak))
 
 
 def binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
     """`y` successes in `trials`, one number or one per row. Predictions are probabilities."""
+    _require_link_first(link, trials)
     if isinstance(trials, int) and trials == 1:
         family = families.bernoulli()  # whose base measure costs nothing
     else:
-        family = families.binomial(ranges.require("trials", trials, ranges.COUNT))
+        family = with_args(families.binomial(2), [_fixed("trials", trials, _COUNT)])
     advice = "`y` counts successes in `trials`. For proportions use `glm.quasi_binomial()`."
-    recipe = _binomial(as_link(link), advice=advice, has_base_measure=bool(family.args))
-    return ready_made("binomial", family, as_link(link), recipe)
+    scale = _BINOMIAL._replace(has_base_measure=bool(family.args))
+    fields: Any = {
+        "_advice": advice,
+        "_from_trials": binomial,
+        "variant": {"trials": 2 if family.args else 1},
+    }
+    return _scalar("binomial", family, link, scale, **fields)
 
 
 def quasi_binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
     """The binomial's mean with `φ` times its variance; `y` is any number from 0 to `trials`."""
-    family = with_args(unit.BINOMIAL, [ranges.require("trials", trials, ranges.NON_NEGATIVE)])
-    recipe = _binomial(as_link(link), has_density=False)
-    return ready_made("quasi_binomial", family, as_link(link), recipe, True)
+    _require_link_first(link, trials)
+    family = with_args(unit.BINOMIAL, [_fixed("trials", trials, _NON_NEGATIVE)])
+    fields = _dispersed() | {"_from_trials": quasi_binomial}
+    return _scalar("quasi_binomial", family, link, _BINOMIAL, **fields)
 
 
 def poisson(link: LinkLike = "log") -> Response:
     """Counts with variance `μ`."""
     advice = "For rates use an `offset`, or `glm.quasi_poisson()`."
-    recipe = _scalar(as_link(link), _log, _exp, _LOG, advice=advice)
-    return ready_made("poisson", families.poisson(), as_link(link), recipe)
+    return _scalar("poisson", families.poisson(), link, _POISSON, _advice=advice)
 
 
 def quasi_poisson(link: LinkLike = "log") -> Response:
     """Variance `φ μ`, for any `y ≥ 0`."""
-    recipe = _scalar(as_link(link), _log, _exp, _LOG, has_density=False)
-    return ready_made("quasi_poisson", unit.POISSON, as_link(link), recipe, True)
+    return _scalar("quasi_poisson", unit.POISSON, link, _POISSON, **_dispersed())
 
 
 def gamma(link: LinkLike = "inverse") -> Response:
     """Positive `y` with variance `φ μ²`."""
-    recipe = _scalar(
-        as_link(link),
-        _negative_inverse,
-        _negative_inverse,
-        as_link("inverse"),
-        -1.0,
-        saturated_log_density=_gamma_peak,
-        advice="`y` must be positive. `glm.tweedie(1.5)` allows zeros.",
-    )
-    return ready_made("gamma", unit.GAMMA, as_link(link), recipe, True)
+    scale = _MeanScale(_negative_inverse, _negative_inverse, as_link("inverse"), -1.0)
+    advice = "`y` must be positive. `glm.tweedie(1.5)` allows zeros."
+    return _scalar("gamma", unit.GAMMA, link, scale, **_dispersed(_gamma_peak), _advice=advice)
 
 
 def inverse_gaussian(link: LinkLike = "inverse_squared") -> Response:
     """Positive `y` with variance `φ μ³`."""
-    recipe = _scalar(
-        as_link(link),
-        unit.inverse_gaussian_natural,
-        _inverse_gaussian_mean,
-        as_link("inverse_squared"),
-        -0.5,
-        saturated_log_density=_inverse_gaussian_peak,
-    )
-    return ready_made("inverse_gaussian", unit.INVERSE_GAUSSIAN, as_link(link), recipe, True)
+    maps = unit.inverse_gaussian_natural, _inverse_gaussian_mean
+    scale, fields = _MeanScale(*maps, as_link("inverse_squared"), -0.5), _dispersed(_inverse_peak)
+    return _scalar("inverse_gaussian", unit.INVERSE_GAUSSIAN, link, scale, **fields)
 
 
 def tweedie(power: Data, link: LinkLike = "log") -> Response:
     """Variance `φ μ^power`, for a power of 0 or from 1 on. Below 2, `y` may hold exact zeros."""
-    family = with_args(unit.TWEEDIE, [ranges.require("power", power, _TWEEDIE_POWER)])
+    family = with_args(unit.TWEEDIE, [_fixed("power", power, _TWEEDIE_POWER)])
     if is_concrete(power) and np.all(np.asarray(power) == 0):
-        recipe = _scalar(as_link(link), _same, _same, _IDENTITY, has_density=False)
-        return ready_made("tweedie", unit.NORMAL, as_link(link), recipe, True)
-    recipe = _scalar(as_link(link), unit.tweedie_natural, unit.tweedie_mean, has_density=False)
-    return ready_made("tweedie", family, as_link(link), recipe, True)
+        return _scalar("tweedie", unit.NORMAL, link, _NORMAL, variant={"power": 0}, **_dispersed())
+    scale = _MeanScale(unit.tweedie_natural, unit.tweedie_mean)
+    return _scalar("tweedie", family, link, scale, **_dispersed())
 
 
 def negative_binomial(theta: Data | None = None, link: LinkLike = "log") -> Response:
@@ -108,17 +109,10 @@ def negative_binomial(theta: Data | None = None, link: LinkLike = "log") -> Resp
     `theta=None` estimates `θ` by maximum likelihood, as `Fit.auxiliary`. Data with no
     overdispersion then give `θ = inf` and the statistics of the Poisson fit.
     """
-    value = math.nan if theta is None else ranges.require("theta", theta, _THETA)
-    recipe = _scalar(
-        as_link(link),
-        _negative_binomial_natural,
-        _negative_binomial_mean,
-        estimates_arg=theta is None,
-    )
-    if as_link(link) == _LOG:
-        recipe = dataclasses.replace(recipe, natural=_negative_binomial_of_log)
+    value = math.nan if theta is None else _fixed("theta", theta, _THETA)
     family = with_args(unit.negative_binomial(), [value])
-    return ready_made("negative_binomial", family, as_link(link), recipe)
+    fields: Any = {"kind": EstimatedTheta} if theta is None else {"variant": {"theta": 1.0}}
+    return _scalar("negative_binomial", family, link, _NEGATIVE_BINOMIAL, **fields)
 
 
 def softmax(num_classes: int) -> Response:
@@ -126,56 +120,68 @@ def softmax(num_classes: int) -> Response:
 
     There are `num_classes − 1` predictors, and a prediction holds `num_classes` probabilities.
     """
-    return _softmax(ranges.require_size("num_classes", num_classes, least=2))
-
-
-@functools.cache
-def _softmax(size: int) -> Response:
-    recipe = Recipe(
-        natural=lambda z: jnp.pad(z, (1, 0)),
-        linear=lambda eta: eta[1:] - eta[0],
-        mean=lambda z: jax.nn.softmax(jnp.pad(z, (1, 0))),
+    size = ranges.require_size("num_classes", num_classes, least=2)
+    return ready_made(
+        "softmax",
+        unit.categorical(size),
+        _SOFTMAX_LINK,
+        _SOFTMAX,
+        static={"num_classes": size},
         predictor_shape=(size - 1,),
-        predictor_names=tuple(f"class {k}" for k in range(1, size)),
-        is_canonical=True,
-        has_base_measure=False,
-        has_deviance=True,
-        advice="`y` holds class indices, counted from 0.",
+        _predictor_names=tuple(f"class {k}" for k in range(1, size)),
+        _is_canonical=True,
+        _advice="`y` holds class indices, counted from 0.",
     )
-    link = Link(lambda probs: jnp.log(probs[1:] / probs[0]), recipe.mean, "logit")
-    return ready_made("softmax", unit.categorical(size), link, recipe)
+
+
+_SOFTMAX = Formulas(
+    natural=lambda z: jnp.pad(z, (1, 0)),
+    linear=lambda eta: eta[1:] - eta[0],
+    mean=lambda z: jax.nn.softmax(jnp.pad(z, (1, 0))),
+    has_base_measure=False,
+)
+_SOFTMAX_LINK = Link(lambda probs: jnp.log(probs[1:] / probs[0]), _SOFTMAX.mean, "logit")
 
 
 def beta() -> Response:
     """Beta regression of `0 < y < 1`. The predictors are `logit E[y]` and the log precision."""
-    return _beta()
-
-
-@functools.cache
-def _beta() -> Response:
-    recipe = Recipe(
-        natural=lambda z: jnp.exp(z[1]) * jnp.stack([sigmoid(z[0]), sigmoid(-z[0])]),
-        linear=lambda eta: jnp.log(jnp.stack([eta[0] / eta[1], eta[0] + eta[1]])),
-        mean=lambda z: sigmoid(z[0]),
-        predictor_names=("mean", "precision"),
-        has_deviance=False,
-        advice="`y` must lie strictly between 0 and 1.",
+    return ready_made(
+        "beta",
+        families.beta(),
+        Link(inverse=_BETA.mean, name="logit, log"),
+        _BETA,
+        static={},
+        _predictor_names=("mean", "precision"),
+        _has_deviance=False,
+        _advice="`y` must lie strictly between 0 and 1.",
     )
-    return ready_made("beta", families.beta(), Link(inverse=recipe.mean, name="logit, log"), recipe)
+
+
+_BETA = Formulas(
+    natural=lambda z: jnp.exp(z[1]) * jnp.stack([sigmoid(z[0]), sigmoid(-z[0])]),
+    linear=lambda eta: jnp.log(jnp.stack([eta[0] / eta[1], eta[0] + eta[1]])),
+    mean=lambda z: sigmoid(z[0]),
+)
 
 
 def dirichlet(dim: int) -> Response:
     """Dirichlet regression of rows of `dim` shares. The predictors are the log concentrations."""
-    return ready_made("dirichlet", families.dirichlet(dim), _LOG, _DIRICHLET)
-
-
-_DIRICHLET = Recipe(natural=jnp.exp, linear=jnp.log, mean=jax.nn.softmax, has_deviance=False)
+    formulas = Formulas(natural=jnp.exp, linear=jnp.log, mean=jax.nn.softmax)
+    family, static = families.dirichlet(dim), {"dim": int(dim)}
+    return ready_made("dirichlet", family, _LOG, formulas, static=static, _has_deviance=False)
 
 
 def gaussian_location_scale() -> Response:
     """Normal errors whose mean and log standard deviation are the two predictors."""
-    link = Link(inverse=_LOCATION_SCALE.mean, name="identity, log")
-    return ready_made("gaussian_location_scale", families.normal(), link, _LOCATION_SCALE)
+    return ready_made(
+        "gaussian_location_scale",
+        families.normal(),
+        Link(inverse=_LOCATION_SCALE.mean, name="identity, log"),
+        _LOCATION_SCALE,
+        static={},
+        _predictor_names=("loc", "log scale"),
+        _has_deviance=False,
+    )
 
 
 def _shift_to_zero(eta: Array, y: Array) -> tuple[Array, Array]:
@@ -183,43 +189,76 @@ def _shift_to_zero(eta: Array, y: Array) -> tuple[Array, Array]:
     return jnp.stack([eta[0] + 2 * eta[1] * shift, eta[1]]), y - shift
 
 
-_LOCATION_SCALE = Recipe(
+_LOCATION_SCALE = Formulas(
     natural=lambda z: jnp.stack([z[0], -0.5]) * jnp.exp(-2 * z[1]),
     linear=lambda eta: jnp.stack([-eta[0] / (2 * eta[1]), -0.5 * jnp.log(-2 * eta[1])]),
     mean=lambda z: z[0],
-    predictor_names=("loc", "log scale"),
     recentre=_shift_to_zero,
-    has_deviance=False,
 )
 
 
-@functools.lru_cache(maxsize=256)
+class _MeanScale(NamedTuple):
+    """How a scalar family's `η` and its prediction relate."""
+
+    from_mean: Function
+    mean_of: Function
+    # With this link, `η = factor · z`.
+    canonical: Link | None = None
+    factor: float = 1.0
+    # `η(z)` for the links at which the way through the mean would round.
+    direct: Mapping[Link, Function] = {}
+    recentre: Function | None = None
+    has_base_measure: bool = True
+
+
 def _scalar(
-    link: Link,
-    from_mean: Function,
-    mean_of: Function,
-    canonical: Link | None = None,
-    factor: float = 1.0,
-    **fields: Any,
-) -> Recipe:
-    """The recipe for one predictor. With the `canonical` link, `η = factor · z`."""
-    recipe = Recipe(
-        natural=lambda z, *args: from_mean(to_mean(link, z), *args),
-        linear=lambda eta, *args: to_linear(link, mean_of(eta, *args)),
-        mean=lambda z: to_mean(link, z),
-        predictor_shape=(),
-        has_deviance=True,
-        **fields,
+    name: str, family: Family, like: LinkLike, scale: _MeanScale, **fields: Any
+) -> Response:
+    """A response with one predictor."""
+    link = as_link(like)
+    natural = scale.direct.get(link, lambda z, *args: scale.from_mean(to_mean(link, z), *args))
+    formulas = Formulas(
+        natural,
+        lambda eta, *args: to_linear(link, scale.mean_of(eta, *args)),
+        lambda z: to_mean(link, z),
+        scale.recentre,
+        scale.has_base_measure,
     )
-    if link != canonical:
-        return recipe
-    natural, linear = bind(_times, factor=factor), bind(_times, factor=1 / factor)
-    return dataclasses.replace(recipe, natural=natural, linear=linear, is_canonical=True)
+    if is_canonical := link == scale.canonical:
+        formulas = dataclasses.replace(
+            formulas,
+            natural=lambda z, *_: scale.factor * z,
+            linear=lambda eta, *_: eta / scale.factor,
+        )
+    fields |= {"_is_canonical": is_canonical, "_has_deviance": True}
+    return ready_made(name, family, link, formulas, **fields)
 
 
-def _binomial(link: Link, **fields: Any) -> Recipe:
-    recipe = _scalar(link, _logit, _sigmoid, _LOGIT, recentre=_count_the_rarer, **fields)
-    return dataclasses.replace(recipe, natural=_LOG_ODDS.get(link, recipe.natural))
+def _require_link_first(link: Any, trials: Any) -> None:
+    if not isinstance(link, str | Link) and not callable(link):
+        raise TypeError(
+            "The first argument of a binomial response is its link. Pass the numbers of trials by "
+            "name, as in `glm.binomial(trials=10)`."
+        )
+    if isinstance(trials, str):
+        raise ValueError(
+            f"A response cannot read the column {trials!r}. Pass its name to the fit, as in "
+            f"`glm.fit_formula(glm.binomial(), ..., trials={trials!r})`, or pass the column itself."
+        )
+
+
+def _dispersed(saturated_log_density: Function | None = None) -> dict[str, Any]:
+    return {"estimate_dispersion": True, "_saturated_log_density": saturated_log_density}
+
+
+def _fixed(name: str, value: Data, allowed: ranges.Range) -> Any:
+    """A fixed quantity. Host data stay as they are: no digit is lost, and no shape compiles."""
+    if not isinstance(value, Array) and is_concrete(value):
+        with jax.enable_x64(True), np.errstate(invalid="ignore"):
+            numbers = np.array(as_numbers(name, value), float)
+            if np.all(allowed.test(numbers)):  # type: ignore[arg-type]
+                return numbers if numbers.ndim else float(numbers)
+    return ranges.require(name, value, allowed)
 
 
 def _count_the_rarer(eta: Array, y: Array, trials: Array | int = 1) -> tuple[Array, Array]:
@@ -240,10 +279,6 @@ _LOG_ODDS: dict[Link, Function] = {
     as_link("cauchit"): lambda z, *_: jnp.log(jnp.arctan2(1, -z) / jnp.arctan2(1, z)),
     _LOG: lambda z, *_: z - log1m_exp(z),
 }
-
-
-def _times(value: Array, *_: Array, factor: float) -> Array:
-    return factor * value
 
 
 def _ignoring_args(function: Function) -> Function:
@@ -282,5 +317,13 @@ def _gamma_peak(y: Array, dispersion: Array) -> Array:
     return -gamma_excess(1 / dispersion) - jnp.log(y)
 
 
-def _inverse_gaussian_peak(y: Array, dispersion: Array) -> Array:
+def _inverse_peak(y: Array, dispersion: Array) -> Array:
     return _normal_peak(y, dispersion) - 1.5 * jnp.log(y)
+
+
+_NORMAL = _MeanScale(_same, _same, _IDENTITY)
+_POISSON = _MeanScale(_log, _exp, _LOG)
+_BINOMIAL = _MeanScale(_logit, _sigmoid, _LOGIT, direct=_LOG_ODDS, recentre=_count_the_rarer)
+_NEGATIVE_BINOMIAL = _MeanScale(
+    _negative_binomial_natural, _negative_binomial_mean, direct={_LOG: _negative_binomial_of_log}
+)

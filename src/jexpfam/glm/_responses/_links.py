@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtr, ndtri
 
-from jexpfam.numerics import _newton
 from jexpfam.numerics._arrays import epsilon, nan_unless
-from jexpfam.numerics._implicit import implicit_root
 from jexpfam.numerics._linalg import total
-from jexpfam.numerics._special import logit, sigmoid
+from jexpfam.numerics.solvers import _newton
+from jexpfam.numerics.solvers._implicit import implicit_root
+from jexpfam.numerics.special._elementary import logit, sigmoid
 
 Map = Callable[[Array], Array]
 
@@ -48,6 +48,9 @@ class Link:
     def __repr__(self) -> str:
         return f"Link({self.name})"
 
+    def __deepcopy__(self, memo: object) -> "Link":
+        return self  # a copy of a jitted function is not equal to it
+
 
 LinkLike = Link | str | Map
 
@@ -82,7 +85,12 @@ def as_link(link: LinkLike) -> Link:
 
 def is_named(link: Link) -> bool:
     """Whether this is one of the named links, and not a user's."""
-    return _NAMED.get(link.name) is link
+    return _NAMED.get(link.name) == link
+
+
+def link_origin(link: Link | None) -> str | Link | None:
+    """What to pass as `link` to get this one: its name if it has one, in any process."""
+    return link.name if link is not None and is_named(link) else link
 
 
 def to_linear(link: Link, mu: Array) -> Array:

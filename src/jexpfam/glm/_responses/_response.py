@@ -1,51 +1,25 @@
 """A response: a family, a link and a rule for the dispersion."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import numpy as np
 
-from jexpfam.core._family import Family, Function, Shape, with_args
-from jexpfam.glm._responses._links import Link, LinkLike, as_link
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """What a ready-made response knows beyond its family and link. Functions take `args` last.
-
-    Variances, deviances and Fisher weights have no place here: they are derived from the family.
-    """
-
-    # z to η and back. The default goes through the link and the inverse mean map.
-    natural: Function | None = None
-    linear: Function | None = None
-    # z to the prediction, which must not depend on `args`. The default is E[s(y)].
-    mean: Function | None = None
-    predictor_shape: Shape | None = None
-    predictor_names: tuple[str, ...] | None = None
-    # Whether η is linear in z, so that observed and expected information agree.
-    is_canonical: bool = False
-    # (η, y) to another pair with the same density and less cancellation.
-    recentre: Function | None = None
-    # (y, φ) to log p(y) at a mean of y, for a response with an estimated dispersion.
-    saturated_log_density: Function | None = None
-    has_density: bool = True
-    # False where M = 0 and the loss is already accurate, which spares evaluating A twice.
-    has_base_measure: bool = True
-
-    # Whether a saturated model exists; None leaves it to be found from the data.
-    has_deviance: bool | None = None
-    # Whether the family's one positive argument is fitted too.
-    estimates_arg: bool = False
-    # Added to the message for a `y` that is off the support.
-    advice: str = ""
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._family import Family, origin_of, with_args
+from jexpfam.core.inputs._rows import check_observations, count_rows
+from jexpfam.core.solvers._domain import require_interior_point
+from jexpfam.glm._responses._family_row import FamilyRow, Formulas
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._links import Link, LinkLike, as_link, link_origin
+from jexpfam.numerics._arrays import Data, Shape
+from jexpfam.numerics.tracing._static import Structure, origin
 
 
-@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, init=False)
-class Response:
+class Response(FamilyRow):
     """A family with a link and a rule for the dispersion, like a family object in R.
 
     Args:
@@ -66,7 +40,11 @@ class Response:
     link: Link | None
     estimate_dispersion: bool
     name: str
-    _recipe: Recipe
+
+    # Added to the message for a `y` that is off the support.
+    _advice = ""
+    # The catalogue's constructor for this response with other `trials`.
+    _from_trials = None
 
     def __init__(
         self,
@@ -81,60 +59,118 @@ class Response:
                 f"The response must be a Response or a Family, not {type(family).__name__}. It is "
                 "the first argument, made by a call such as `glm.poisson()`."
             )
-        vars(self).update(
-            family=family,
-            link=None if link is None else as_link(link),
-            estimate_dispersion=bool(estimate_dispersion),
-            name=name or family.name,
-            _recipe=Recipe(is_canonical=link is None, has_density=not estimate_dispersion),
-        )
+        link, name = None if link is None else as_link(link), name or family.name
+        options = {"estimate_dispersion": bool(estimate_dispersion), "name": name}
+        fields = {
+            "link": link,
+            "_formulas": Formulas(),
+            "_is_canonical": link is None,
+            "_has_density": not estimate_dispersion,
+            **options,
+        }
+        structure = Structure(origin("glm.Response", link=link_origin(link), **options), fields)
+        vars(self).update(fields, family=family, _structure=structure)
 
-    @property
-    def predictor_shape(self) -> Shape:
-        """The shape of one row's linear predictor: `()` or `(K,)`."""
-        shape = self._recipe.predictor_shape
-        return self.family.param_shape if shape is None else shape
-
-    def __repr__(self) -> str:
-        return f"Response({self.name}, link={link_name(self)})"
-
-    def tree_flatten(self) -> tuple[tuple[Family], tuple[Any, ...]]:
-        return (self.family,), (self.link, self.estimate_dispersion, self.name, self._recipe)
+    def tree_flatten(self) -> tuple[tuple[Family], Structure]:
+        return (self.family,), self._structure
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Family]) -> Self:
+    def tree_unflatten(cls, structure: Structure, children: Sequence[Family]) -> Self:
         response = object.__new__(cls)
-        vars(response).update(zip(_FIELDS, (*children, *static), strict=True))
+        vars(response).update(structure.fields, family=children[0], _structure=structure)
         return response
 
+    def __repr__(self) -> str:
+        return f"Response({self.name}, link={'canonical' if self.link is None else self.link.name})"
 
-_FIELDS = tuple(field.name for field in dataclasses.fields(Response))
+    @property
+    def _title(self) -> str:
+        return f"{self.name}, {'canonical' if self.link is None else self.link.name} link"
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.family))
+
+    @property
+    def predictor_shape(self) -> Shape:  # type: ignore[override]
+        """The shape of one row's linear predictor: `()` or `(K,)`."""
+        return self._structure.fields.get("predictor_shape", self.family.param_shape)
+
+    @property
+    def _has_deviance(self) -> bool | None:  # type: ignore[override]
+        """Probabilities are bounded, so a discrete family needs no search."""
+        if "_has_deviance" in self._structure.fields:
+            return self._structure.fields["_has_deviance"]
+        return unbatched.is_discrete(self._map_row_args(lambda arg: arg[0]).family) or None
+
+    @property
+    def _has_poles(self) -> bool:  # type: ignore[override]
+        return self._is_canonical and self.family.domain is None
+
+    @property
+    def _args(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return self.family.args
+
+    @property
+    def _arg_ndims(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(self.family.arg_ndims)
+
+    @property
+    def _event_shape(self) -> Shape:  # type: ignore[override]
+        return self.family.event_shape
+
+    def _with_args(self, args: Sequence[Any]) -> Self:
+        return self.tree_unflatten(self._structure, [with_args(self.family, args)])
+
+    def _for_observations(self, name: str, shape: Shape) -> Self:
+        count_rows(self.family, name, jax.ShapeDtypeStruct(shape, np.float32))
+        return self
+
+    def _with_trials(self, trials: Data) -> Self:
+        if self._from_trials is not None:
+            return self._from_trials(self.link, trials)
+        if origin_of(self.family).constructor != "families.binomial":
+            return super()._with_trials(trials)
+        return self._with_args([np.asarray(trials, float)])
+
+    def _explain_invalid(self, y: Any, used: np.ndarray) -> None:
+        try:
+            check_observations(self.family, "y", y, used)
+        except ValueError as error:
+            advice = self._advice if "support" in str(error) else ""
+            raise ValueError(f"{error} {advice}".strip()) from None
+
+    def _explain_no_start(self) -> None:
+        require_interior_point(self.family)
+
+    def _needs_row_args(self, kind: str) -> bool:
+        if kind == "response":
+            return self._formulas.mean is None and self.link is None
+        # The log odds of a binomial do not depend on its trials.
+        return kind == "natural_params" and self._formulas.recentre is None
 
 
 def ready_made(
-    name: str, family: Family, link: Link, recipe: Recipe, estimate_dispersion: bool = False
+    name: str,
+    family: Family,
+    link: Link,
+    formulas: Formulas,
+    *,
+    static: Mapping[str, Any] | None = None,
+    variant: Mapping[str, Any] | None = None,
+    kind: type[Response] = Response,
+    **fields: Any,
 ) -> Response:
-    """A response with a recipe."""
-    return Response.tree_unflatten((link, estimate_dispersion, name, recipe), [family])
+    """A response of the catalogue. `static` are its constructor's arguments, if not the link.
+
+    `variant` has stand-ins for the traced arguments that choose among its forms.
+    """
+    static = {"link": link_origin(link)} if static is None else static
+    call = origin(f"glm.{name}", **static, **(variant or {}))
+    fields = {"link": link, "name": name, "_formulas": formulas, **fields}
+    fields.setdefault("_has_density", not fields.setdefault("estimate_dispersion", False))
+    return kind.tree_unflatten(Structure(call, fields), [family])
 
 
-def as_response(response: Response | Family) -> Response:
+def as_likelihood(response: Likelihood | Family) -> Likelihood:
     """A bare family stands for itself with the canonical link."""
-    return response if isinstance(response, Response) else Response(response)
-
-
-def with_response_args(response: Response, args: Sequence[Any]) -> Response:
-    """The same response with other values of its family's `args`."""
-    if not args:
-        return response
-    return Response.tree_unflatten(response.tree_flatten()[1], [with_args(response.family, args)])
-
-
-def num_predictors(response: Response) -> int:
-    """`K`, which is 1 for a scalar predictor."""
-    return math.prod(response.predictor_shape)
-
-
-def link_name(response: Response) -> str:
-    """The link's name, for display."""
-    return "canonical" if response.link is None else response.link.name
+    return response if isinstance(response, Likelihood) else Response(response)

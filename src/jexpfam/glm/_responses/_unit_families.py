@@ -3,7 +3,6 @@
 Where a dispersion is estimated the base measure depends on it, so here `M` only marks the support.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -12,10 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam import families
-from jexpfam.core import _supports as supports
-from jexpfam.core._family import ClosedForms, Family, Function
+from jexpfam.core._family import Family, made_by, revised
+from jexpfam.core._hooks import ClosedForms, Function
+from jexpfam.core.supports import _entrywise as supports
 from jexpfam.numerics._arrays import epsilon, nan_unless
-from jexpfam.numerics._special import softplus
+from jexpfam.numerics.special._elementary import softplus
+from jexpfam.numerics.tracing._static import origin
 
 
 def _unit(name: str, log_partition: Function, from_mean: Function, **fields: Any) -> Family:
@@ -25,12 +26,19 @@ def _unit(name: str, log_partition: Function, from_mean: Function, **fields: Any
         "domain": lambda *_: True,
         "interior_point": -1.0,
     }
-    return Family(
+    family = Family(
         sufficient_statistic=lambda y, *_: y,
         log_partition=log_partition,
         closed_forms=ClosedForms(from_mean=from_mean),
         name=name,
         **(defaults | fields),
+    )
+    return _family_of(name, family)
+
+
+def _family_of(response: str, family: Family, **sizes: int) -> Family:
+    return made_by(
+        origin("glm.Response.family", response=origin(f"glm.{response}", **sizes)), family
     )
 
 
@@ -110,8 +118,10 @@ def negative_binomial() -> Family:
         return lambda *values: function(*values[:-1], finite_theta(values[-1]))
 
     forms = family.closed_forms
-    return dataclasses.replace(
-        family,
+    extended = family.replace(
+        domain=family.domain,
+        sampler=family.sampler,
+        standard=family.standard,
         log_base_measure=up_to_limit(family.log_base_measure),
         log_partition=up_to_limit(family.log_partition),
         interior_point=lambda theta: -jnp.log1p(finite_theta(theta)),
@@ -119,6 +129,7 @@ def negative_binomial() -> Family:
             from_mean=up_to_limit(forms.from_mean), log_prob=up_to_limit(forms.log_prob)
         ),
     )
+    return _family_of("negative_binomial", extended)
 
 
 @functools.cache
@@ -129,6 +140,5 @@ def categorical(size: int) -> Family:
         largest = jax.lax.stop_gradient(jnp.max(eta))
         return largest + jnp.log(jnp.sum(jnp.exp(eta - largest)))
 
-    family = families.categorical(size)
-    forms = dataclasses.replace(family.closed_forms, log_prob=None)
-    return dataclasses.replace(family, log_partition=log_partition, closed_forms=forms)
+    family = revised(families.categorical(size), log_partition=log_partition, log_prob=None)
+    return _family_of("softmax", family, num_classes=size)

@@ -1,23 +1,23 @@
 """The coordinates in which a fit is solved, and the design as seen in them.
 
 Coefficients here have shape `(P, K)` with `P = 1 + D`; the first row is the intercept's, whether or
-not the model has one. `beta` is in the user's coordinates and `gamma` in those of a basis.
+not the model has one. `beta` is in the user's coordinates and `gamma` in those of a basis. A flat
+vector holds them row by row, and then any auxiliary parameters.
 """
 
 import dataclasses
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._layouts import Dense, Design
-from jexpfam.numerics._linalg import matmul
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._packing import triangle
-from jexpfam.numerics._static import static
+from jexpfam.numerics._sizes import COLUMNS_AT_ONCE
+from jexpfam.numerics.tracing._static import static
 
 Kind = Literal["exact", "lazy", "applied", "null"]
 
@@ -41,74 +41,106 @@ class Basis:
     aliased: Array
     kind: Kind = static("exact")
 
-    def _mix(self, values: Array, transpose: bool = False) -> Array:
-        transform, size = self.transform.astype(values.dtype), len(self.transform)
+    def of_kind(self, kind: Kind) -> "Basis":
+        return Basis(self.centre, self.transform, self.aliased, kind)
+
+    def mix(self, values: Array, transpose: bool = False) -> Array:
+        """Multiply by `transform`, with no centring."""
+        backend, transform, size = backend_of(values), self.transform, len(self.transform)
         if transform.ndim == 1:
             mixed = transform[:, None] * values[:size]
         else:
-            mixed = matmul(transform.T if transpose else transform, values[:size])
-        return jnp.concatenate([mixed, values[size:]])
+            mixed = backend.matmul(transform.T if transpose else transform, values[:size])
+        return mixed if size == len(values) else backend.xp.concatenate([mixed, values[size:]])
 
-    def _shift(self, values: Array) -> Array:
-        return jnp.sum(self.centre[:, None] * values[1 : len(self.transform)], axis=0)
+    def _shifted(self, values: Array, sign: int) -> Array:
+        """Add the centre's predictor to the intercept, or subtract it."""
+        shift = (self.centre[:, None] * values[1 : len(self.transform)]).sum(axis=0)
+        is_intercept = np.arange(len(values))[:, None] == 0
+        return values + backend_of(values).xp.where(is_intercept, sign * shift[None], 0)
 
     def expand(self, gamma: Array) -> Array:
         """`beta` from `gamma`."""
-        centred = self._mix(gamma)
-        return _add_to_intercept(centred, -self._shift(centred))
+        return self._shifted(self.mix(gamma), -1)
+
+    def unmix(self, values: Array) -> Array:
+        """Undo `mix`, dropping aliased coefficients."""
+        backend, size = backend_of(values), len(self.transform)
+        xp, aliased = backend.xp, self.aliased[:size]
+        values = xp.where(self.aliased[:, None], 0, values)
+        if self.transform.ndim == 1:
+            head = values[:size] / xp.where(aliased, 1, self.transform)[:, None]
+        else:
+            head = backend.solve_triangular(self.transform + xp.diag(aliased), values[:size])
+        return xp.concatenate([head, values[size:]])
 
     def contract(self, beta: Array) -> Array:
         """`gamma` from `beta`, dropping aliased coefficients."""
-        beta, size = jnp.where(self.aliased[:, None], 0, beta), len(self.transform)
-        centred = _add_to_intercept(beta, self._shift(beta))[:size]
-        if self.transform.ndim == 1:
-            head = centred / jnp.where(self.aliased[:size], 1, self.transform)[:, None]
-        else:
-            head = solve_triangular(self.transform + jnp.diag(self.aliased[:size]), centred)
-        return jnp.concatenate([head, beta[size:]])
+        return self.unmix(
+            self._shifted(backend_of(beta).xp.where(self.aliased[:, None], 0, beta), 1)
+        )
 
     def pull_back(self, gradient: Array) -> Array:
         """A gradient in `gamma` from one in `beta`: the transpose of `expand`."""
-        centred = gradient.at[1 : len(self.transform)].add(-self.centre[:, None] * gradient[0])
-        return self._mix(centred, transpose=True)
+        xp, rest = backend_of(gradient).xp, len(gradient) - len(self.transform)
+        zeros = xp.zeros(1 + rest, gradient.dtype)
+        centre = xp.concatenate([zeros[:1], self.centre, zeros[1:]])
+        return self.mix(gradient - centre[:, None] * gradient[:1], transpose=True)
+
+    def widened(self, num_dense: int) -> "Basis":
+        """The same basis for a design in which more of the columns are dense."""
+        xp, extra = backend_of(self.transform).xp, num_dense - len(self.centre)
+        is_new = np.arange(1 + num_dense) > len(self.centre)
+        transform = xp.pad(self.transform, (0, extra))
+        transform += is_new if transform.ndim == 1 else np.diag(is_new)
+        return Basis(xp.pad(self.centre, (0, extra)), transform, self.aliased, self.kind)
 
 
-def _add_to_intercept(values: Array, shift: Array) -> Array:
-    return values + jnp.where(np.arange(len(values))[:, None] == 0, shift, 0)
-
-
-def null_basis(dtype: np.dtype) -> Basis:
+def null_basis(like: Array) -> Basis:
     """The basis of the model with only an intercept."""
-    return Basis(jnp.zeros(0, dtype), jnp.ones(1, dtype), jnp.zeros(1, bool), "null")
+    xp = backend_of(like).xp
+    return Basis(xp.zeros(0, like.dtype), xp.ones(1, like.dtype), xp.zeros(1, bool), "null")
 
 
 class View:
     """The design of a batch with its intercept, in a basis or else in the user's coordinates."""
 
     def __init__(self, batch: Batch, basis: Basis | None = None) -> None:
-        self.batch, self.basis = batch, basis
-        design, weights = batch.design, batch.row_weights
-        # The constant that fills the intercept's column, if the basis is already applied.
-        self.one: Array | float = 1.0
-        if basis is not None and basis.kind == "null":
-            design, self.basis = Dense(jnp.zeros((len(batch.y), 0), design.dtype)), None
-        elif basis is not None and basis.kind == "applied":
-            self.basis, self.one = None, basis.transform.ravel()[0]
-        elif weights is not None and (basis is None or basis.kind == "exact"):
-            design = design._without_junk(weights != 0)
-        if basis is not None and basis.kind == "exact":
-            centred, transform = design._dense() - basis.centre, basis.transform
-            if transform.ndim == 1:
-                columns = centred * transform[1:]
-            else:
-                columns = matmul(centred, transform[1:, 1:]) + transform[0, 1:]
-            design, self.basis, self.one = design._with_dense(columns), None, transform.ravel()[0]
+        self.batch, self.backend = batch, batch.backend
+        self._size = batch.likelihood._num_predictors
+        design, kind = batch.design, "exact" if basis is None else basis.kind
+        # The basis that is still to be applied to sums, or else the intercept's column.
+        self._lazy = basis if kind == "lazy" else None
+        self._one = None if basis is None or kind == "lazy" else basis.transform.ravel()[0]
+        if kind == "null":
+            design = Dense(self.backend.xp.zeros((len(batch.y), 0), batch.y.real.dtype))
+        elif kind == "exact":
+            if (used := batch.used) is not None:
+                design = design._without_junk(used)
+            if basis is not None:
+                design = self._transformed(design, basis)
         self.design: Design = design
+
+    def _transformed(self, design: Design, basis: Basis) -> Design:
+        # The fit may have had the same columns in another layout.
+        if design._num_dense < len(basis.centre):
+            design = design._expanded()
+        if design._num_dense > len(basis.centre):
+            basis = basis.widened(design._num_dense)
+        centred, transform = design._dense() - basis.centre[None], basis.transform
+        if transform.ndim == 1:
+            return design._with_dense(centred * transform[None, 1:])
+        return design._with_dense(
+            self.backend.matmul(centred, transform[1:, 1:]) + transform[:1, 1:]
+        )
+
+    def _times_one(self, values: Array) -> Array:
+        return values if self._one is None else self._one * values
 
     def product(self, gamma: Array) -> Array:
         """The design times coefficients, from `(P, K)` to `(K, N)`."""
-        beta = gamma if self.basis is None else self.basis.expand(gamma)
-        return self.design._matvec(beta[1:]) + self.one * beta[0][:, None]
+        beta = gamma if self._lazy is None else self._lazy.expand(gamma)
+        return self.design._matvec(beta[1:]) + self._times_one(beta[0])[:, None]
 
     def predictor(self, gamma: Array) -> Array:
         """The linear predictor, with the offset."""
@@ -117,35 +149,79 @@ class View:
 
     def pull_back(self, values: Array) -> Array:
         """The transpose of `product`."""
-        sums = jnp.concatenate(
-            [self.one * jnp.sum(values, axis=1)[None], self.design._rmatvec(values)]
-        )
-        return sums if self.basis is None else self.basis.pull_back(sums)
+        constant = self._times_one(values.sum(axis=1))[None]
+        sums = self.backend.xp.concatenate([constant, self.design._rmatvec(values)])
+        return sums if self._lazy is None else self._lazy.pull_back(sums)
 
     def gram(self, weights: Array) -> Array:
         """`Σ weights · x xᵀ` in the precision of `weights`, from `(N,)` to `(P, P)`."""
-        columns = self.design._dense()
-        if self.basis is not None:
-            columns = columns - self.basis.centre
-        gram = self.design._with_dense(columns.astype(weights.dtype))._gram(weights)
-        gram = gram.astype(columns.dtype)
-        if self.basis is not None:
-            return self.basis._mix(self.basis._mix(gram, transpose=True).T, transpose=True)
-        if isinstance(self.one, float):
+        design, lazy, dtype = self.design, self._lazy, self.batch.y.real.dtype
+        if lazy is not None or weights.dtype != dtype:
+            columns = design._dense() if lazy is None else design._dense() - lazy.centre[None]
+            design = design._with_dense(columns.astype(weights.dtype, copy=False))
+        gram = design._gram(weights).astype(dtype, copy=False)
+        if lazy is not None:
+            return lazy.mix(lazy.mix(gram, transpose=True).T, transpose=True)
+        if self._one is None:
             return gram
-        scale = jnp.where(np.arange(len(gram)) == 0, self.one, 1)
-        return gram * scale * scale[:, None]
-
-    def block_gram(self, weights: Array) -> Array:
-        """`Σ x xᵀ ⊗ weights` for symmetric `(K, K, N)` weights, over the flattened coefficients."""
-        size = len(weights)
-        if size == 1:
-            return self.gram(weights[0, 0])
-        first, second, index = triangle(size)
-        grams = jax.lax.map(self.gram, weights[first, second])[index]
-        return grams.transpose(2, 0, 3, 1).reshape(size * grams.shape[-1], -1)
+        scale = self.backend.xp.where(np.arange(len(gram)) == 0, self._one, 1)
+        return gram * scale[None] * scale[:, None]
 
     def gram_diagonal(self, weights: Array) -> Array:
         """`Σ weights · x²`, from `(K, N)` to `(P, K)`. The basis must not be lazy."""
-        constant = self.one**2 * jnp.sum(weights, axis=1)
-        return jnp.concatenate([constant[None], self.design._squared()._rmatvec(weights)])
+        constant = self._times_one(self._times_one(weights.sum(axis=1)))[None]
+        return self.backend.xp.concatenate([constant, self.design._squared()._rmatvec(weights)])
+
+    # Between flat vectors and a row's K predictors, each followed by any auxiliary parameters.
+
+    def change(self, vectors: Array) -> Array:
+        """From `(F, C)` to `(K + A, C, N)`."""
+        xp, count = self.backend.xp, (1 + self.design.shape[1]) * self._size
+        z = self.product(vectors[:count].reshape(count // self._size, -1))
+        z = z.reshape(self._size, vectors.shape[1], -1)
+        if count == len(vectors):
+            return z
+        rest = xp.broadcast_to(vectors[count:, :, None], (len(vectors) - count, *z.shape[1:]))
+        return xp.concatenate([z, rest])
+
+    def gradient(self, values: Array) -> Array:
+        """From `(K + A, N)` to `(F,)`."""
+        flat = self.pull_back(values[: self._size]).ravel()
+        if len(values) == self._size:
+            return flat
+        return self.backend.xp.concatenate([flat, values[self._size :].sum(axis=1)])
+
+    def hessian(self, weights: Array) -> Array:
+        """From symmetric `(K + A, K + A, N)` to `(F, F)`."""
+        size, extra = self._size, len(weights) - self._size
+        if size == 1:
+            top = self.gram(weights[0, 0])
+        else:
+            first, second, index = triangle(size)
+            grams = self.backend.map(self.gram, weights[first, second])[index]
+            top = grams.transpose(2, 0, 3, 1).reshape(size * grams.shape[-1], -1)
+        if not extra:
+            return top
+        weights = weights.astype(top.dtype, copy=False)
+        cross = self.pull_back(weights[:size, size:].reshape(size * extra, -1)).reshape(-1, extra)
+        return self.backend.xp.block([[top, cross], [cross.T, weights[size:, size:].sum(axis=-1)]])
+
+    def spread(self, left: Array, right: Array | None = None) -> Array:
+        """`x L Rᵀ xᵀ` for each row, of shape `(K + A, K + A, N)`. `R` is `L` by default."""
+
+        def add_chunk(index: Array, sums: Array) -> Array:
+            z = self.change(chunks[0][index])
+            other = z if right is None else self.change(chunks[1][index])
+            return sums + (z[:, None] * other[None]).sum(axis=2)
+
+        chunks = [column_chunks(matrix) for matrix in (left, right) if matrix is not None]
+        size = len(left) - self.design.shape[1] * self._size
+        start = self.backend.xp.zeros((size, size, len(self.batch.y)), left.dtype)
+        return self.backend.fori_loop(0, len(chunks[0]), add_chunk, start)
+
+
+def column_chunks(matrix: Array) -> Array:
+    """Groups of columns along a new leading axis, padded with zero columns."""
+    width = min(COLUMNS_AT_ONCE, matrix.shape[1])
+    padded = backend_of(matrix).xp.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width)))
+    return padded.reshape(len(matrix), -1, width).swapaxes(0, 1)

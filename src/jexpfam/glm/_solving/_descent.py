@@ -1,209 +1,116 @@
-"""Newton's method on a GLM's objective in one basis, and the verdict on where it ended.
+"""Newton's method on a GLM's objective, in one basis."""
 
-At a finite optimum the steps shrink until they no longer change the Hessian. With separation, or a
-mean on its limit, each step changes it by a constant factor however little is left to gain. That
-drift is what tells the two apart, in any family and along any direction.
-"""
+from typing import Any, NamedTuple
 
-from typing import NamedTuple
-
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._batch import Batch, Largest
-from jexpfam.glm._responses import _row
-from jexpfam.glm._solving import _directions
-from jexpfam.glm._solving._objective import Objective, Point, Terms
-from jexpfam.numerics import _newton
+from jexpfam.glm._solving._directions import dense_direction, shortest_limit, wide_direction
+from jexpfam.glm._solving._iterate import Iterate
+from jexpfam.glm._solving._objective import Objective
+from jexpfam.glm._solving._penalty import restrained_share
+from jexpfam.glm._solving._progress import Progress, assess, scales_at, verdict
 from jexpfam.numerics._arrays import epsilon
-from jexpfam.numerics._status import Status, first_status
-
-# Changes in the log determinant of the Hessian that count as none, and as a drift.
-_SETTLED = 0.01
-_DRIFTING = 0.1
+from jexpfam.numerics.solvers import _newton
+from jexpfam.numerics.solvers._status import Status
 
 
 class Descent(NamedTuple):
     """Where Newton's method ended.
 
-    `is_rough` says that the Hessian is ill conditioned in this basis, and `needs_basis` that the
-    method stopped early for that reason.
+    `hessians` are the expected ones at the last two points. `ill_conditioned` speaks of the last,
+    and `needs_basis` says that the method stopped early for that reason.
     """
 
-    gamma: Array
+    vector: Array
+    value: Array
     status: Array
     num_steps: Array
     needs_basis: Array
-    is_rough: Array
-    hessian: Array | None
+    ill_conditioned: Array
+    was_regular: Array
+    hessians: tuple[Array, Array] | None
 
-
-class _Progress(NamedTuple):
-    decrement: Array  # the squared length of the step in the Hessian's metric
-    log_determinant: Array  # as one term per coefficient, so that differences keep their digits
-    drift: Array
-    first_dispersion: Array
-    at_noise_level: Array
-    running_off: Array  # drifting, with none of the fast convergence of a finite optimum
-    converged: Array
-    on_boundary: Array
-    needs_basis: Array
-    is_rough: Array
-    hessian: Array | None
+    @classmethod
+    def at_start(cls, objective: Objective, vector: Array) -> "Descent":
+        xp = objective.source.backend.xp
+        zero, no = xp.int32(0), xp.asarray(False)
+        is_wide, shape = objective.spec.coefficients.is_wide, (len(vector),) * 2
+        hessians = None if is_wide else (xp.zeros(shape, vector.dtype),) * 2
+        return cls(vector, xp.zeros((), vector.dtype), zero, zero, no, no, no, hessians)
 
 
 def descend(
     objective: Objective,
-    start: Point,
+    start: Iterate,
     count: Array,
     max_steps: Array | int,
-    may_rebase: Array | bool,
+    may_rebase: Any = False,
+    earlier: Descent | None = None,
 ) -> Descent:
-    """Minimise from `start`, on `count` observations.
+    """Minimise from `start`, on `count` observations, going on from an `earlier` descent.
 
     With `may_rebase` the caller can change the basis, so an ill-conditioned Hessian ends the run.
     """
-    source, model, eps = objective.source, objective.model, epsilon(start.gamma)
-    response = source.example.response
-    lasso = None if model.l1 is None else objective.lasso_weights(start.basis)
+    source, penalty, eps = objective.source, objective.spec.penalty, epsilon(start.gamma)
+    xp, likelihood = source.backend.xp, source.batch.likelihood
+    is_wide = objective.spec.coefficients.is_wide
     # The last step is taken unchecked, which squares the error if it is a true Newton step.
-    tolerance = eps ** (1.1 if model.is_wide else 0.75)
+    power = 1.1 if is_wide else 0.75
 
-    def evaluate(gamma: Array) -> _newton.Point:
-        terms = objective.terms(start.moved_to(gamma), hessian=not model.is_wide)
-        value, size, gradient = terms.value, terms.size, terms.gradient
-        if lasso is not None:
-            penalty = jnp.sum(lasso * jnp.abs(gamma))
-            value, size, gradient = (
-                value + penalty,
-                size + penalty,
-                gradient + lasso * jnp.sign(gamma),
-            )
-        return _newton.Point(value, 8 * eps * size, gradient, terms)
+    def evaluate(vector: Array) -> _newton.Point:
+        point = start.moved_to(vector)
+        terms, (value, slope) = objective.terms(point, not is_wide), penalty.nonsmooth(point)
+        rounding = 8 * eps * (terms.size + value)
+        return _newton.Point(terms.value + value, rounding, terms.gradient + slope, terms)
 
-    def propose(gamma: Array, at: _newton.Point, before: _Progress) -> _newton.Step:
-        point, terms = start.moved_to(gamma), at.extra
-        dispersion = jnp.nan_to_num(terms.squared_residuals / terms.curvature, nan=1, posinf=1)
-        first = jnp.where(jnp.isnan(before.first_dispersion), dispersion, before.first_dispersion)
-        # The unit in which a gain in the objective is large or small.
-        unit = (
-            jnp.maximum(dispersion, tolerance * first)
-            if response.estimate_dispersion
-            else jnp.minimum(first, 1)
-        )
-
-        if model.is_wide:
-            step = _directions.conjugate_gradient_step(objective, point, terms.gradient)
-            drift = source.total(_directions.curvature_drift, point, step).value
-            log_determinant, condition = before.log_determinant, jnp.ones_like(drift)
+    def propose(vector: Array, at: _newton.Point, memory: tuple[Progress, Any]) -> _newton.Step:
+        point, terms, (before, hessians) = start.moved_to(vector), at.extra, memory
+        scales = scales_at(terms, before, count, power, likelihood.estimate_dispersion)
+        is_first = xp.isnan(before.decrement)
+        if is_wide:
+            direction = wide_direction(objective, point, terms)
         else:
-            last_gain = jnp.where(before.drift > _DRIFTING, 1, before.decrement / unit)
-            step, log_determinant, condition = _dense_step(
-                terms, gamma, objective.free, lasso, last_gain, may_rebase is True
-            )
-            drift = jnp.abs(jnp.sum(log_determinant - before.log_determinant))
-        decrement = -jnp.sum(terms.gradient * step)
-        if lasso is not None:
-            decrement -= jnp.sum(lasso * (jnp.abs(gamma + step) - jnp.abs(gamma)))
-
-        negligible = eps**0.75 * unit / jnp.sqrt(count)
-        singular = ~(condition < 0.01 / (4 * gamma.size**0.5 * eps))
-        is_rough = ~(condition < eps**-0.5)
-        needs_basis = may_rebase & is_rough
-        at_noise_level = (decrement <= at.rounding + tolerance * unit) & ~singular
-        stuck = at_noise_level & (decrement >= before.decrement / 2)
-        converged = ((decrement <= tolerance * unit) | stuck) & (drift < _SETTLED) & ~singular
-        # The drift is that of the step before, so it counts only if that step gained little too.
-        was_negligible = before.decrement <= negligible
-        on_boundary = (decrement <= negligible) & (
-            singular | (was_negligible & (drift > _DRIFTING))
-        )
-        running_off = (drift > _DRIFTING) & (was_negligible | (decrement > 1e-3 * before.decrement))
-        if model.firth:
-            on_boundary = jnp.asarray(False)
+            history = before.last_gain(scales), before.log_determinant
+            direction = dense_direction(objective, point, terms, *history)
+            hessians = xp.where(is_first, terms.expected, hessians[1]), terms.expected
+        step = direction.step
+        decrement = -(terms.gradient * step).sum() - penalty.nonsmooth_change(point, step)
+        may_run_off = _may_run_off(objective, point, step)
+        progress = assess(before, direction, decrement, at.rounding, scales, may_run_off)
 
         # Doubling must not carry a drift past the point where it can still be seen.
-        max_size = (
-            jnp.fmax(jnp.log(decrement / negligible), 1) if lasso is None else jnp.ones_like(unit)
-        )
-        if response.family.domain is None and response._recipe.is_canonical:
-            max_size = jnp.minimum(max_size, 1 / source.total(_shortest_limit, point, step).value)
-        progress = _Progress(
-            decrement,
-            log_determinant,
-            drift,
-            first,
-            at_noise_level,
-            running_off,
-            converged,
-            on_boundary,
-            needs_basis,
-            is_rough,
-            terms.expected,
-        )
-        done = converged | on_boundary | needs_basis
-        return _newton.Step(step, -decrement, max_size, done, progress)
+        reach = xp.log(decrement / scales.negligible) if penalty.is_smooth else 0 * decrement
+        max_size = xp.fmax(reach, 1)
+        if likelihood._has_poles:
+            max_size = xp.minimum(max_size, 1 / source.total(shortest_limit, point, step).value)
+        gives_up = progress.ill_conditioned & may_rebase & ~is_first
+        done = progress.converged | progress.on_boundary | gives_up
+        return _newton.Step(step, -decrement, max_size, done, (progress, hessians))
 
-    size, no = start.gamma.size, jnp.asarray(False)
-    unknown = jnp.full((), jnp.nan, start.gamma.dtype)
-    hessian = None if model.is_wide else jnp.zeros((size, size), unknown.dtype)
-    progress = _Progress(
-        unknown, jnp.full(size, unknown), unknown, unknown, no, no, no, no, no, no, hessian
-    )
-    return _verdict(
-        _newton.minimize(evaluate, propose, start.gamma, progress, max_steps, source.control)
-    )
-
-
-@jax.jit(static_argnums=5)
-def _dense_step(
-    terms: Terms, gamma: Array, free: Array, lasso: Array | None, last_gain: Array, may_fail: bool
-) -> tuple[Array, Array, Array]:
-    """The step, and the log determinant and condition of the expected information."""
-    assert terms.expected is not None
-    # Only a direction without a lasso penalty can run off.
-    factorize = _directions.factorize if may_fail else _directions.factorize_semidefinite
-    factor = factorize(terms.expected, free if lasso is None else free & (lasso == 0))
-    hessian, solver = terms.expected, factor
-    if terms.observed is not None:
-        # Fisher scoring is safe far out and repels a mean from its limit; Newton ends fast.
-        share = 0.5 * jnp.fmin(jnp.sqrt(last_gain), 1)
-        blend = share * terms.expected + (1 - share) * terms.observed
-        blended = _directions.factorize(blend, free)
-        usable = ~jnp.isnan(blended.root[-1, -1])
-        hessian, solver = jax.tree.map(
-            lambda a, b: jnp.where(usable, a, b), (blend, blended), (hessian, solver)
-        )
-    if lasso is None:
-        step = -solver.solve(terms.gradient)
-    else:
-        step = _directions.lasso_step(hessian, terms.gradient, gamma, lasso, free)
-    return step, factor.log_determinant(), factor.condition()
-
-
-@jax.jit
-def _verdict(solution: _newton.Solution) -> Descent:
-    progress = solution.step.memory
-    # Rounding may stop the line search before the tests of `propose` are met.
-    stalled_at_optimum = solution.stalled & progress.at_noise_level & ~progress.running_off
-    converged = (progress.converged | stalled_at_optimum) & ~progress.needs_basis
-    against_limit = solution.blocked & (solution.stalled | converged)
-    status = first_status(
-        (jnp.isnan(solution.value), Status.NON_FINITE),
-        (against_limit | progress.on_boundary, Status.BOUNDARY),
-        (converged, Status.CONVERGED),
-        (solution.stalled & progress.running_off, Status.BOUNDARY),
-        default=Status.MAX_STEPS,
-    )
-    gamma = jnp.where(status == Status.CONVERGED, solution.x + solution.step.direction, solution.x)
+    earlier = earlier or Descent.at_start(objective, start.vector)
+    memory = Progress.at_start(start.vector, earlier.was_regular), earlier.hessians
+    solution = _newton.minimize(evaluate, propose, start.vector, memory, max_steps, source.backend)
+    progress, hessians = solution.step.memory
+    needs_basis = progress.ill_conditioned & may_rebase
+    status = verdict(solution, progress, needs_basis)
+    last_step = xp.where(status == Status.CONVERGED.value, solution.step.direction, 0)
     return Descent(
-        gamma, status, solution.num_steps, progress.needs_basis, progress.is_rough, progress.hessian
+        solution.x + last_step,
+        solution.value,
+        status,
+        earlier.num_steps + solution.num_steps,
+        needs_basis,
+        progress.ill_conditioned,
+        progress.was_regular,
+        hessians,
     )
 
 
-def _shortest_limit(batch: Batch, point: Point, step: Array) -> Largest:
-    """The reciprocal of the largest multiple of `step` at which no row crosses a pole."""
-    batch, view, z = point.on(batch)
-    limits = batch.map_rows(lambda r, z, dz, _: _row.step_limit(r, z, dz), z, view.product(step))
-    return Largest(jnp.max(jnp.where(batch.weights_or_ones() > 0, 1 / limits, 0)))
+def _may_run_off(objective: Objective, point: Iterate, step: Array) -> Any:
+    """False if the step is carried by coefficients that the penalty will stop, however weak."""
+    penalty = objective.spec.penalty
+    if not penalty.is_convex or not penalty.sizes():
+        return np.bool_(penalty.is_convex)
+    restrained = penalty.restrained(point.gamma.shape)
+    return ~(restrained_share(restrained, point.basis, point.coefficients(step)) > 1e-3)

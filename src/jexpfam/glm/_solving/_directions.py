@@ -1,167 +1,97 @@
-"""Newton directions: by Cholesky, under a lasso penalty, and matrix-free."""
+"""Newton directions: from the Hessian, or for a wide model from its products alone."""
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_solve, solve_triangular
-from jax.scipy.sparse.linalg import cg
 
-from jexpfam.glm._data._batch import Batch, Largest
-from jexpfam.glm._responses import _row
-from jexpfam.glm._solving._objective import Objective, Point, diagonal_of, restrict
-from jexpfam.numerics._arrays import epsilon
-from jexpfam.numerics._linalg import matmul
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._sources import Largest
+from jexpfam.glm._responses._calculus import step_limit
+from jexpfam.glm._solving._factor import factorize, factorize_any, least_lift
+from jexpfam.glm._solving._iterate import Iterate, Terms
+from jexpfam.glm._solving._objective import Objective
 
 _MAX_CG_STEPS = 2000
-_SMALL = 16
+_CG_TOLERANCE = 1e-3
 
 
-class Factor(NamedTuple):
-    """The Cholesky factor of a Hessian scaled to a unit diagonal; NaN if it is indefinite."""
+class Direction(NamedTuple):
+    """A step, and what was learnt about the information on the way to it."""
 
-    root: Array
-    scale: Array
+    step: Array
+    log_determinant: Array
+    drift: Array  # how much the logarithm of the information changes in one step
+    condition: Array
+    is_definite: Array
 
-    def solve(self, vector: Array) -> Array:
-        """`H⁻¹ v`, for `v` of any shape."""
-        return (self.scale * cho_solve((self.root, True), self.scale * vector.ravel())).reshape(
-            vector.shape
+
+def dense_direction(
+    objective: Objective, point: Iterate, terms: Terms, last_gain: Array, log_determinant: Array
+) -> Direction:
+    """By Cholesky. `log_determinant` is that of the step before."""
+    assert terms.expected is not None
+    penalty, free, xp = objective.spec.penalty, objective.free, objective.source.backend.xp
+    factor = factorize_any(terms.expected, penalty.without_kinks(point, free))
+    hessian, solver = terms.expected, factor
+    if terms.observed is not None:
+        # Fisher scoring is safe far out and repels a mean from its limit; Newton ends fast.
+        share = 0.5 * xp.fmin(xp.sqrt(last_gain), 1)
+        blend = share * terms.expected + (1 - share) * terms.observed
+        blended = factorize(blend, free)
+        hessian = xp.where(blended.failed, hessian, blend)
+        solver = type(factor)(
+            *(xp.where(blended.failed, *two) for two in zip(factor, blended, strict=True))
         )
-
-    def log_determinant(self) -> Array:
-        return 2 * jnp.log(diagonal_of(self.root) / self.scale)
-
-    def condition(self) -> Array:
-        """An estimate of the scaled condition number, from the pivots and one fixed probe."""
-        probe = np.cos(np.arange(1, len(self.scale) + 1) ** 2).astype(self.scale.dtype)
-        probed = solve_triangular(self.root, probe, lower=True)
-        return jnp.max(jnp.maximum(probed**2, diagonal_of(self.root) ** -2))
+    step, own = penalty.step(point, terms.gradient, hessian, solver, free), factor.log_determinant()
+    is_definite = factor.lift < max(200 * least_lift(hessian), 1e-8)
+    return Direction(step, own, abs((own - log_determinant).sum()), factor.condition(), is_definite)
 
 
-def ridge_floor(hessian: Array) -> float:
-    """What is added to a unit diagonal so that a singular matrix still has a factor."""
-    return 4 * len(hessian) ** 0.5 * epsilon(hessian)
-
-
-def _library_cholesky(matrix: Array) -> Array:
-    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
-def _cholesky_by_columns(matrix: Array) -> Array:
-    def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        rest, transposed = state
-        column = jnp.where(jnp.arange(len(rest)) >= j, rest[j] * jax.lax.rsqrt(rest[j, j]), 0)
-        return rest - column[:, None] * column, transposed.at[j].set(column)
-
-    return jax.lax.fori_loop(0, len(matrix), eliminate, (matrix, jnp.zeros_like(matrix)))[1].T
-
-
-_cholesky = jax.custom_batching.custom_vmap(_library_cholesky)
-
-
-@_cholesky.def_vmap
-def _many_choleskys(_: int, batched: list[bool], matrices: Array) -> tuple[Array, bool]:
-    """For small matrices on a CPU, a loop over columns beats one LAPACK call for each."""
-    library = jax.vmap(_library_cholesky)
-    if matrices.shape[-1] > _SMALL:
-        return library(matrices), True
-    by_columns = jax.vmap(_cholesky_by_columns)
-    return jax.lax.platform_dependent(matrices, cpu=by_columns, default=library), True
-
-
-def factorize(
-    hessian: Array, free: Array, ridge: Array | float | None = None, differentiable: bool = False
-) -> Factor:
-    """Factor the block of the `free` coefficients."""
-    hessian = restrict(hessian, free)
-    diagonal = diagonal_of(hessian)
-    scale = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), 1)
-    lift = ridge_floor(hessian) if ridge is None else ridge
-    unit = hessian * scale * scale[:, None] + lift * jnp.eye(len(scale), dtype=scale.dtype)
-    return Factor((_library_cholesky if differentiable else _cholesky)(unit), scale)
-
-
-def factorize_semidefinite(hessian: Array, free: Array) -> Factor:
-    """`factorize`, with as large a ridge as rounding in a singular Hessian calls for."""
-
-    def attempt(state: tuple[Factor, Array]) -> tuple[Factor, Array]:
-        return factorize(hessian, free, state[1]), 100 * state[1]
-
-    def failed(state: tuple[Factor, Array]) -> Array:
-        return jnp.isnan(state[0].root[-1, -1]) & (state[1] < 100)
-
-    nothing = Factor(jnp.full_like(hessian, jnp.nan), jnp.ones_like(hessian[0]))
-    return jax.lax.while_loop(
-        failed, attempt, (nothing, jnp.asarray(ridge_floor(hessian), hessian.dtype))
-    )[0]
-
-
-def lasso_step(hessian: Array, gradient: Array, gamma: Array, penalty: Array, free: Array) -> Array:
-    """The `d` that minimises `g·d + ½ dᵀHd + Σ penalty |gamma + d|`, with exact zeros.
-
-    A sweep of coordinate descent finds the signs. A Newton step on the nonzero coefficients then
-    ends the slow crawl that correlated columns would cause, or stops where a sign would change.
-    """
-    shape, eps = gamma.shape, epsilon(gamma)
-    hessian = restrict(hessian, free)
-    gradient, gamma, penalty, free = (v.ravel() for v in (gradient, gamma, penalty, free))
-    diagonal = jnp.maximum(jnp.diagonal(hessian), jnp.finfo(gamma.dtype).tiny ** 0.5)
-
-    def update(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        point, slope = state
-        pull = diagonal[j] * point[j] - slope[j]
-        value = jnp.sign(pull) * jnp.maximum(jnp.abs(pull) - penalty[j], 0) / diagonal[j]
-        return point.at[j].set(value), slope + (value - point[j]) * hessian[j]
-
-    def iterate(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        point, slope = jax.lax.fori_loop(0, len(gamma), update, state[:2])
-        active = free & ((point != 0) | (penalty == 0))
-        force = jnp.where(active, slope + penalty * jnp.sign(point), 0)
-        step = -factorize_semidefinite(hessian, active).solve(force)
-        crossing = jnp.where((penalty > 0) & (point * step < 0), -point / step, jnp.inf)
-        size = jnp.minimum(jnp.min(crossing), 1)
-        point = jnp.where(crossing <= size, 0, point + size * step)
-        slope = gradient + matmul(hessian, point - gamma)
-        violated = (point == 0) & (jnp.abs(slope) > penalty * (1 + 64 * eps)) & (penalty > 0)
-        unfinished = ((size < 1) | jnp.any(violated)) & jnp.any(point != state[0])
-        return point, slope, unfinished & (state[3] < 50 + len(gamma)), state[3] + 1
-
-    start = gamma, gradient, jnp.asarray(True), jnp.int32(0)
-    return (jax.lax.while_loop(lambda state: state[2], iterate, start)[0] - gamma).reshape(shape)
-
-
-def conjugate_gradient_step(objective: Objective, point: Point, gradient: Array) -> Array:
-    """Solve with the expected information by its products alone, in memory linear in the data."""
-    batch, view, z = point.on(objective.source.example)
-    weights = batch.weigh(batch.map_rows(_row.information, z)) / objective.total_weight
-    basis, l2 = point.basis, objective.model.l2
-    diagonal = view.gram_diagonal(jnp.diagonal(weights).T)
-    if l2 is not None:
-        diagonal += basis._mix(basis._mix(l2))
-
-    def product(vector: Array) -> Array:
-        result = view.pull_back(jnp.sum(weights * view.product(vector), axis=1))
-        if l2 is not None:
-            result += basis.pull_back(l2 * basis.expand(vector))
-        return jnp.where(objective.free, result, 0)
-
+def wide_direction(objective: Objective, point: Iterate, terms: Terms) -> Direction:
+    """By conjugate gradients on the expected information, in memory linear in the data."""
+    backend, penalty, batch = (
+        objective.source.backend,
+        objective.spec.penalty,
+        objective.source.whole(),
+    )
+    xp, size = backend.xp, point.gamma.shape[1]
+    view, rows = point.derivatives(batch)
+    weights = batch.weigh(rows.expected) / objective.total_weight
+    own = xp.diagonal(weights).T
+    diagonal = point.flat(view.gram_diagonal(own[:size]), own[size:].sum(axis=1))
+    diagonal = diagonal + penalty.curvature_diagonal(point)
     # Scaling the system, and not only the residual, makes the stopping rule blind to units.
-    scale = jnp.where(objective.free & (diagonal > 0), jax.lax.rsqrt(diagonal), 0)
-    solution, _ = cg(
-        lambda v: scale * product(scale * v), -scale * gradient, tol=1e-3, maxiter=_MAX_CG_STEPS
-    )
-    return scale * solution
+    scale = xp.where(objective.free & (diagonal > 0), diagonal**-0.5, 0)
+    target = -scale * terms.gradient
 
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        solution, residual, direction, square, count = state
+        vector = scale * direction
+        product = view.gradient((weights * view.change(vector[:, None])[None, :, 0]).sum(axis=1))
+        product = scale * (product + penalty.curvature_product(point, vector))
+        length = square / (direction * product).sum()
+        solution, residual = solution + length * direction, residual - length * product
+        new = (residual**2).sum()
+        return solution, residual, residual + new / square * direction, new, count + 1
 
-def curvature_drift(batch: Batch, point: Point, step: Array) -> Largest:
-    """The largest change in the logarithm of a row's information over a step."""
-    batch, view, z = point.on(batch)
+    start = 0 * target, target, target, (target**2).sum(), xp.int32(0)
+    goal = _CG_TOLERANCE**2 * start[3]
+    solution = backend.while_loop(lambda s: (s[3] > goal) & (s[4] < _MAX_CG_STEPS), improve, start)
+    step = scale * solution[0]
+
+    # With no determinant, the largest change in any row's information stands in for its drift.
     before, after = (
-        jnp.trace(batch.map_rows(_row.information, at)) for at in (z, z + view.product(step))
+        xp.trace(r.expected)
+        for r in (rows, point.moved_to(point.vector + step).derivatives(batch)[1])
     )
-    change = jnp.abs(jnp.log(after / before))
-    relevant = (before > 0) & (batch.weights_or_ones() > 0)
-    return Largest(jnp.max(jnp.where(relevant, jnp.nan_to_num(change, nan=1), 0)))
+    change = xp.nan_to_num(abs(xp.log(after / before)), nan=1)
+    drift = xp.where((before > 0) & (batch.weights_or_ones() > 0), change, 0).max()
+    return Direction(step, xp.zeros_like(step), drift, xp.ones_like(drift), xp.asarray(np.True_))
+
+
+def shortest_limit(batch: Batch, point: Iterate, step: Array) -> Largest:
+    """The reciprocal of the largest multiple of `step` at which no row crosses a pole."""
+    view, z = point.on(batch)
+    limits = view.batch.map_rows(step_limit, z, view.product(point.coefficients(step)))
+    return Largest(batch.backend.xp.where(batch.weights_or_ones() > 0, 1 / limits, 0).max())

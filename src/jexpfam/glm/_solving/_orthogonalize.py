@@ -4,27 +4,24 @@ This is the repeated Cholesky form of QR. It needs only sums over rows, so it al
 and streamed data, and each round resolves what the last one's rounding hid.
 """
 
-import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
-from jexpfam.glm._data._batch import Batch, Source
+from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._layouts import Dense
-from jexpfam.glm._data._model import Model
-from jexpfam.glm._responses import _row
+from jexpfam.glm._data._sources import Source
 from jexpfam.glm._solving._basis import Basis, View
+from jexpfam.glm._solving._iterate import Iterate
+from jexpfam.glm._solving._objective import Specification
 from jexpfam.numerics._arrays import epsilon
-from jexpfam.numerics._linalg import matmul
+from jexpfam.numerics._backend import HOST, backend_of
+from jexpfam.numerics._sizes import MAX_LOOPED_CHOLESKY
 
 # As in R, a column is aliased when all but this fraction of it is explained by earlier ones.
 _ALIAS_TOLERANCE = 1e-11
 _MAX_ROUNDS = 24
-# Above this many columns, LAPACK gets a first try.
-_LOOP_SIZE = 64
 
 
 class Columns(NamedTuple):
@@ -37,88 +34,103 @@ class Columns(NamedTuple):
     sizes: Array
 
 
-def scale_columns(source: Source, model: Model, total_weight: Array) -> Columns:
-    """Centre the dense columns and bring them to a size at which squares cannot overflow."""
-    sums, absolute_sums = source.total(_column_sums, total_weight)
-    sizes = absolute_sums.at[0].add(1)
-    aliased = jnp.zeros(model.layout.num_rows, bool).at[0].set(not model.layout.intercept)
-    transform = jnp.where(aliased[: len(sizes)], 0, 1 / jnp.where(sizes > 0, sizes, 1))
-    centre = sums if model.layout.intercept else jnp.zeros_like(sums)
+def scale_columns(source: Source, spec: Specification, weight: Array) -> Columns:
+    """Centre the dense columns and bring them to a size at which squares cannot overflow.
+
+    If columns may not mix that is final, so they get unit variance, and constant ones are aliased.
+    """
+    xp, (sums, sizes) = source.backend.xp, source.total(_column_sums, weight)
+    size, coefficients = len(sizes), spec.coefficients
+    sizes = sizes + (np.arange(size) == 0)
+    aliased = xp.asarray((np.arange(coefficients.shape[0]) == 0) & (not coefficients.intercept))
+    transform = xp.where(aliased[:size], 0, 1 / xp.where(sizes > 0, sizes, 1))
+    centre = sums if coefficients.intercept else xp.zeros_like(sums)
+    if spec.mixes_columns:
+        return Columns(Basis(centre, xp.diag(transform), aliased), sizes)
+    spread = xp.sqrt(source.total(_squares, Basis(centre, transform, aliased))[:, 0] / weight)
+    is_dense = np.arange(len(spread)) < size
+    least = (is_dense * max(_ALIAS_TOLERANCE, 4 * epsilon(spread))).astype(spread.dtype)
+    aliased = ~(spread > least)
+    transform = xp.where(aliased[:size], 0, transform / spread[:size])
     return Columns(Basis(centre, transform, aliased), sizes)
-
-
-def standardize(source: Source, columns: Columns, total_weight: Array) -> Basis:
-    """Only rescale, as the lasso and very wide designs need. Constant columns are aliased."""
-    basis, size = columns.basis, len(columns.sizes)
-    spread = jnp.sqrt(source.total(_squares, basis)[:, 0] / total_weight)
-    aliased = basis.aliased | ~(spread > 0)
-    aliased = aliased.at[:size].set(~(spread[:size] > max(_ALIAS_TOLERANCE, 4 * epsilon(spread))))
-    transform = jnp.where(aliased[:size], 0, basis.transform / spread[:size])
-    return Basis(basis.centre, transform, aliased)
 
 
 def orthogonalize(
     source: Source,
-    model: Model,
+    spec: Specification,
     columns: Columns,
-    total_weight: Array,
-    fitted: tuple[Basis, Array],
-    is_first: Array,
-    needed: Array,
+    weight: Array,
+    point: Iterate | None = None,
+    is_first: Any = True,
 ) -> Basis:
     """Make the dense columns orthonormal in the metric of the weights and the ridge penalty.
 
-    The first time, starting from `fitted[0]`, this finds the aliased columns. Later it uses the
-    Fisher weights of the coefficients `fitted[1]`, which may span many orders of magnitude.
+    The first time, this finds the aliased columns from their raw sizes. Later it uses the Fisher
+    weights at `point`, which may span many orders of magnitude.
     """
-    size = len(columns.sizes)
-    sizes = jnp.where(is_first, columns.sizes, 0)
-    groups = model.layout.column_groups()[:size]
+    backend, size, free = source.backend, len(columns.sizes), spec.coefficients.free()
+    xp, groups = backend.xp, spec.coefficients.column_groups()[:size]
+    sizes = xp.where(is_first, columns.sizes, 0)
+    rounding = max(spec.coefficients.rounding, epsilon(sizes))
+    fitted = None if is_first is True else point
     # Each design of a tuple serves its own predictor, so their columns must not mix.
     related = (groups[:, None] == groups) | (groups[:, None] < 0) | (groups < 0)
 
     def one_round(state: tuple[Basis, Array, Array]) -> tuple[Basis, Array, Array]:
         basis, _, count = state
-        working = fitted if model.reweights else None
-        gram = source.total(_dense_gram, basis, working, is_first) / total_weight
-        gram = jnp.where(related, gram, 0) + _ridge(model, basis.transform)
-        transform, aliased, unfinished = _refine(gram, basis.transform, basis.aliased[:size], sizes)
-        basis = Basis(basis.centre, transform, basis.aliased.at[:size].set(aliased))
+        gram = xp.where(related, source.total(_dense_gram, basis, fitted, is_first) / weight, 0)
+        gram = spec.penalty.add_to_gram(gram, basis.transform, free)
+        transform, aliased, unfinished = _refine(
+            gram, basis.transform, basis.aliased[:size], sizes, rounding
+        )
+        basis = Basis(basis.centre, transform, xp.concatenate([aliased, basis.aliased[size:]]))
         return basis, unfinished & (count < _MAX_ROUNDS), count + 1
 
-    state = fitted[0], needed, jnp.int32(1)
-    return source.control.while_loop(lambda state: state[1], one_round, state)[0]
+    def refined(basis: Basis) -> Basis:
+        state = basis, xp.asarray(True), xp.int32(1)
+        return backend.while_loop(lambda state: state[1], one_round, state)[0]
 
+    def with_indicators() -> Basis:
+        """Columns of factors or of a sparse matrix are judged from one Gram matrix."""
+        gram = source.total(_gram, basis) / weight
+        gram = spec.penalty.add_to_gram(
+            gram, basis.expand(xp.eye(len(gram), dtype=gram.dtype)), free
+        )
+        known, places = basis.aliased | (backend.diagonal(gram) == 0), spec.coefficients.places()
+        if places is None:
+            aliased = xp.concatenate([basis.aliased[:size], dependent_columns(gram, known)[size:]])
+            return Basis(basis.centre, basis.transform, aliased)
+        # In the user's order a dense column may be the later one, and others are built on it.
+        aliased = dependent_columns(gram[places][:, places], known[places])[np.argsort(places)]
+        found = Basis(basis.centre, basis.transform, aliased)
+        return backend.cond((aliased != basis.aliased)[:size].any(), refined, lambda b: b, found)
 
-def alias_indicators(source: Source, model: Model, basis: Basis, total_weight: Array) -> Basis:
-    """Find the aliased among the columns of factors or of a sparse matrix, from the Gram matrix."""
-    gram = source.total(_gram, basis) / total_weight
-    gram += _ridge(model, basis.expand(jnp.eye(len(gram), dtype=gram.dtype)))
-    dependent = dependent_columns(gram, basis.aliased)
-    size = len(basis.transform)
-    return dataclasses.replace(basis, aliased=basis.aliased.at[size:].set(dependent[size:]))
+    basis = refined(columns.basis if point is None else point.basis)
+    if size == len(free):
+        return basis
+    return (
+        with_indicators()
+        if is_first is True
+        else backend.cond(is_first, with_indicators, lambda: basis)
+    )
 
 
 def dependent_columns(gram: Array, known: Array) -> Array:
     """The columns that are `known` to be, or that the Gram matrix shows to be, dependent."""
-    no_sizes, identity = jnp.zeros_like(gram[0]), jnp.eye(len(gram), dtype=gram.dtype)
+    xp = backend_of(gram).xp
+    no_sizes, identity = xp.zeros_like(gram[0]), xp.eye(len(gram), dtype=gram.dtype)
     return ~_eliminate(gram, identity, known, no_sizes, epsilon(gram) ** 0.75)[1]
 
 
-def _ridge(model: Model, transform: Array) -> Array | float:
-    if model.l2 is None:
-        return 0.0
-    least = jnp.min(jnp.where(model.layout.free(), model.l2, jnp.inf), axis=1)[: len(transform)]
-    return matmul(transform.T * jnp.where(jnp.isinf(least), 0, least), transform)
-
-
-def _column_sums(batch: Batch, total_weight: Array) -> tuple[Array, Array]:
-    design, shares = View(batch).design, batch.weights_or_ones() / total_weight
-    columns, check = design._dense(), jnp.zeros_like(total_weight)
+def _column_sums(batch: Batch, weight: Array) -> tuple[Array, Array]:
+    design, shares, backend = View(batch).design, batch.weights_or_ones() / weight, batch.backend
+    xp, columns = backend.xp, design._dense()
+    check = xp.zeros(1, columns.dtype)
     if design._num_dense < design.shape[1]:
         # Zero, unless a sparse value or a factor's code is invalid.
-        check = jnp.sum(design._matvec(jnp.zeros((design.shape[1], 1), columns.dtype)))
-    return matmul(shares, columns), jnp.concatenate([check[None], matmul(shares, jnp.abs(columns))])
+        check = design._matvec(xp.zeros((design.shape[1], 1), columns.dtype)).sum(axis=1)
+    sizes = xp.concatenate([check, backend.matmul(shares, abs(columns))])
+    return backend.matmul(shares, columns), sizes
 
 
 def _squares(batch: Batch, basis: Basis) -> Array:
@@ -129,72 +141,77 @@ def _gram(batch: Batch, basis: Basis) -> Array:
     return View(batch, basis).gram(batch.weights_or_ones())
 
 
-def _dense_gram(
-    batch: Batch, basis: Basis, fitted: tuple[Basis, Array] | None, is_first: Array
-) -> Array:
+def _dense_gram(batch: Batch, basis: Basis, fitted: Iterate | None, is_first: Array) -> Array:
     weights = batch.weights_or_ones()
     if fitted is not None:
-        z = View(batch, fitted[0]).predictor(fitted[1])
-        weights *= jnp.where(is_first, 1, batch.map_rows(_row.information, z)[0, 0])
-    dense_only = dataclasses.replace(batch, design=Dense(batch.design._dense()))
-    return View(dense_only, basis).gram(weights)
+        information = abs(fitted.derivatives(batch)[1].expected[0, 0])
+        weights = weights * batch.backend.xp.where(is_first, 1, information)
+    return View(batch.replace(design=Dense(batch.design._dense())), basis).gram(weights)
 
 
-@jax.jit
-def _refine(gram: Array, transform: Array, aliased: Array, sizes: Array) -> tuple[Array, ...]:
+def _refine(
+    gram: Array, transform: Array, aliased: Array, sizes: Array, rounding: float
+) -> tuple[Array, ...]:
     """One round: the new transform, the aliased columns, and whether another round is needed."""
-    transform, kept, aliased = _eliminate(
-        gram, transform, aliased, sizes, 10 * epsilon(gram) ** 0.5
-    )
-    transform = jnp.where(aliased, 0, transform)
+    xp, tolerance = backend_of(gram).xp, 10 * epsilon(gram) ** 0.5
+    transform, kept, aliased = _eliminate(gram, transform, aliased, sizes, tolerance, rounding)
+    transform = xp.where(aliased[None], 0, transform)
     # Later columns may have been built on one that only now turns out to be aliased.
-    tainted = jnp.any(aliased[:, None] & (transform != 0))
-    return jnp.where(aliased[:, None], 0, transform), aliased, tainted | jnp.any(~kept & ~aliased)
+    tainted = (aliased[:, None] & (transform != 0)).any()
+    return xp.where(aliased[:, None], 0, transform), aliased, tainted | (~kept & ~aliased).any()
 
 
 def _eliminate(
-    gram: Array, transform: Array, aliased: Array, sizes: Array, tolerance: float
+    gram: Array,
+    transform: Array,
+    aliased: Array,
+    sizes: Array,
+    tolerance: float,
+    rounding: float = 0,
 ) -> tuple[Array, Array, Array]:
     """Gram-Schmidt in column order, in the metric `gram`; returns `(transform, kept, aliased)`.
 
     A column whose remainder is under `tolerance` is not kept, and nothing is built on it. It is
-    aliased if the remainder is certainly negligible beside the raw columns' `sizes`.
+    aliased if the remainder is certainly negligible beside the `rounding` of the raw `sizes`.
     """
-    eps, diagonal = epsilon(gram), jnp.diagonal(gram)
-    scale = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), 1)
-    unit, transform = gram * scale * scale[:, None], transform * scale
-    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    backend, eps = backend_of(gram), epsilon(gram)
+    xp, matmul, diagonal = backend.xp, backend.matmul, backend.diagonal(gram)
+    scale = xp.where(diagonal > 0, diagonal, 1) ** -0.5
+    unit, transform = gram * scale[None] * scale[:, None], transform * scale[None]
+    identity, own = xp.eye(len(gram), dtype=gram.dtype), backend.diagonal(unit)
 
-    def judge(j: Array, combination: Array, pivot: Array) -> tuple[Array, Array]:
-        length = jnp.sum(combination**2)
-        at_most = jnp.sqrt(jnp.maximum(pivot, 0) + 16 * eps * length * unit[j, j])
-        parts = jnp.abs(matmul(transform, combination)) * sizes
-        negligible = jnp.maximum(_ALIAS_TOLERANCE * parts[j], 4 * eps * jnp.sum(parts))
+    def judge(j: Any, combinations: Array, pivots: Array) -> tuple[Array, Array]:
+        """For one column `j`, or with `j` a slice for all of them."""
+        lengths = (combinations**2).sum(axis=0)
+        at_most = xp.sqrt(xp.maximum(pivots, 0) + 16 * eps * lengths * own[j])
+        parts = abs(matmul(transform, combinations)) * sizes[:, None]
+        alone = abs(backend.diagonal(transform)[j]) * sizes[j]
+        negligible = xp.maximum(_ALIAS_TOLERANCE * alone, 4 * rounding * parts.sum(axis=0))
         is_aliased = aliased[j] | (~(at_most > negligible) & (sizes[0] > 0))
-        return ~is_aliased & (pivot > tolerance * length), is_aliased
+        return ~is_aliased & (pivots > tolerance * lengths), is_aliased
 
     def column(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        combinations, kept, found = state
-        combination = identity[j] - matmul(combinations, kept * matmul(unit[j], combinations))
-        pivot = jnp.sum(combination * matmul(unit, combination))
-        keep, is_aliased = judge(j, combination, pivot)
-        combination *= jnp.where(keep, jax.lax.rsqrt(pivot), 1)
-        return (
-            combinations.at[:, j].set(combination),
-            kept.at[j].set(keep),
-            found.at[j].set(is_aliased),
-        )
+        rows, kept, _ = state
+        combination = identity[j] - matmul(kept * matmul(rows, unit[j]), rows)
+        pivot = (combination * matmul(unit, combination)).sum()
+        keep, is_aliased = (flag[0] for flag in judge(j, combination[:, None], pivot))
+        values = combination * xp.where(keep, pivot, 1) ** -0.5, keep, is_aliased
+        return tuple(
+            backend.with_entry(old, j, new) for old, new in zip(state, values, strict=True)
+        )  # type: ignore[return-value]
 
     def by_columns() -> tuple[Array, Array, Array]:
-        return jax.lax.fori_loop(0, len(gram), column, (identity, jnp.zeros_like(aliased), aliased))
+        start = identity, xp.zeros_like(aliased), aliased
+        rows, kept, found = backend.fori_loop(0, len(gram), column, start)
+        return rows.T, kept, found
 
-    if len(gram) <= _LOOP_SIZE:
+    if backend is not HOST and len(gram) <= MAX_LOOPED_CHOLESKY:
         combinations, kept, found = by_columns()
     else:
-        root = jnp.linalg.cholesky(jnp.where(aliased | aliased[:, None], identity, unit))
-        inverse, pivots = solve_triangular(root.T, identity), jnp.diagonal(root)
-        kept, _ = jax.vmap(judge)(jnp.arange(len(gram)), (inverse * pivots).T, pivots**2)
-        combinations, kept, found = jax.lax.cond(
-            jnp.all(kept | aliased), lambda: (inverse, kept, aliased), by_columns
+        root = backend.cholesky(xp.where(aliased[None] | aliased[:, None], identity, unit))
+        inverse, pivots = backend.solve_triangular(root.T, identity), backend.diagonal(root)
+        kept, _ = judge(slice(None), inverse * pivots[None], pivots**2)
+        combinations, kept, found = backend.cond(
+            (kept | aliased).all(), lambda: (inverse, kept, aliased), by_columns
         )
     return matmul(transform, combinations), kept, found

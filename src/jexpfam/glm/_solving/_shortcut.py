@@ -1,144 +1,129 @@
 """The fast path for many rows: few passes over the data, and a certificate or nothing.
 
-A strided sample is fitted on the safe path in float32, which gives a start, a basis and a Hessian.
-Full-precision gradients then finish the fit, steered by one float32 Gram matrix. If the sample has
-full rank and a finite optimum then so have all rows, and if the steps shrink fast down to the
-tolerance then rounding has not interfered. Anything else goes to the safe path.
+A strided sample is fitted on the safe path, which gives a start, a basis and a Hessian. Gradients
+from all rows then finish the fit, steered by one float32 Gram matrix. If the sample has full rank
+and a finite optimum then so have all rows, and if the steps shrink fast down to the tolerance then
+rounding has not interfered. Anything else goes to the safe path.
 """
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._batch import Batch, InMemory
-from jexpfam.glm._data._model import Model
-from jexpfam.glm._solving._directions import factorize
-from jexpfam.glm._solving._objective import Objective, information
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._sources import Source
+from jexpfam.glm._solving._factor import factorize
+from jexpfam.glm._solving._iterate import information
+from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.glm._solving._solver import Optimum, solve
-from jexpfam.glm._solving._start import Census, take_census
-from jexpfam.numerics import _newton
-from jexpfam.numerics._arrays import cast, epsilon
-from jexpfam.numerics._static import bind
-from jexpfam.numerics._status import Status, first_status
+from jexpfam.glm._solving._start import Totals, survey
+from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics._sizes import (
+    MIN_SAMPLE_ROWS,
+    START_ROWS_PER_COEFFICIENT,
+    STEERING_ROWS_PER_COEFFICIENT,
+)
+from jexpfam.numerics.solvers import _newton
+from jexpfam.numerics.solvers._status import Status, first_status
+from jexpfam.numerics.tracing._static import bind
 
-_MIN_SAMPLE = 1 << 14
-_ROWS_PER_COEFFICIENT = 200
-# A Hessian from this many rows to a coefficient cuts the error about fifty times in each step.
-_STEERING_ROWS_PER_COEFFICIENT = 2500
 _MAX_STEPS = 10
 # Primes, so that a stride does not fall in step with the period of a panel.
 _STRIDES = (5, 7, 11, 17, 23, 37, 47, 59, 83, 127, 179, 251, 359, 509, 719, 1021, 2039, 4093)
 
 
-class _Progress(NamedTuple):
+class _Steering(NamedTuple):
     hessian: Array
     decrement: Array
     steps: Array
 
 
-def sample_stride(batch: Batch, model: Model) -> int | None:
-    """The stride of the sample, or `None` if the fast path does not apply."""
-    if not model.mixes_columns or model.firth or batch.response._recipe.estimates_arg:
-        return None
-    return _stride(batch, model, _ROWS_PER_COEFFICIENT) if batch.design._can_sample else None
+def has_shortcut(batch: Batch, spec: Specification) -> bool:
+    """Whether the fast path is worth a try."""
+    applies = spec.mixes_columns and spec.penalty.is_convex and batch.design._can_sample
+    return applies and _stride(batch, spec, START_ROWS_PER_COEFFICIENT) is not None
 
 
-def _stride(batch: Batch, model: Model, rows_per_coefficient: int) -> int | None:
-    size = model.layout.num_rows * model.layout.num_predictors
-    wanted = max(_MIN_SAMPLE, rows_per_coefficient * size)
+def _stride(batch: Batch, spec: Specification, rows_per_coefficient: int) -> int | None:
+    wanted = max(MIN_SAMPLE_ROWS, rows_per_coefficient * int(np.prod(spec.coefficients.shape)))
     return max((stride for stride in _STRIDES if stride * wanted <= len(batch.y)), default=None)
 
 
-def try_shortcut(batch: Batch, model: Model, census: Census, stride: int) -> Optimum:
+def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum:
     """Return an optimum whose status is `CONVERGED` only if it is certified."""
-    dtype, eps = batch.design.dtype, epsilon(census.weight)
-    rough = _solve_sample(batch, model, stride)
-    start = _cast(
-        rough.point.with_basis_kind("lazy"),
-        dtype,
-    )
-    objective = Objective(InMemory(batch), model, census.weight, rough.free)
-    response = batch.response
-    promising = (rough.status == Status.CONVERGED) & ~rough.is_rough & census.is_valid
-    promising &= ~jnp.any(start.basis.aliased[1:])
-    if model.cov_type is not None:
-        # A Gram matrix of the raw columns loses the square of their condition number.
-        transform = start.basis.transform[1:, 1:]
-        promising &= jnp.all(jnp.sum(transform**2, axis=1) * _variances(transform) < eps**-0.4)
+    backend, eps = source.backend, epsilon(totals.weight)
+    xp, has_dispersion = backend.xp, source.batch.likelihood.estimate_dispersion
 
-    def evaluate(gamma: Array) -> _newton.Point:
-        terms = objective.terms(start.moved_to(gamma), hessian=False)
+    def sample(rows_per_coefficient: int) -> Source | None:
+        stride = _stride(source.batch, spec, rows_per_coefficient)
+        return None if stride is None else source.of(source.batch.take(slice(None, None, stride)))
+
+    few = sample(START_ROWS_PER_COEFFICIENT)
+    assert few is not None
+    first = solve(few, spec.replace(shares_basis=True, max_steps=30), survey(few))
+    start = first.point.replace(basis=first.point.basis.of_kind("lazy"))
+    objective = Objective(source, spec, totals.weight, first.free)
+
+    def evaluate(vector: Array) -> _newton.Point:
+        terms = objective.terms(start.moved_to(vector), hessian=False)
         return _newton.Point(terms.value, 8 * eps * terms.size, terms.gradient, terms)
 
-    def hessian_of(rows: Batch, gamma: Array) -> Array:
-        summed = InMemory(rows).total(
-            bind(information, observed=not response._recipe.is_canonical, rough=True),
-            _cast(start.moved_to(gamma), rows.design.dtype),
+    def hessian_of(rows: Source, vector: Array) -> Array:
+        summed = rows.total(
+            bind(information, observed=True, in_float32=True), start.moved_to(vector)
         )
-        mean = (summed / jnp.sum(rows.weights_or_ones())).astype(dtype)
-        return objective.with_ridge(mean, start.basis)
+        return spec.penalty.add_curvature(summed / rows.batch.weights_or_ones().sum(), start)
 
-    def better_hessian(gamma: Array, before: _Progress, shrinking: Array) -> Array:
+    def better_hessian(vector: Array, before: _Steering, shrinking: Array) -> Array:
         """One is worth most after the first step, which removes most of the error."""
         hessian, is_slow = before.hessian, (before.steps > 1) & ~shrinking
-        if (wide_stride := _stride(batch, model, _STEERING_ROWS_PER_COEFFICIENT)) is None:
+        if _stride(source.batch, spec, STEERING_ROWS_PER_COEFFICIENT) is None:
             is_slow |= before.steps == 1
         else:
-            hessian = jax.lax.cond(
+            hessian = backend.cond(
                 before.steps == 1,
-                lambda: hessian_of(_sample(batch, wide_stride), gamma),
+                lambda: hessian_of(sample(STEERING_ROWS_PER_COEFFICIENT), vector),  # type: ignore[arg-type]
                 lambda: before.hessian,
             )
-        return jax.lax.cond(is_slow, lambda: hessian_of(batch, gamma), lambda: hessian)
+        return backend.cond(is_slow, lambda: hessian_of(source, vector), lambda: hessian)
 
-    def propose(gamma: Array, at: _newton.Point, before: _Progress) -> _newton.Step:
+    def propose(vector: Array, at: _newton.Point, before: _Steering) -> _newton.Step:
         def newton_step(hessian: Array) -> tuple[Array, Array]:
-            step = -factorize(hessian, rough.free).solve(at.gradient)
-            return step, -jnp.sum(step * at.gradient)
+            step = -factorize(hessian, first.free).solve(at.gradient)
+            return step, -(step * at.gradient).sum()
 
         dispersion = at.extra.squared_residuals / at.extra.curvature
-        unit = dispersion if response.estimate_dispersion else jnp.minimum(dispersion, 1)
+        unit = dispersion if has_dispersion else xp.minimum(dispersion, 1)
         decrement = newton_step(before.hessian)[1]
         shrinking = decrement < 0.01 * before.decrement
         done = (before.steps > 1) & shrinking & (decrement < max(1e-7, 300 * eps) ** 2 * unit)
-        hessian = better_hessian(gamma, before, shrinking)
+        hessian = better_hessian(vector, before, shrinking)
         step, decrement = newton_step(hessian)
-        progress = _Progress(hessian, decrement, before.steps + 1)
-        return _newton.Step(step, -decrement, jnp.ones_like(decrement), done, progress)
+        steering = _Steering(hessian, decrement, before.steps + 1)
+        return _newton.Step(step, -decrement, xp.ones_like(decrement), done, steering)
 
-    assert rough.hessian is not None
-    progress = _Progress(rough.hessian.astype(dtype), jnp.zeros((), dtype), jnp.int32(0))
-    gamma = jnp.where(promising, start.gamma, jnp.nan)
-    solution = _newton.minimize(
-        evaluate, propose, gamma, progress, jnp.minimum(_MAX_STEPS, model.max_steps)
-    )
-    status = first_status((~solution.step.done | solution.blocked, Status.MAX_STEPS))
+    assert first.hessians is not None
+    steering = _Steering(first.hessians[1], xp.zeros_like(totals.weight), xp.int32(0))
+    vector = xp.where(_is_promising(first, spec) & totals.is_valid, start.vector, np.nan)
+    max_steps = xp.minimum(_MAX_STEPS, spec.max_steps)
+    solution = _newton.minimize(evaluate, propose, vector, steering, max_steps, backend)
+    status = first_status((~solution.step.done | solution.blocked, Status.MAX_STEPS), xp=xp)
     point = start.moved_to(solution.x + solution.step.direction)
-    return Optimum(point, rough.free, status, solution.num_steps + 1, None, jnp.asarray(False))
+    return Optimum(point, first.free, status, solution.num_steps + 1, None, xp.asarray(False))
 
 
-def _variances(transform: Array) -> Array:
-    """The variances of the columns that an upper triangular `transform` makes orthonormal."""
-    identity = jnp.eye(len(transform), dtype=transform.dtype)
-    return jnp.sum(jax.scipy.linalg.solve_triangular(transform, identity) ** 2, axis=0)
-
-
-def _sample(batch: Batch, stride: int) -> Batch:
-    design, rows = batch.design._sample(stride)
-    return _cast(batch.select(lambda values: values[rows], design), jnp.float32)
-
-
-def _solve_sample(batch: Batch, model: Model, stride: int) -> Optimum:
-    model = _cast(dataclasses.replace(model, reweights=False, max_steps=30), jnp.float32)
-    source = InMemory(_sample(batch, stride))
-    return solve(source, model, take_census(source))
-
-
-def _cast(tree: Any, dtype: jax.typing.DTypeLike) -> Any:
-    def cast_floats(leaf: Array) -> Array:
-        return cast(leaf, dtype) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else leaf
-
-    return jax.tree.map(cast_floats, tree)
+def _is_promising(sample: Optimum, spec: Specification) -> Array:
+    basis, backend = sample.point.basis, backend_of(sample.status)
+    promising = (sample.status == Status.CONVERGED.value) & ~sample.ill_conditioned
+    promising &= ~basis.aliased[1:].any() & sample.free[sample.point.gamma.size :].all()
+    if spec.cov_type is None or not len(basis.centre):
+        return promising
+    # A Gram matrix of the raw columns loses the square of their condition number.
+    transform = basis.transform[1:, 1:]
+    inverse = backend.solve_triangular(
+        transform, backend.xp.eye(len(transform), dtype=transform.dtype)
+    )
+    inflation = (transform**2).sum(axis=1) * (inverse**2).sum(axis=0)
+    return promising & (inflation < epsilon(transform) ** -0.4).all()

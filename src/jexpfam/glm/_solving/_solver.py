@@ -1,198 +1,207 @@
 """The safe path: any design, any start, and a status that can be trusted."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._domain import interior_point
-from jexpfam.glm._data._batch import InMemory, Source, block_rows
-from jexpfam.glm._data._model import Layout, Model
-from jexpfam.glm._solving import _orthogonalize
-from jexpfam.glm._solving._auxiliary import update_arg
-from jexpfam.glm._solving._basis import Basis, View, null_basis
+from jexpfam.glm._data._coefficients import CoefficientMap
+from jexpfam.glm._data._sources import Source
+from jexpfam.glm._solving._basis import View, null_basis
 from jexpfam.glm._solving._descent import Descent, descend
-from jexpfam.glm._solving._objective import Objective, Point
-from jexpfam.glm._solving._start import Census, starting_point, starting_predictor
-from jexpfam.numerics._newton import Control
-from jexpfam.numerics._status import Status
+from jexpfam.glm._solving._iterate import Iterate
+from jexpfam.glm._solving._objective import Objective, Specification
+from jexpfam.glm._solving._orthogonalize import (
+    Columns,
+    dependent_columns,
+    orthogonalize,
+    scale_columns,
+)
+from jexpfam.glm._solving._penalty import Penalty
+from jexpfam.glm._solving._start import Totals, first_auxiliary, starting_point
+from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics.solvers._status import Status
 
 _MAX_BASES = 4
-_MAX_ALTERNATIONS = 100
+_STEPS_TO_SECOND_START = 6
 
 
 class Optimum(NamedTuple):
-    """What a solver found. `free` marks the coefficients that it could move."""
+    """What a solver found. `free` marks the entries of the flat vector that it could move."""
 
-    point: Point
+    point: Iterate
     free: Array
     status: Array
     num_steps: Array
-    hessian: Array | None  # of the objective, near the optimum
-    is_rough: Array  # the basis left the Hessian ill conditioned
+    hessians: tuple[Array, Array] | None  # of the objective, at the last two points
+    ill_conditioned: Array
 
 
 class _Round(NamedTuple):
-    point: Point
+    point: Iterate
     descent: Descent
+    moves_auxiliary: Array
     num_bases: Array
-    number: Array
     running: Array
 
 
-def solve(source: Source, model: Model, census: Census, basis: Basis | None = None) -> Optimum:
-    """Minimise the objective. Rounds renew the basis or the auxiliary argument where needed.
+def fixed_basis(source: Source, spec: Specification, weight: Array) -> Columns:
+    """The basis from the design alone, for a fit that keeps one."""
+    columns = scale_columns(source, spec, weight)
+    if not spec.mixes_columns:
+        return columns
+    return columns._replace(basis=orthogonalize(source, spec, columns, weight))
 
-    A given `basis` is kept. If the model `reweights`, an optimum that `is_rough` is unfinished.
+
+def solve(
+    source: Source, spec: Specification, totals: Totals, columns: Columns | None = None
+) -> Optimum:
+    """Minimise the objective. Rounds renew the basis, or free the auxiliary parameters.
+
+    `columns` spares finding the `fixed_basis` again. If `spec.shares_basis`, an optimum that is
+    `ill_conditioned` may be unfinished.
     """
-    weight, dtype, control = census.weight, census.weight.dtype, source.control
-    possible = model.layout.free() & ~_redundant(model, census)
-    target = jnp.where(census.is_valid, starting_predictor(census), jnp.nan)
-    is_valid, columns, renews = census.is_valid, None, model.reweights and basis is None
-    if basis is None:
-        columns = _orthogonalize.scale_columns(source, model, weight)
-        is_valid &= jnp.all(jnp.isfinite(columns.sizes))
-        if model.mixes_columns:
-            basis = dataclasses.replace(columns.basis, transform=jnp.diag(columns.basis.transform))
-        else:
-            basis = _orthogonalize.standardize(source, columns, weight)
+    backend, weight, candidates = source.backend, totals.weight, source.batch.likelihood._candidates
+    xp, possible = backend.xp, spec.coefficients.free() & ~_redundant(spec, totals)
+    target = xp.where(totals.is_valid, totals.start.valid, np.nan)
+    columns = columns or (scale_columns if spec.reweights else fixed_basis)(source, spec, weight)
 
-    def objective_in(basis: Basis) -> Objective:
-        return Objective(source, model, weight, possible & ~basis.aliased[:, None])
+    def objective_at(point: Iterate, moves_auxiliary: Any) -> Objective:
+        free = point.flat(possible & ~point.basis.aliased[:, None], moves_auxiliary)
+        return Objective(source, spec, weight, free)
 
-    def prepare(point: Point, is_first: Array | bool, needs_basis: Array | bool) -> Point:
-        if columns is not None and model.mixes_columns:
-            point = _renew_basis(objective_in(point.basis), columns, point, is_first, needs_basis)
-        objective = objective_in(point.basis)
+    def prepare(point: Iterate, is_first: Any) -> Iterate:
+        """A basis, and in it the start or else the same predictor as before."""
+        old = point.basis
+        if spec.reweights:
+            point = point.replace(
+                basis=orthogonalize(source, spec, columns, weight, point, is_first)
+            )
+
+        def start() -> Array:
+            return starting_point(objective_at(point, False), point, target)
+
+        def carry_over() -> Array:
+            return point.flat(point.basis.unmix(old.mix(point.gamma)), point.auxiliary)
+
         return point.moved_to(
-            _when(control, is_first, lambda: starting_point(objective, point, target), point.gamma)
+            start() if is_first is True else backend.cond(is_first, start, carry_over)
         )
 
     def one_round(state: _Round) -> _Round:
-        point, is_first = state.point, state.number == 0
-        may_rebase: Array | bool = model.reweights
-        if renews:
-            point = prepare(point, is_first, is_first | state.descent.needs_basis)
-            may_rebase = state.num_bases < _MAX_BASES
-        objective = objective_in(point.basis)
-        steps_left = model.max_steps - (state.descent.num_steps if point.arg is None else 0)
-        descent = descend(*_applied(objective, point), census.observations, steps_left, may_rebase)
-        descent = descent._replace(num_steps=state.descent.num_steps + descent.num_steps)
-        point, running = point.moved_to(descent.gamma), descent.needs_basis & renews
-        if point.arg is not None:
-            point, descent, moved = _alternate(objective, point, descent, state.number)
-            running |= moved
-        return _Round(
-            point, descent, state.num_bases + descent.needs_basis, state.number + 1, running
+        point, descent, moves_auxiliary, num_bases, _ = state
+        if spec.reweights:
+            is_first = _plain(num_bases == 0)
+            renews = descent.needs_basis | is_first
+            point = backend.cond(renews, lambda: prepare(point, is_first), lambda: point)
+            num_bases = num_bases + renews
+        objective = objective_at(point, moves_auxiliary)
+        steps_left = spec.max_steps - descent.num_steps
+        may_rebase = spec.reweights and num_bases < _MAX_BASES
+        descent = descend(
+            *_applied(objective, point), totals.observations, steps_left, may_rebase, descent
         )
+        point, running = point.moved_to(descent.vector), descent.needs_basis
+        if len(candidates) > 1:
+            chooses = ~moves_auxiliary & ~running & xp.isfinite(descent.value)
+            point, beaten = backend.cond(
+                chooses,
+                lambda: _best_candidate(objective, point),
+                lambda: (point, xp.asarray(False)),
+            )
+            moves_auxiliary, running = moves_auxiliary | beaten, running | beaten
+        return _Round(point, descent, moves_auxiliary, num_bases, running)
 
-    gamma = jnp.zeros(possible.shape, dtype)
-    arg = census.typical.family.args[0] if census.typical._recipe.estimates_arg else None
-    point = Point(basis, gamma, arg)
-    if not renews:
-        point = prepare(point, True, True)  # outside the loop, so fits under `vmap` share a basis
-    hessian = None if model.is_wide else jnp.zeros((gamma.size, gamma.size), dtype)
-    zero, no = jnp.int32(0), jnp.asarray(False)
-    state = _Round(point, Descent(gamma, zero, zero, no, no, hessian), zero + 1, zero, ~no)
-    if renews or arg is not None:
-        state = control.while_loop(lambda state: state.running, one_round, state)
+    gamma = xp.zeros(possible.shape, weight.dtype)
+    point = Iterate(columns.basis, gamma, first_auxiliary(source.batch.likelihood, weight))
+    if not spec.reweights:
+        point = prepare(point, True)  # outside the loop, so that fits under `vmap` share a basis
+    descent = Descent.at_start(objective_at(point, False), point.vector)
+    state = _Round(point, descent, xp.asarray(len(candidates) == 1), xp.int32(0), xp.asarray(True))
+    if spec.reweights or len(candidates) > 1:
+        state = backend.while_loop(lambda state: state.running, one_round, state)
     else:
         state = one_round(state)
 
-    descent, free = state.descent, objective_in(state.point.basis).free
-    status = jnp.where(is_valid, descent.status, Status.INVALID_DATA.value)
-    return Optimum(state.point, free, status, descent.num_steps, descent.hessian, descent.is_rough)
+    point, descent = state.point, state.descent
+    objective = objective_at(point, state.moves_auxiliary)
+    if not spec.penalty.is_convex:
+        descent = _from_second_start(*_applied(objective, point), totals.observations, descent)
+    is_valid = totals.is_valid & xp.isfinite(columns.sizes).all()
+    status = xp.where(is_valid, descent.status, np.int32(Status.INVALID_DATA))
+    found = point.moved_to(descent.vector), objective.free, status, descent.num_steps
+    return Optimum(*found, descent.hessians, descent.ill_conditioned)
 
 
-def _applied(objective: Objective, point: Point) -> tuple[Objective, Point]:
+def _plain(flag: Any) -> Any:
+    """A flag on the host as Python's, so that what it rules out is skipped."""
+    return bool(flag) if isinstance(flag, np.bool_) else flag
+
+
+def _applied(objective: Objective, point: Iterate) -> tuple[Objective, Iterate]:
     """Transform the rows once for all steps, if they are so few that a copy costs nothing."""
-    source, basis = objective.source, point.basis
-    if not isinstance(source, InMemory) or basis.kind != "exact":
+    basis = point.basis
+    source = objective.source.transformed(basis.transform, lambda rows: View(rows, basis).design)
+    if source is None:
         return objective, point
-    batch = source.example
-    if len(batch.y) > block_rows(batch.design.shape[1]):
-        return objective, point
-    source = InMemory(dataclasses.replace(batch, design=View(batch, basis).design))
-    return dataclasses.replace(objective, source=source), point.with_basis_kind("applied")
+    return objective.replace(source=source), point.replace(basis=basis.of_kind("applied"))
 
 
-def _when(control: Control, test: Array | bool, compute: Callable[[], Any], otherwise: Any) -> Any:
-    return compute() if test is True else control.cond(test, compute, lambda: otherwise)
+def _best_candidate(objective: Objective, point: Iterate) -> tuple[Iterate, Array]:
+    """The best auxiliary parameters for these coefficients, and whether they beat the first."""
+    backend, likelihood = objective.source.backend, objective.source.batch.likelihood
+    xp = backend.xp
+
+    def value_at(auxiliary: Array) -> Array:
+        return xp.stack(objective.value(point.replace(auxiliary=auxiliary)))
+
+    candidates = xp.asarray(likelihood._candidates, point.gamma.dtype)
+    values, sizes = backend.map(value_at, candidates).T
+    beaten = values.min() < values[0] - 16 * epsilon(values) * sizes[0]
+    return point.replace(
+        auxiliary=backend.entry(candidates, xp.where(beaten, values.argmin(), 0))
+    ), beaten
 
 
-def _renew_basis(
-    objective: Objective,
-    columns: _orthogonalize.Columns,
-    point: Point,
-    is_first: Array | bool,
-    needed: Array | bool,
-) -> Point:
-    source, model, weight = objective.source, objective.model, objective.total_weight
-    flags, design = map(jnp.asarray, (is_first, needed)), source.example.design
-    basis = _orthogonalize.orthogonalize(
-        source, model, columns, weight, (point.basis, point.gamma), *flags
+def _from_second_start(
+    objective: Objective, point: Iterate, count: Array, first: Descent
+) -> Descent:
+    """Come back from the side of the unpenalised optimum, and keep the better of the two."""
+    spec, xp = objective.spec, objective.source.backend.xp
+    convex = objective.replace(spec=spec.replace(penalty=spec.penalty.convex_part()))
+    outside = descend(convex, point, count, _STEPS_TO_SECOND_START)
+    second = descend(objective, point.moved_to(outside.vector), count, spec.max_steps, False, first)
+    margin = epsilon(first.value) ** 0.75 * (1 + abs(first.value))
+    is_better = (second.status == Status.CONVERGED.value) & (second.value < first.value - margin)
+    return jax.tree.map(lambda new, old: xp.where(is_better, new, old), second, first)
+
+
+def solve_null(source: Source, spec: Specification, totals: Totals, like: Iterate) -> Optimum:
+    """Fit the intercept and the auxiliary parameters that `like` moves, with offset and weights."""
+    xp, null = source.backend.xp, null_specification(spec)
+    gamma = xp.zeros(null.coefficients.shape, like.gamma.dtype)
+    point = like.replace(basis=null_basis(gamma), gamma=gamma)
+    free = xp.asarray(True) & point.flat(
+        ~_redundant(null, totals) & spec.coefficients.intercept, True
     )
-    if design._num_dense < design.shape[1]:
-        find = functools.partial(_orthogonalize.alias_indicators, source, model, basis, weight)
-        basis = _when(source.control, is_first, find, basis)
-    return Point(basis, point.gamma if is_first is True else _carry_over(point, basis), point.arg)
+    objective = Objective(source, null, totals.weight, free)
+    point = point.moved_to(starting_point(objective, point, totals.start.valid))
+    descent = descend(objective, point, totals.observations, xp.maximum(spec.max_steps, 100))
+    found = point.moved_to(descent.vector), free, descent.status, descent.num_steps
+    return Optimum(*found, None, descent.ill_conditioned)
 
 
-def _alternate(
-    objective: Objective, point: Point, descent: Descent, count: Array
-) -> tuple[Point, Descent, Array]:
-    """Update the auxiliary argument, and say whether the coefficients must follow it."""
-    arg, moved = update_arg(objective, point)
-    # On the boundary the coefficients never settle, so a few rounds are all that can help.
-    on_boundary = (descent.status == Status.BOUNDARY) & (count < 3)
-    moved &= (descent.status == Status.CONVERGED) | on_boundary
-    exhausted = moved & (count >= _MAX_ALTERNATIONS)
-    descent = descent._replace(status=jnp.where(exhausted, Status.MAX_STEPS.value, descent.status))
-    return dataclasses.replace(point, arg=arg), descent, moved & ~exhausted
+def null_specification(spec: Specification) -> Specification:
+    """That of the model with no columns."""
+    coefficients = CoefficientMap(True, (0,), spec.coefficients.predictor_shape)
+    return Specification(Penalty(), None, 0, coefficients, differentiable=spec.differentiable)
 
 
-def solve_null(
-    source: Source, model: Model, census: Census, arg: Array | None
-) -> tuple[Objective, Optimum]:
-    """Fit the intercept alone, keeping the offset and the weights."""
-    layout = Layout(True, (0,), model.layout.predictor_shape)
-    null = Model(None, None, None, model.max_steps, layout, differentiable=model.differentiable)
-    objective = Objective(source, null, census.weight, ~_redundant(null, census))
-    dtype = census.weight.dtype
-    point = Point(null_basis(dtype), jnp.zeros(objective.free.shape, dtype), arg)
-    point = point.moved_to(starting_point(objective, point, starting_predictor(census)))
-    descent = descend(
-        objective, point, census.observations, jnp.maximum(model.max_steps, 100), False
-    )
-    point = point.moved_to(descent.gamma)
-    return objective, Optimum(
-        point, objective.free, descent.status, descent.num_steps, None, descent.is_rough
-    )
-
-
-def _carry_over(point: Point, basis: Basis) -> Array:
-    """The same predictor in a new basis with the same centre, without passing through `beta`."""
-    no_centre = jnp.zeros_like(basis.centre)
-    old, new = (dataclasses.replace(b, centre=no_centre) for b in (point.basis, basis))
-    unchanged = jnp.all(basis.transform == point.basis.transform)
-    return jnp.where(unchanged, point.gamma, new.contract(old.expand(point.gamma)))
-
-
-def _redundant(model: Model, census: Census) -> Array:
+def _redundant(spec: Specification, totals: Totals) -> Any:
     """The unpenalised coefficients of predictors that a family that is not minimal ignores."""
-    response, shape = census.typical, model.layout.free().shape
-    if response.link is not None or shape[1] == 1:
-        return jnp.zeros(shape, bool)
-    reference = interior_point(response.family, census.weight.dtype)
-    ignored = _orthogonalize.dependent_columns(
-        _single.fisher(response.family, reference), jnp.zeros(shape[1], bool)
-    )
-    redundant = jnp.broadcast_to(ignored, shape)
-    for penalty in (model.l1, model.l2):
-        if penalty is not None:
-            redundant &= jnp.all(penalty == 0, axis=1, keepdims=True)
-    return redundant
+    shape, fisher = spec.coefficients.shape, totals.start.fisher
+    if fisher is None:
+        return np.zeros(shape, bool)
+    ignored = dependent_columns(fisher, np.zeros(shape[1], bool))  # type: ignore[arg-type]
+    return ignored[None] & ~spec.penalty.restrained(shape).any(axis=1, keepdims=True)

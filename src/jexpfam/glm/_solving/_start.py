@@ -2,160 +2,142 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jexpfam.core import _single
-from jexpfam.core._domain import interior_point
-from jexpfam.core._moment_matching import match_moments
-from jexpfam.glm._data._batch import Batch, Source, per_row_args, sum_rows
-from jexpfam.glm._responses import _row
-from jexpfam.glm._responses._response import Response, with_response_args
-from jexpfam.glm._solving._objective import Objective, Point
-from jexpfam.numerics._status import Status
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._kernels import call_once
+from jexpfam.glm._data._sources import Source
+from jexpfam.glm._responses import _calculus
+from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.glm._solving._iterate import Iterate
+from jexpfam.glm._solving._objective import Objective
+from jexpfam.numerics._backend import backend_of
 
 _MAX_CORRECTIONS = 100
 
 
-class Census(NamedTuple):
-    """Totals that do not involve the design."""
+class Totals(NamedTuple):
+    """What the rows say without their design."""
 
     weight: Array
     observations: Array  # frequencies count, prior weights only if zero
     is_valid: Array
-    mean_statistic: Array
-    typical: Response  # with the mean of any `args` that differ per row
+    start: Start
 
 
-def take_census(source: Source) -> Census:
+def first_auxiliary(likelihood: Likelihood, like: Array) -> Array | None:
+    """Where the auxiliary parameters start, if there are any."""
+    candidates = likelihood._candidates
+    return backend_of(like).xp.asarray(candidates[0], like.real.dtype) if candidates else None
+
+
+def _unfitted(batch: Batch) -> Likelihood:
+    first = first_auxiliary(batch.likelihood, batch.y)
+    return batch.likelihood if first is None else batch.likelihood._with_auxiliary(first)
+
+
+def survey(source: Source) -> Totals:
     """One pass over everything but the design."""
-    weight, count, bad, statistic, args = source.total(_row_totals, light=True)
-    response = source.example.response
-    means = [
-        arg if summed is None else summed / weight
-        for arg, summed in zip(response.family.args, args, strict=True)
-    ]
-    if response._recipe.estimates_arg:
-        means = [jnp.full_like(weight, jnp.inf)]
-    is_valid = (bad == 0) & (weight > 0) & jnp.isfinite(weight)
-    is_valid &= jnp.all(jnp.isfinite(statistic)) & _has_no_nan(means)
-    return Census(weight, count, is_valid, statistic / weight, with_response_args(response, means))
+    weight, count, bad, statistic, *args = source.total(_row_totals, light=True)
+    xp, means = source.backend.xp, (summed / weight for summed in args)
+    typical = _unfitted(source.batch)._map_row_args(lambda _: next(means))
+    is_valid = (bad == 0) & (weight > 0) & xp.isfinite(weight) & xp.isfinite(statistic).all()
+    for arg in typical._args:
+        is_valid &= ~xp.isnan(arg).any()
+    return Totals(weight, count, is_valid, call_once(_calculus.start, typical, statistic / weight))
 
 
-def _has_no_nan(values: list[Array]) -> Array:
-    return ~jnp.any(jnp.array([jnp.any(jnp.isnan(value)) for value in values], bool))
-
-
-def _row_totals(batch: Batch) -> tuple[Any, ...]:
-    weights, per_row = batch.weights_or_ones(), per_row_args(batch.response)
-    used = weights != 0
-
-    def of_row(response: Response, y: Array) -> tuple[Array, Array, list[Array | None]]:
-        args = [
-            arg if own else None for arg, own in zip(response.family.args, per_row, strict=True)
-        ]
-        return _row.is_valid(response, y), _single.statistic(response.family, y), args
-
-    valid, statistic, args = batch.map_rows(of_row)
+def _row_totals(batch: Batch) -> tuple[Array, ...]:
+    batch = batch.replace(likelihood=_unfitted(batch))
+    xp, weights, likelihood = batch.backend.xp, batch.weights_or_ones(), batch.likelihood
+    no_predictor = xp.zeros((likelihood._num_predictors, len(weights)), weights.dtype)
+    rows, used = batch.map_rows(_calculus.basics, no_predictor), weights != 0
+    valid = rows.is_valid
     if batch.offset is not None:
-        valid &= jnp.all(jnp.isfinite(batch.offset), axis=1)
+        valid = valid & xp.isfinite(batch.offset).all(axis=1)
     bad = used & ~valid
     for given in (batch.weights, batch.frequencies):
         if given is not None:
             bad |= ~(given >= 0)
-    count = jnp.where(used, 1 if batch.frequencies is None else batch.frequencies, 0)
-    # These two are summed apart, so that under `vmap` over `y` they stay shared, and the basis too.
-    shared = sum_rows((weights, count.astype(weights.dtype)))
-    return *shared, *sum_rows((bad.astype(weights.dtype), *batch.weigh((statistic, args))))
-
-
-@jax.jit
-def pooled_predictor(census: Census) -> Array:
-    """The predictor that fits all rows' mean statistic; infinite or NaN if none does."""
-    eta = _row.from_mean(census.typical.family, census.mean_statistic)
-    return _row.linear(census.typical, eta)
-
-
-@jax.jit
-def starting_predictor(census: Census) -> Array:
-    """A predictor near `pooled_predictor` at which the loss is finite."""
-    response, family, mean = census.typical, census.typical.family, census.mean_statistic
-    reference = interior_point(family, mean.dtype)
-    if family.closed_forms.from_mean is None:
-        match = match_moments(family, mean)
-        fitted = jnp.where(match.status == Status.CONVERGED, match.eta, jnp.nan)
-    else:
-        fitted = _row.from_mean(family, mean)
-    # If the mean is on the boundary or out of the link's range, any valid point will do.
-    if response._recipe.is_canonical:
-        usable = jnp.all(jnp.isfinite(fitted)) & _single.in_domain(family, fitted)
-        return _row.linear(response, jnp.where(usable, fitted, reference))
-    candidates = jax.vmap(lambda eta: _row.linear(response, eta))(jnp.stack([fitted, reference]))
-    candidates = jnp.concatenate(
-        [candidates, jnp.ones_like(candidates[:1]) * jnp.array([[0.5], [-0.5]], mean.dtype)]
+    count = xp.where(used, 1 if batch.frequencies is None else batch.frequencies, 0)
+    own = (
+        arg for arg, per_row in zip(likelihood._args, likelihood._per_row, strict=True) if per_row
     )
-
-    def is_usable(z: Array) -> Array:
-        eta = _row.natural(response, z)
-        return (
-            jnp.all(jnp.isfinite(z)) & jnp.all(jnp.isfinite(eta)) & _single.in_domain(family, eta)
-        )
-
-    return candidates[jnp.argmax(jax.vmap(is_usable)(candidates))]
+    args = [xp.moveaxis(arg, 0, -1) for arg in own]
+    args = [xp.where(xp.broadcast_to(used, arg.shape), arg, 0) for arg in args]
+    # The first two are summed apart, so that under `vmap` over `y` they stay shared.
+    shared = weights.sum(), count.sum(dtype=weights.dtype)
+    return *shared, bad.sum(dtype=weights.dtype), *batch.sum(rows.statistic, *args)
 
 
-def starting_point(objective: Objective, zero: Point, target: Array) -> Array:
-    """Coefficients whose predictor is near `target` and valid in every row, or `init` if better."""
-    source, model, basis = objective.source, objective.model, zero.basis
-    if model.layout.intercept and source.example.offset is None:
-        gamma = zero.gamma.at[0].set(target / basis.transform.ravel()[0])
+def starting_point(objective: Objective, zero: Iterate, target: Array) -> Array:
+    """A flat vector whose predictor is near `target` and valid in all rows, or `init` if better."""
+    spec, basis, xp = objective.spec, zero.basis, objective.source.backend.xp
+
+    def with_coefficients(gamma: Array) -> Array:
+        return zero.flat(xp.where(zero.coefficients(objective.free), gamma, 0), zero.auxiliary)
+
+    init = None if spec.init is None else with_coefficients(basis.contract(spec.init))
+    if init is not None and spec.trusts_init:
+        return init
+    if spec.coefficients.intercept and objective.source.batch.offset is None:
+        is_intercept = np.arange(len(zero.gamma))[:, None] == 0
+        gamma = xp.where(is_intercept, target[None] / basis.transform.ravel()[0], 0)
     else:
         gamma = _approach(objective, zero, target)
-    gamma = jnp.where(objective.free, gamma, 0)
-    if model.init is None:
-        return gamma
-    init = jnp.where(objective.free, basis.contract(model.init), 0)
-
-    def value(gamma: Array) -> Array:
-        result = objective.terms(zero.moved_to(gamma), hessian=False).value
-        if model.l1 is not None:
-            result += jnp.sum(objective.lasso_weights(basis) * jnp.abs(gamma))
-        return jnp.where(jnp.isfinite(result), result, jnp.inf)
-
-    return jnp.where(value(init) <= value(gamma), init, gamma)
+    # With no target the search ends at once, even if only auxiliary parameters are free.
+    default = with_coefficients(gamma) + 0 * target.sum()
+    if init is None:
+        return default
+    both = xp.stack([init, default])
+    values = objective.source.backend.map(
+        lambda vector: objective.value(zero.moved_to(vector))[0], both
+    )
+    return xp.where(values[0] <= values[1], both[0], both[1])
 
 
-def _approach(objective: Objective, zero: Point, target: Array) -> Array:
+def _approach(objective: Objective, zero: Iterate, target: Array) -> Array:
     """Move the predictor towards `target` in all rows, and then in those that are still invalid."""
-    source, movable = objective.source, objective.free
-    if objective.model.layout.intercept:
-        movable = jnp.zeros_like(movable).at[0].set(movable[0])
+    source, movable = objective.source, zero.coefficients(objective.free)
+    xp = source.backend.xp
+    if objective.spec.coefficients.intercept:
+        movable = movable & (np.arange(len(movable)) == 0)[:, None]
 
     def correct(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         gamma, _, count = state
-        aim = zero.moved_to(gamma), target, count == 0
-        direction = jnp.where(movable, source.total(_misfit, *aim), 0) / objective.total_weight
-        length = source.total(_misfit_curvature, *aim, direction) / objective.total_weight
-        size = jnp.where(length > 0, jnp.sum(direction**2, axis=0) / length, 0)
-        unfinished = (count == 0) | jnp.any(size > 0)
-        return gamma + size * direction, unfinished & (count < _MAX_CORRECTIONS), count + 1
+        aim = zero.replace(gamma=gamma), target, count == 0
+        direction = xp.where(movable, source.total(_misfit, *aim), 0) / objective.total_weight
+        length = source.backend.cond(
+            (direction != 0).any(),
+            lambda: source.total(_misfit_curvature, *aim, direction) / objective.total_weight,
+            lambda: xp.zeros_like(direction[0]),
+        )
+        size = xp.where(length > 0, (direction**2).sum(axis=0) / length, 0)
+        unfinished = (count == 0) | (size > 0).any()
+        return gamma + size[None] * direction, unfinished & (count < _MAX_CORRECTIONS), count + 1
 
-    start = zero.gamma, jnp.asarray(True), jnp.int32(0)
-    return source.control.while_loop(lambda state: state[1], correct, start)[0]
-
-
-def _chosen(batch: Batch, z: Array, every_row: Array) -> Array:
-    invalid = ~jnp.isfinite(batch.map_rows(_row.loss, z))
-    return jnp.where(every_row | invalid, batch.weights_or_ones(), 0)
-
-
-def _misfit(batch: Batch, point: Point, target: Array, every_row: Array) -> Array:
-    batch, view, z = point.on(batch)
-    weights = _chosen(batch, z, every_row)
-    return view.pull_back(jnp.where(weights > 0, weights * (target[:, None] - z), 0))
+    start = zero.gamma, xp.asarray(True), xp.int32(0)
+    return source.backend.while_loop(lambda state: state[1], correct, start)[0]
 
 
-def _misfit_curvature(batch: Batch, point: Point, _: Array, every_row: Array, step: Array) -> Array:
-    batch, view, z = point.on(batch)
-    return jnp.sum(_chosen(batch, z, every_row) * view.product(step) ** 2, axis=1)
+def _chosen(batch: Batch, point: Iterate, every_row: Array) -> tuple[Any, Array, Array]:
+    xp, (view, z) = batch.backend.xp, point.on(batch)
+    chosen = batch.backend.cond(
+        every_row,
+        lambda: xp.ones_like(z[0]) > 0,
+        lambda: ~xp.isfinite(view.batch.map_rows(_calculus.derivatives, z).loss),
+    )
+    return view, z, xp.where(chosen, batch.weights_or_ones(), 0)[None]
+
+
+def _misfit(batch: Batch, point: Iterate, target: Array, every_row: Array) -> Array:
+    view, z, weights = _chosen(batch, point, every_row)
+    return view.pull_back(batch.backend.xp.where(weights > 0, weights * (target[:, None] - z), 0))
+
+
+def _misfit_curvature(
+    batch: Batch, point: Iterate, _: Array, every_row: Array, step: Array
+) -> Array:
+    view, _, weights = _chosen(batch, point, every_row)
+    return (weights * view.product(step) ** 2).sum(axis=1)

@@ -1,0 +1,192 @@
+"""The result of fitting a family."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core._estimate_table import parameter_table
+from jexpfam.core._family import Family
+from jexpfam.core.inputs._batching import broadcast_over, cast_args, map_examples
+from jexpfam.core.solvers._fisher import interior_rank, inverse_fisher, inverse_fisher_diagonal
+from jexpfam.numerics._report import Report, number
+from jexpfam.numerics._sizes import MAX_COVARIANCE_SIZE, MAX_DENSE_FISHER
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status
+from jexpfam.numerics.tracing._jax_version import is_concrete
+
+
+@saved("curvature")
+class _Curvature(NamedTuple):
+    """A covariance that has not been formed: `F(η̂)⁻¹` of `model`, over the total `weight`."""
+
+    model: Family
+    weight: Array
+
+
+class _FormedWhenRead:
+    """The `covariance` field, which may hold a `_Curvature` in place of the matrix."""
+
+    def __set__(self, estimate: "Estimate", value: Any) -> None:
+        vars(estimate)["covariance"] = value
+
+    def __get__(self, estimate: "Estimate | None", _: type) -> Array:
+        if estimate is None:
+            raise AttributeError("covariance")  # tells `dataclass` that there is no default
+        held = vars(estimate)["covariance"]
+        if not isinstance(held, _Curvature):
+            return held
+        if (size := estimate.natural_params.shape[-1]) > MAX_COVARIANCE_SIZE:
+            raise ValueError(
+                f"A covariance is formed for up to {MAX_COVARIANCE_SIZE} parameters, but the "
+                f"{estimate.family.name} family has {size}. Use `std_errors`."
+            )
+        return _over_members(inverse_fisher, held, estimate.natural_params, estimate.status)
+
+
+class HasCriteria:
+    """Gives a fit with `num_params`, `log_likelihood` and `count` its information criteria."""
+
+    num_params: Any
+    log_likelihood: Array
+    count: Array
+
+    @property
+    def aic(self) -> Array:
+        """`2 num_params − 2 log_likelihood`; lower is better."""
+        return 2 * self.num_params.astype(self.log_likelihood.dtype) - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Array:
+        """`num_params · log count − 2 log_likelihood`; lower is better."""
+        penalty = self.num_params.astype(self.log_likelihood.dtype) * jnp.log(self.count)
+        return penalty - 2 * self.log_likelihood
+
+
+@saved("Estimate")
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Estimate(HasStatus, HasCriteria):
+    """A fitted member of a family.
+
+    Attributes:
+        family: The family.
+        natural_params: `η̂`, of shape `param_shape`.
+        mean_params: `∇A(η̂)`, the data's mean statistic.
+        covariance: The asymptotic covariance of `η̂`, `F⁻¹ / Σw`, of shape `param_shape` twice.
+            It is the pseudo-inverse for a family that is not minimal, and NaN on the boundary.
+            Past 256 parameters it is formed each time that it is read.
+        log_likelihood: `Σ w log p(x | η̂)`.
+        status: A `Status`, as an integer array.
+        num_steps: Newton steps taken; 0 for a closed form.
+        count: `Σ w`.
+    """
+
+    family: Family
+    natural_params: Array
+    mean_params: Array
+    covariance: Array = _FormedWhenRead()  # type: ignore[assignment]
+    log_likelihood: Array  # type: ignore[misc]
+    status: Array  # type: ignore[misc]
+    num_steps: Array  # type: ignore[misc]
+    count: Array = None  # type: ignore[assignment]
+
+    @property
+    def std_errors(self) -> Array:
+        """The roots of the diagonal of `covariance`, in the shape of `natural_params`."""
+        if isinstance(held := vars(self)["covariance"], _Curvature):
+            return jnp.sqrt(
+                _over_members(inverse_fisher_diagonal, held, self.natural_params, self.status)
+            )
+        if self.covariance.ndim == self.natural_params.ndim:
+            return jnp.sqrt(self.covariance)
+        return jnp.sqrt(jnp.diagonal(self.covariance, axis1=-2, axis2=-1))
+
+    @property
+    def num_params(self) -> Array:
+        """The number of free parameters. Those that leave the distribution alone do not count."""
+        return jnp.max(map_examples(interior_rank, self.family))
+
+    def summary(self, level: float = 0.95) -> str:
+        """A table of the standard parameters, with standard errors and Wald intervals.
+
+        The variance of a parameter `θ(η)` is `∇θᵀ covariance ∇θ`. A family without standard
+        parameters shows its natural ones. The result is text, which a notebook shows as a table.
+
+        Examples:
+            >>> import jexpfam as jef
+            >>> print(jef.fit(jef.families.exponential(), [1.0, 2.0, 2.0, 3.0]).summary())
+            Maximum likelihood: exponential
+            ...
+            rate       0.5        0.25  0.010009  0.989991
+            ...
+        """
+        if not is_concrete(self):
+            raise ValueError("A summary is text, so it is made outside `jit`, `vmap` and `grad`.")
+        if self.status.ndim:
+            raise ValueError(
+                "This holds several estimates. Take one with `jax.tree.map(lambda v: v[i], "
+                "estimate)`, and call its `summary`."
+            )
+        if not 0 < level < 1:
+            raise ValueError(f"`level` must lie between 0 and 1, such as 0.95, not {level}.")
+        # Rows with `args` of their own each have their own `F`, which `covariance` has pooled.
+        covariance = self.covariance if self.family.batch_shape else None
+        count = self.count if self.converged else np.nan * self.count
+        table, notes = parameter_table(self.family, self.natural_params, count, covariance, level)
+        if not self.converged:
+            notes = [
+                f"WARNING: the fit ended with {describe_status(self.status)}, so it has no errors."
+            ]
+        facts = [
+            ("Observations", number(self.count)),
+            ("Log-likelihood", number(self.log_likelihood)),
+            ("AIC", number(self.aic)),
+            ("BIC", number(self.bic)),
+        ]
+        return Report.of(f"Maximum likelihood: {self.family.name}", facts, table, notes)
+
+    def __repr__(self) -> str:
+        return (
+            f"Estimate({self.family}, natural_params={self.natural_params!s}, "
+            f"mean_params={self.mean_params!s}, log_likelihood={self.log_likelihood!s}, "
+            f"status={describe_status(self.status)})"
+        )
+
+    def tree_flatten(self) -> tuple[list[Any], None]:
+        return list(vars(self).values()), None
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.GetAttrKey(name), value) for name, value in vars(self).items()], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Sequence[Any]) -> Self:
+        return cls(*children)
+
+
+def covariance_of(model: Family, eta: Array, count: Array, status: Array) -> Any:
+    """What an `Estimate` takes as its `covariance`: the matrix if it is small."""
+    held = _Curvature(model, count)
+    if model.param_shape > (MAX_DENSE_FISHER,):
+        return held
+    matrices = _over_members(inverse_fisher, held, eta, status)
+    return matrices.reshape(eta.shape + model.param_shape)
+
+
+@jax.jit(static_argnums=0)
+def _over_members(
+    inverse: Callable[..., Array], held: _Curvature, eta: Array, status: Array
+) -> Array:
+    def of_member(family: Family, eta: Array, count: Array, status: Array) -> Array:
+        return jnp.where(status == Status.CONVERGED.value, inverse(family, eta) / count, jnp.nan)
+
+    operands = {
+        "eta": (eta, held.model.param_shape),
+        "count": (held.weight, ()),
+        "status": (status, ()),
+    }
+    return broadcast_over(of_member, cast_args(held.model, eta.dtype), operands)

@@ -1,0 +1,121 @@
+"""The two tails of one scalar distribution as a function of the point, and its inverse."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._expectations import density_of
+from jexpfam.core._family import Family
+from jexpfam.core.supports._entrywise import Support, real
+from jexpfam.core.supports._integration import Enumerated
+from jexpfam.core.supports._tail_integrals import integrated_tails
+from jexpfam.numerics._arrays import epsilon, nan_unless
+from jexpfam.numerics.solvers._bisection import least_float
+from jexpfam.numerics.solvers._implicit import implicit_root
+from jexpfam.numerics.special._tails import Tails, finite_tails
+
+
+class Cumulative(NamedTuple):
+    """A distribution on the line.
+
+    Attributes:
+        tails: From any `x` to `log P(X ≤ x)` and `log P(X > x)`. Where the outer one is not known
+            it is NaN, and the other is 0.
+        low: The lower end of the support.
+        high: The upper end.
+        is_discrete: Whether the tails are steps.
+        is_valid: Whether the parameters are.
+    """
+
+    tails: Callable[[Array], Tails]
+    low: Any
+    high: Any
+    is_discrete: bool
+    is_valid: Array
+
+    def log_tails(self, x: Array) -> Tails:
+        """`tails`, but NaN for invalid parameters, or if either is not known."""
+        lower, upper = self.tails(x)
+        return nan_unless(self.is_valid & ~jnp.isnan(x) & ~jnp.isnan(lower + upper), (lower, upper))
+
+    def quantile(self, p: Array) -> Array:
+        """The least `x` with `P(X ≤ x) ≥ p`, differentiable if the distribution is continuous."""
+        is_inner, is_lower = (p > 0) & (p < 1), p <= 0.5
+        share = jnp.where(is_inner, jnp.where(is_lower, p, 1 - p), 0.5)
+        level = jnp.log(share)
+        if self.is_discrete:  # a `p` that is a rounded value of the cdf gives that step
+            slack = jnp.where(is_lower, 0, epsilon(p) / 4 / share) + epsilon(p) ** 0.8 * (1 - level)
+            level += jnp.where(is_lower, -slack, jnp.log1p(slack))
+
+        def excess(tails: Tails) -> Array:
+            return jnp.where(is_lower, tails[0] - level, level - tails[1])
+
+        def is_reached(x: Array) -> tuple[Array, Array]:
+            lower, upper = tails = jax.lax.stop_gradient(self.tails(x))
+            is_sure = ~jnp.isnan(lower + upper)
+            return jnp.where(is_sure, excess(tails) >= 0, jnp.isnan(upper)), is_sure
+
+        x = least_float(is_reached, p.dtype)
+        if not self.is_discrete:
+            x = implicit_root(lambda x: excess(self.tails(x)), x, _divide)
+        end = jnp.where(is_lower, self.low, self.high).astype(p.dtype)
+        return nan_unless(self.is_valid & (p >= 0) & (p <= 1), jnp.where(is_inner, x, end))
+
+
+def cumulative(family: Family, eta: Array) -> Cumulative:
+    """The member `eta`, by the family's formula or else from its support."""
+    ends_of(family)  # which refuses observations that have no order
+    support = unbatched.known_support(family) or real()
+    return on_the_line(_inner_tails(family, eta), support, unbatched.in_domain(family, eta))
+
+
+def on_the_line(inner: Callable[[Array], Tails], support: Support, is_valid: Array) -> Cumulative:
+    """Extend tails that are written for points of the support below its upper end."""
+    low, high = support._ends()  # type: ignore[misc]
+
+    def tails(x: Array) -> Tails:
+        x = jnp.floor(x) if support.holds_integers else x
+        below, above = (x < low) if support.is_discrete else (x <= low), x >= high
+        # The stand-in keeps NaN out of the gradients of points that are off the support.
+        lower, upper = inner(jnp.where(below | above | jnp.isnan(x), support.member(x), x))
+        below |= x == -jnp.inf
+        return (
+            jnp.where(below, -jnp.inf, jnp.where(above, 0, lower)).astype(x.dtype),
+            jnp.where(below, 0, jnp.where(above, -jnp.inf, upper)).astype(x.dtype),
+        )
+
+    return Cumulative(tails, low, high, support.is_discrete, is_valid)
+
+
+def ends_of(family: Family) -> tuple[Any, Any]:
+    """The ends of a family's support, or an error if its observations have no order."""
+    support = unbatched.support_of(family)
+    ends = (-math.inf, math.inf) if support is None else support._ends()
+    if family.event_shape or ends is None:
+        kind = f"have shape {family.event_shape}" if family.event_shape else f"lie on {support}"
+        raise ValueError(
+            f"Tails, quantiles and truncation need real scalar observations, but those of the "
+            f"{family.name} family {kind}. For independent entries, use the family of one entry."
+        )
+    return ends
+
+
+def _inner_tails(family: Family, eta: Array) -> Callable[[Array], Tails]:
+    if (formula := family.closed_forms.log_tails) is not None:
+        return lambda x: formula(eta, x, *family.args)
+    field = "`closed_forms=jexpfam.ClosedForms(log_tails=...)`"
+    density = density_of(family, eta, "A tail needs a sum or an integral", field)
+    if isinstance(density, Enumerated):
+        return lambda x: finite_tails(density.logits, density.points <= x)
+    return functools.partial(integrated_tails, density)
+
+
+def _divide(product: Callable[[Array], Array], value: Array) -> Array:
+    slope = product(jnp.ones_like(value))
+    return jnp.where(slope > 0, value / jnp.where(slope > 0, slope, 1), 0)

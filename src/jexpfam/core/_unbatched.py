@@ -1,0 +1,195 @@
+"""The defining quantities for one example: no batch axes, and `args` of the working dtype."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.core._family import Family
+from jexpfam.core.supports._entrywise import Interval, Support, integers
+from jexpfam.numerics._arrays import cast, nan_unless, stored
+from jexpfam.numerics._linalg import inner, total
+from jexpfam.numerics._packing import join
+from jexpfam.numerics.special._logits import (
+    SATURATED,
+    cap_logits,
+)
+
+
+def statistic(family: Family, x: Array) -> Array:
+    """`s(x)`."""
+    return jnp.asarray(family.sufficient_statistic(x, *family.args), jnp.finfo(x.dtype).dtype)
+
+
+def base_measure(family: Family, x: Array) -> Array:
+    """`M(x)`."""
+    return jnp.asarray(family.log_base_measure(x, *family.args), jnp.finfo(x.dtype).dtype)
+
+
+def partition(family: Family, eta: Array) -> Array:
+    """`A(η)` as declared, with no check of the domain."""
+    return jnp.asarray(family.log_partition(eta, *family.args), eta.dtype)
+
+
+def mean_map(family: Family, eta: Array) -> Array:
+    """`∇A(η)`, with no check of the domain."""
+    return jax.grad(partition, 1)(family, eta)
+
+
+def fisher(family: Family, eta: Array) -> Array:
+    """`∇²A(η)` as a matrix, `(1, 1)` for a scalar, with no check of the domain."""
+    return jax.jacfwd(mean_map, 1)(family, eta).reshape(eta.size, eta.size)
+
+
+def fisher_product(family: Family, eta: Array, vector: Array) -> Array:
+    """`∇²A(η) v`, with no check of the domain."""
+    return jax.jvp(lambda eta: centred_mean_map(family, eta), (eta,), (vector,))[1]
+
+
+def centred_mean_map(family: Family, eta: Array) -> Array:
+    """`∇A(η)` less a term whose derivative is zero. Its own derivatives do not cancel."""
+    centre = member_centre(family, eta)
+    return jax.grad(lambda eta: partition(family, shift(family, eta, centre)))(eta)
+
+
+def data_centre(family: Family, mu: Array) -> Array | None:
+    """The location of data with that mean statistic, as a constant; `None` without a frame."""
+    if family.frame is None:
+        return None
+    family, mu = jax.lax.stop_gradient((family, mu))
+    centre = cast(family.frame.centre(mu, *family.args), mu.dtype)  # type: ignore[union-attr]
+    return jnp.where(jnp.isfinite(centre), centre, 0)
+
+
+def member_centre(family: Family, eta: Array) -> Array | None:
+    """`data_centre` for the member `η`."""
+    if family.frame is None:
+        return None
+    family, eta = jax.lax.stop_gradient((family, eta))
+    return data_centre(family, mean_map(family, saturate(family, eta)))
+
+
+def shift(family: Family, eta: Array, centre: Array | None) -> Array:
+    """The natural parameters of `x − centre`."""
+    if family.frame is None or centre is None:
+        return eta
+    # What is left of the location is rounding, which copies in several kernels would not share.
+    return stored(jnp.asarray(family.frame.shift(eta, centre, *family.args), eta.dtype))
+
+
+def unshift(family: Family, eta: Array, centre: Array | None) -> Array:
+    """Invert `shift`."""
+    return eta if centre is None else shift(family, eta, -centre)
+
+
+def statistic_around(family: Family, x: Array, centre: Array | None) -> Array:
+    """`s(x − centre)`."""
+    if family.frame is None or centre is None:
+        return statistic(family, x)
+    if family.frame.statistic is None:
+        return statistic(family, x - centre)
+    return jnp.asarray(family.frame.statistic(x, centre, *family.args), jnp.finfo(x.dtype).dtype)
+
+
+def inner_product_applies(family: Family, centre: Array | None) -> bool:
+    """Whether `inner_product` has a formula, which needs the moved observation itself."""
+    is_moved_otherwise = centre is not None and family.frame and family.frame.statistic
+    return family.closed_forms.inner_product is not None and not is_moved_otherwise
+
+
+def inner_product(family: Family, eta: Array, x: Array, centre: Array | None = None) -> Array:
+    """`η·s(x − centre)` for a finite `η`."""
+    formula = family.closed_forms.inner_product
+    if formula is None or not inner_product_applies(family, centre):
+        return total(eta * statistic_around(family, x, centre))
+    return jnp.asarray(formula(eta, x if centre is None else x - centre, *family.args), eta.dtype)
+
+
+def support_of(family: Family) -> Support | None:
+    """The support for these `args`, if the family names one."""
+    support = family.support
+    return support if support is None or isinstance(support, Support) else support(*family.args)
+
+
+def known_support(family: Family) -> Support | None:
+    """A set that holds every observation: the support, or else what `event_dtype` tells."""
+    return support_of(family) or (integers(None) if family.event_dtype is int else None)
+
+
+def is_discrete(family: Family) -> bool:
+    """Whether the family is known to have a discrete support."""
+    support = known_support(family)
+    return support is not None and support.is_discrete
+
+
+def saturate(family: Family, eta: Array) -> Array:
+    """Replace a scalar `η = +inf` of a discrete family, at which `A` is infinite too.
+
+    On a bounded support that limit is a distribution: certain success, for a Bernoulli.
+    """
+    if (factors := family._traits.factors) is not None:
+        return join(factors.map(saturate, family.args, eta))
+    if eta.ndim or not is_discrete(family):
+        return eta
+    return cap_logits(eta)
+
+
+def in_domain(family: Family, eta: Array) -> Array:
+    """Whether `A(η)` is finite and the family's `domain` holds."""
+    family, eta = jax.lax.stop_gradient((family, eta))
+    if family.closed_forms.in_domain is not None:
+        return jnp.asarray(family.closed_forms.in_domain(eta, *family.args))
+    inside = jnp.isfinite(partition(family, saturate(family, eta)))
+    if family.domain is not None:
+        inside &= jnp.all(family.domain(eta, *family.args))
+    return inside
+
+
+def on_support(family: Family, x: Array) -> Array:
+    """Whether `x` is on the support; true if nothing is known of that."""
+    support = known_support(family)
+    return jnp.asarray(True) if support is None else support.contains(x)
+
+
+def is_observable(family: Family, x: Array) -> Array:
+    """Whether `x` can enter a fit: it is on the support, with finite `s(x)` and `M(x)`."""
+    small = jnp.full(family.param_shape, 2.0**-32, jnp.finfo(x.dtype).dtype)  # so no sum overflows
+    finite = jnp.all(jnp.isfinite(x)) & jnp.isfinite(inner_product(family, small, x))
+    return finite & jnp.isfinite(base_measure(family, x)) & on_support(family, x)
+
+
+def unchecked_log_prob(family: Family, eta: Array, x: Array) -> Array:
+    """`η·s(x) + M(x) − A(η)`, for `x` on the support and `η` in the domain."""
+    if family.closed_forms.log_prob is not None:
+        return jnp.asarray(family.closed_forms.log_prob(eta, x, *family.args), eta.dtype)
+    if family.frame is not None and family.frame.statistic is None:
+        centre = member_centre(family, eta)
+        eta, x = shift(family, eta, centre), x - centre  # type: ignore[operator]
+    finite_eta, s, measure = saturate(family, eta), statistic(family, x), base_measure(family, x)
+    normalizer = partition(family, finite_eta)
+    value = inner(finite_eta, s) - normalizer + measure
+    if isinstance(support_of(family), Interval):
+        # At an end such as `log 0`, the terms may be infinities of both signs.
+        clash = jnp.isnan(value) & (total(jnp.isinf(s)) > 0) & jnp.isfinite(normalizer)
+        value = jnp.where(clash, -jnp.inf, value)
+    if finite_eta is not eta:
+        is_limit = total(eta == jnp.inf) > 0
+        value = jnp.where(is_limit & (value < -SATURATED / 2), -jnp.inf, value)
+    return value
+
+
+def log_prob(family: Family, eta: Array, x: Array) -> Array:
+    """`log p(x | η)`: `−inf` off a known support, and NaN outside the domain or for NaN `x`."""
+    support = known_support(family)
+    if support is None:
+        return nan_unless(in_domain(family, eta), unchecked_log_prob(family, eta, x))
+    inside = support.contains(x)
+    # The stand-in keeps NaN out of the gradients of rows that are off the support.
+    value = unchecked_log_prob(family, eta, jnp.where(inside, x, support.member(x)))
+    defined = in_domain(family, eta) & ~jnp.any(jnp.isnan(x))
+    return nan_unless(defined, jnp.where(inside, value, -jnp.inf))
+
+
+def dual_value(family: Family, eta: Array, mu: Array) -> Array:
+    """`η·μ − A(η)`, which is `A*(μ)` when `μ = ∇A(η)`."""
+    eta = saturate(family, eta)
+    return inner(eta, mu) - partition(family, eta)

@@ -1,0 +1,1 @@
+"""Families from families."""

@@ -1,0 +1,226 @@
+"""The family on a part of its support."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._family import Family, made_by, origin_of, require_family, with_args
+from jexpfam.core._hooks import ClosedForms, Traits
+from jexpfam.core._tails import ends_of, on_the_line
+from jexpfam.core.combinators._factors import blank_family
+from jexpfam.core.combinators._inheritance import inherited, inherited_layout, inherited_parameters
+from jexpfam.core.combinators._window import Window
+from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.supports._entrywise import Finite, Integers, Interval, Support, real
+from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics.saving._format import builds
+from jexpfam.numerics.special._elementary import log1m_exp
+from jexpfam.numerics.tracing._jax_version import eagerly, is_concrete
+from jexpfam.numerics.tracing._static import origin
+
+
+def truncate(family: Family, low: Data | None = None, high: Data | None = None) -> Family:
+    """The family of `x` given `low ≤ x ≤ high`, with the same `s`, `M` and `η`.
+
+    Its log partition is `A(η) + log P(low ≤ x ≤ high)`. The standard parameters are still those of
+    the whole distribution. On a bounded window `η` may also leave the old domain, as for an
+    exponential density that rises.
+
+    Args:
+        family: A family of real scalars that names its support.
+        low: The least observation. `None` or `−inf` means no bound.
+        high: The greatest. Like `args`, the bounds are traced and may differ per row.
+
+    Examples:
+        >>> import jexpfam as jef
+        >>> positive_counts = jef.truncate(jef.families.poisson(), 1)
+        >>> float(jef.to_mean(positive_counts, 0.0))
+        1.581977
+    """
+    require_family(family)
+    bounds = {}
+    for name, bound, far in (("low", low, -math.inf), ("high", high, math.inf)):
+        bound = far if bound is None else as_numbers(name, bound)
+        if not (is_concrete(bound) and np.all(np.asarray(bound) == far)):
+            bounds[name] = bound
+    if family.support is None:
+        raise ValueError(
+            f"Truncation needs the support of the {family.name} family. Add one, such as "
+            "`support=jexpfam.supports.positive()`."
+        )
+    structure, support = jax.tree.structure(family), family.support
+    if isinstance(support, Finite) and not family.event_shape:
+        return with_args(
+            _on_fixed_support(structure, _points_between(support, bounds)), family.args
+        )
+    truncated = _truncate(structure, tuple(bounds))
+    truncated = with_args(truncated, [*family.args, *bounds.values()])
+    with eagerly():
+        if is_concrete(truncated) and not np.all(map_examples(_has_room, truncated)):
+            raise ValueError(
+                f"Nothing of the {family.name} family's support lies between `low` and `high`, "
+                f"which are {low} and {high}."
+            )
+        if _drops_first_count(family, bounds):
+            return with_args(_without_first_count(structure), family.args)
+    return truncated if bounds else family
+
+
+def _points_between(support: Finite, bounds: dict[str, Any]) -> Finite:
+    if not is_concrete(bounds) or any(map(np.ndim, bounds.values())):
+        raise ValueError(
+            "On a listed set of points, each bound must be one number, and not traced."
+        )
+    points = np.asarray(support.points)
+    low, high = (float(bounds.get(*pair)) for pair in (("low", -math.inf), ("high", math.inf)))
+    if not len(kept := points[(points >= low) & (points <= high)]):
+        raise ValueError(f"None of the support's points lies from {low} to {high}.")
+    return Finite(kept)
+
+
+def _has_room(family: Family) -> Array:
+    low, high = ends_of(family)
+    return jnp.asarray(low <= high if unbatched.is_discrete(family) else low < high)
+
+
+def _drops_first_count(family: Family, bounds: dict[str, Any]) -> bool:
+    low: Any = bounds.get("low")
+    if set(bounds) != {"low"} or np.ndim(low) or not is_concrete(low):
+        return False
+    firsts = []
+
+    def look(family: Family) -> None:
+        support = unbatched.support_of(family)
+        if type(support) is Integers and is_concrete(support.low):
+            firsts.append(float(support.low))
+
+    jax.eval_shape(functools.partial(map_examples, look), family)
+    return firsts == [math.ceil(float(low)) - 1]
+
+
+def _shared_fields(blank: Family, num_bounds: int) -> dict[str, Any]:
+    cut, forms = len(blank.args), blank.closed_forms
+    return inherited_parameters(blank, num_bounds) | {
+        "sufficient_statistic": inherited(blank.sufficient_statistic, cut),
+        "log_base_measure": inherited(blank.log_base_measure, cut),
+        "closed_forms": ClosedForms(
+            guess_from_mean=inherited(forms.from_mean or forms.guess_from_mean, cut)
+        ),
+        "name": f"truncate({blank.name})",
+        "_traits": Traits(layout=inherited_layout(blank)),
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _on_fixed_support(structure: Any, support: Finite) -> Family:
+    blank = blank_family(structure)
+    family = Family.from_support(support=support, **_shared_fields(blank, 0))
+    return made_by(origin("truncate", family=origin_of(blank), points=support), family)
+
+
+# Equal inputs give the same functions, so that their summaries can be added.
+@functools.lru_cache(maxsize=1024)
+def _truncate(structure: Any, names: tuple[str, ...]) -> Family:
+    blank, cut = blank_family(structure), structure.num_leaves
+
+    def support(*args: Array) -> Support:
+        return _between(with_args(blank, args[:cut]), dict(zip(names, args[cut:], strict=True)))
+
+    def window(eta: Array, args: Sequence[Array]) -> Window:
+        return Window(with_args(blank, args[:cut]), eta, *support(*args)._ends())  # type: ignore[misc]
+
+    def sampler(key: Array, eta: Array, *args: Array) -> Array:
+        member = window(eta, args)
+        level = jax.random.uniform(key, (), eta.dtype, minval=jnp.finfo(eta.dtype).epsneg)
+        return on_the_line(member.rough_log_tails, support(*args), member.is_valid).quantile(level)
+
+    fields = _shared_fields(blank, len(names))
+    if blank.closed_forms.log_tails is None:
+        family = Family.from_support(support=support, **fields)
+    else:
+        fields["closed_forms"] = dataclasses.replace(
+            fields["closed_forms"],
+            log_prob=lambda eta, x, *args: window(eta, args).log_prob(x),
+            log_tails=lambda eta, x, *args: window(eta, args).log_tails(x),
+        )
+        family = Family(
+            log_partition=lambda eta, *args: window(eta, args).log_partition(),
+            support=support,
+            domain=blank.domain and (lambda *_: True),
+            sampler=sampler,
+            **fields,
+        )
+    return made_by(origin("truncate", family=origin_of(blank), bounds=names), family)
+
+
+@functools.lru_cache(maxsize=256)
+def _without_first_count(structure: Any) -> Family:
+    """What is left is the complement of one probability, which takes no tail to compute."""
+    blank = blank_family(structure)
+    general = _truncate(structure, ("low",))
+
+    def first(args: Sequence[Array]) -> float:
+        return float(ends_of(with_args(blank, args))[0])
+
+    def log_mass(eta: Array, args: Sequence[Array]) -> Array:
+        base, x = with_args(blank, args), jnp.asarray(first(args), eta.dtype)
+        return log1m_exp(unbatched.unchecked_log_prob(base, eta, x))
+
+    def log_partition(eta: Array, *args: Array) -> Array:
+        return unbatched.partition(with_args(blank, args), eta) + log_mass(eta, args)
+
+    def log_prob(eta: Array, x: Array, *args: Array) -> Array:
+        return unbatched.unchecked_log_prob(with_args(blank, args), eta, x) - log_mass(eta, args)
+
+    def with_bound(function: Any, leading: int) -> Any:
+        return function and (lambda *values: function(*values, first(values[leading:]) + 1))
+
+    fields = _shared_fields(blank, 0)
+    tails = with_bound(general.closed_forms.log_tails, 2)
+    fields["closed_forms"] = dataclasses.replace(
+        fields["closed_forms"], log_prob=log_prob, log_tails=tails
+    )
+    family = Family(
+        log_partition=log_partition,
+        support=with_bound(general.support, 0),
+        domain=blank.domain,
+        sampler=with_bound(general.sampler, 2),
+        **fields,
+    )
+    return made_by(origin("truncate", family=origin_of(blank), bounds="above the first"), family)
+
+
+@builds("truncate")
+def _rebuild(family: Family, bounds: Any = None, points: Any = None) -> Family:
+    structure = jax.tree.structure(family)
+    if points is not None:
+        return _on_fixed_support(structure, points)
+    is_general = isinstance(bounds, tuple)
+    return _truncate(structure, bounds) if is_general else _without_first_count(structure)
+
+
+def _between(base: Family, bounds: dict[str, Any]) -> Support:
+    support, (low, high) = unbatched.support_of(base) or real(), ends_of(base)
+    if support.is_discrete and not isinstance(support, Integers):
+        raise ValueError(
+            f"Truncation needs an interval, the integers or a listed set, not {support}. Truncate "
+            "before a `transform`, or pass it a `support`."
+        )
+    with jax.ensure_compile_time_eval():
+        if "low" in bounds:
+            low = jnp.maximum(
+                low, jnp.ceil(bounds["low"]) if support.is_discrete else bounds["low"]
+            )
+        if "high" in bounds:
+            high = jnp.minimum(
+                high, jnp.floor(bounds["high"]) if support.is_discrete else bounds["high"]
+            )
+    return (Integers if support.is_discrete else Interval)(low, high)

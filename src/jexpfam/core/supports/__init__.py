@@ -1,0 +1,1 @@
+"""The sets on which observations lie, and sums and integrals over them."""

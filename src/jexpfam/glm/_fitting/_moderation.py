@@ -1,0 +1,134 @@
+"""`glm.moderated_theta`: the overdispersion of many responses, each helped by the others."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jexpfam.glm._data._inputs import explain_invalid, read_design
+from jexpfam.glm._data._running import Destination, on_host
+from jexpfam.glm._data._sources import Source
+from jexpfam.glm._fitting._fit import read_specification
+from jexpfam.glm._fitting._many import read_lanes
+from jexpfam.glm._fitting._many_on_host import in_lanes, member
+from jexpfam.glm._responses._catalogue import negative_binomial
+from jexpfam.glm._solving._factor import factorize
+from jexpfam.glm._solving._objective import Specification
+from jexpfam.glm._solving._solver import solve
+from jexpfam.glm._solving._start import survey
+from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._sizes import MAX_TREND_BINS, MIN_RESPONSES_PER_BIN, PRIOR_SAMPLE_RESPONSES
+from jexpfam.numerics.tracing._jax_version import is_eager
+
+# Values of `log(1/θ)`: where the likelihood is computed, and where it is interpolated.
+_NODES, _GRID = np.linspace(-11, 4.2, 20), np.linspace(-11, 4.2, 153)
+_PRIOR_WIDTHS = np.geomspace(0.08, 3, 12)
+
+
+def moderated_theta(
+    X: Any, Y: Data, *, offset: Data | None = None, intercept: bool = True
+) -> Array:
+    """The `θ` of each of `G` negative binomial responses that have few rows, such as genes.
+
+    Each response's Cox-Reid adjusted profile likelihood, `log L − ½ log det XᵀWX`, is combined with
+    a normal prior for `log(1/θ)`. The prior's centre follows a trend in the mean count; that and
+    its width maximise the marginal likelihood of all responses. The result is one over the
+    posterior mean of `1/θ`, on a grid from 0.015 to 60,000 in steps of 10%. Call it outside `jit`.
+
+    Args:
+        X: The design of the largest model that will be tested, as in `fit_many`.
+        Y: Counts, of shape `(G, N)`.
+        offset: Shape `(N,)` or `(G, N)`, such as the logarithms of the library sizes.
+        intercept: Whether to add an intercept.
+
+    Returns:
+        Shape `(G,)`, for `negative_binomial(theta[:, None])` in `fit_many`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from jexpfam import glm
+        >>> counts = np.random.default_rng(0).negative_binomial(5, 0.05, (2000, 6))
+        >>> theta = glm.moderated_theta([[0]] * 3 + [[1]] * 3, counts)
+        >>> round(float(np.median(theta)))
+        5
+    """
+    if not is_eager(X, Y, offset):
+        raise TypeError("`moderated_theta` runs outside `jit`, `grad` and `vmap`.")
+    # With a θ for each response, the fits that follow use the same compiled row.
+    rough = negative_binomial(np.full((len(Y), 1), 10.0))
+    design, coefficients = read_design(rough, X, intercept)
+    batch = on_host(read_lanes(rough, design, Y, None, None, offset))
+    spec = read_specification(rough, coefficients, cov_type=None, max_steps=12)
+    profiles, ranks, is_valid = in_lanes(_profile, batch, spec.replace(shares_basis=True))
+    if not is_valid.all():
+        try:
+            explain_invalid(member(batch, first := int(is_valid.argmin())))
+        except ValueError as error:
+            raise ValueError(f"In response {first} of `Y`: {error}") from None
+    if ranks.max() >= design.shape[0]:
+        raise ValueError(
+            f"`X` has {ranks.max()} coefficients for {design.shape[0]} rows, which leaves nothing "
+            "to estimate θ from. It needs replicates."
+        )
+    if not (seen := batch.y.any(axis=1)).any():
+        raise ValueError("All counts are zero, so there is nothing to estimate θ from.")
+    logs = np.where(seen[:, None], profiles, 0) @ _interpolation()
+    logs -= logs.max(axis=1, keepdims=True)
+    sizes = np.log(batch.y.mean(axis=1) + 1e-3)
+    (knots, centres), width = _fit_prior(np.exp(np.maximum(logs[seen], -300)), sizes[seen])
+    logs -= ((_GRID - np.interp(sizes, knots, centres)[:, None]) / width) ** 2 / 2
+    posterior = np.exp(np.maximum(logs - logs.max(axis=1, keepdims=True), -300))
+    return Destination.like(design).put(posterior.sum(axis=1) / (posterior @ np.exp(_GRID)))
+
+
+def _profile(source: Source, spec: Specification) -> tuple[Any, Any, Any]:
+    """The adjusted log-likelihood at each node, the rank, and whether the response is valid."""
+    from scipy.special import gammaln  # which JAX requires
+
+    optimum = solve(source, spec, totals := survey(source))
+    view, z = optimum.point.on(source.whole())
+    # The floor keeps a group of zeros from making the determinant noise.
+    mean: Any = np.exp(np.maximum(z[0], -18))
+    y = view.batch.y
+
+    def at(theta: float) -> Any:
+        share = theta / (theta + mean)
+        fitted = (gammaln(y + theta) - gammaln(theta) + (y + theta) * np.log(share)).sum()
+        factor = factorize(view.gram(mean * share), optimum.free)
+        score = view.gradient(((y - mean) * share)[None]) * optimum.free
+        # A Newton step from the rough means gives what fitting them again at this θ would gain.
+        gain = (score * factor.solve(score)).sum() - factor.log_determinant().sum()
+        return fitted - y.sum() * np.log(theta) + gain / 2
+
+    is_valid = totals.is_valid & np.isfinite(z).all()
+    return np.stack([at(theta) for theta in np.exp(-_NODES)]), optimum.free.sum(), is_valid
+
+
+def _interpolation() -> np.ndarray:
+    """From values at the nodes to those on the grid, by the polynomial through the nearest six."""
+    matrix = np.zeros((len(_NODES), len(_GRID)))
+    for column, point in zip(matrix.T, _GRID, strict=True):
+        nearest = np.argsort(abs(_NODES - point))[:6]
+        powers = np.vander(_NODES[nearest] - point, increasing=True)
+        column[nearest] = np.linalg.inv(powers)[0]
+    return matrix
+
+
+def _fit_prior(likelihoods: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, float]:
+    """The knots of the trend with its value at each, and the width of the prior around it."""
+    count = min(max(len(sizes) // MIN_RESPONSES_PER_BIN, 1), MAX_TREND_BINS)
+    bins = np.array_split(np.argsort(sizes), count)
+
+    def evidence(width: float, stride: int) -> np.ndarray:
+        """For each bin, and each point of the grid as the centre."""
+        priors = np.exp(np.maximum(-(((_GRID[:, None] - _GRID) / width) ** 2) / 2, -300))
+        priors /= priors.sum(axis=0)
+        return np.stack([np.log(likelihoods[b[::stride]] @ priors).sum(axis=0) for b in bins])
+
+    stride = -(-len(sizes) // PRIOR_SAMPLE_RESPONSES)
+    width = max(_PRIOR_WIDTHS, key=lambda width: evidence(width, stride).max(axis=1).sum())
+    # Averaging over the centres, and not taking the best, steadies a bin of very low counts.
+    logs = evidence(width, 1)
+    weights = np.exp(np.maximum(logs - logs.max(axis=1, keepdims=True), -300))
+    centres = np.log(weights @ np.exp(_GRID) / weights.sum(axis=1))
+    return np.stack([[np.median(sizes[b]) for b in bins], centres]), width

@@ -1,0 +1,219 @@
+"""The numbers of a fit, and the Wald tests that follow from them alone."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jexpfam.glm._data._running import Precise, compute
+from jexpfam.glm._inference._new_rows import Schema
+from jexpfam.glm._inference._tails import critical_value, two_sided_tail
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._solving._iterate import Iterate
+from jexpfam.glm._solving._penalty import Penalty
+from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics.solvers._status import HasStatus
+from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import bind, static
+
+_ROUTES = ("host", "host, from a sample", "traced", "traced, from a sample")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Internals:
+    """The fit in the solver's basis, where quadratic forms in `x` do not cancel."""
+
+    point: Iterate
+    free: Array
+    covariance: Array | None
+    num_clusters: Array | None
+    penalty: Penalty
+    route: Array
+
+
+class Term(NamedTuple):
+    """Rows of `params` that are tested together, for one predictor or else for all."""
+
+    name: str
+    factors: frozenset[str | int]
+    predictor: int | None
+    rows: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Estimates(HasStatus):
+    """The fields of a `Fit`, which describes them."""
+
+    response: Likelihood
+    params: Array
+    covariance: Array | None
+    deviance: Array
+    null_deviance: Array
+    log_likelihood: Array
+    aic: Array
+    bic: Array
+    dispersion: Array
+    df_residual: Array
+    aliased: Array
+    auxiliary: Array | None
+    num_observations: Array
+    is_penalized: Array
+    status: Array
+    num_steps: Array
+    _precise: Precise
+    cov_type: str | None = static()
+    _schema: Schema = static(None)
+    divergent: Array = None  # type: ignore[assignment]
+    auxiliary_std_errors: Array | None = None
+
+    @property
+    def _internals(self) -> Internals:
+        return self._precise.value
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """A name for each row of `params`: a data frame's columns, or else `x0`, `x1`, ..."""
+        return self._schema.parameter_names
+
+    @property
+    def terms(self) -> dict[str, np.ndarray]:
+        """For each term but the intercept, its places in `names` and in the rows of `params`.
+
+        Without a formula each column is a term. Where each predictor has its own design, a key
+        starts with the predictor, as in `"mean: x"`.
+        """
+        return {term.name: term.rows for term in self._terms}
+
+    @property
+    def _terms(self) -> list[Term]:
+        coefficients, encoding = self._schema.coefficients, self._schema.encoding
+        terms, first, is_shared = [], int(coefficients.intercept), len(coefficients.widths) == 1
+        for k, width in enumerate(coefficients.widths):
+            places: dict[Any, list[int]] = {}
+            for row in range(first, first + width):
+                factors = (row,) if encoding is None else encoding.terms[k][row - first]
+                places.setdefault(factors, []).append(row)
+            prefix, names = "" if is_shared else f"{self._predictor_names[k]}: ", self.names
+            for factors, rows in places.items():
+                name = prefix + (names[rows[0]] if encoding is None else ":".join(factors))
+                terms.append(
+                    Term(name, frozenset(factors), None if is_shared else k, np.array(rows))
+                )
+        return terms
+
+    @property
+    def _predictor_names(self) -> list[str]:
+        """Those of the response, with the labels of a formula's classes for their numbers."""
+        size, encoding = self._schema.coefficients.shape[1], self._schema.encoding
+        names = self.response._predictor_names or [f"predictor {k}" for k in range(size)]
+        labels = {f"class {k}": str(c) for k, c in enumerate((encoding and encoding.classes) or ())}
+        return [labels.get(name, name) for name in names]
+
+    @property
+    def route(self) -> str:
+        """How the fit ran: `"host"` or `"traced"`, and then any `", from a sample"`."""
+        return _ROUTES[np.asarray(self._internals.route).flat[0]]
+
+    @property
+    def intercept(self) -> Array:
+        """The first row of `params`; zeros for a model without an intercept."""
+        return split_params(self.params, self.status.ndim, self._schema)[0]
+
+    @property
+    def coef(self) -> Array:
+        """`params` without the intercept."""
+        return split_params(self.params, self.status.ndim, self._schema)[1]
+
+    @property
+    def std_errors(self) -> Array | None:
+        """The roots of the diagonal of `covariance`, in the shape of `params`; `None` if it is."""
+        return None if self.covariance is None else self._wald(_std_errors, "std_errors")
+
+    @property
+    def test_statistics(self) -> Array:
+        """`params / std_errors`, the t or z values; NaN for a penalised fit."""
+        return self._wald(_ratios, "test_statistics")
+
+    @property
+    def p_values(self) -> Array:
+        """Two-sided, for each of `params` being 0; NaN for a penalised fit.
+
+        As in R, they use Student's t with `df_residual` where the dispersion is estimated, and
+        otherwise the normal.
+        """
+        return self._wald(_p_values, "p_values")
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Wald intervals that agree with `p_values`, of shape `params.shape + (2,)`."""
+        return self._wald(_intervals, "conf_int", tail_of(level))
+
+    def _require_covariance(self, caller: str) -> None:
+        if self.covariance is None:
+            raise ValueError(
+                f"`{caller}` needs a covariance, which `cov_type=None` skipped. "
+                'Fit again with a `cov_type` such as "model".'
+            )
+
+    def _test_df(self) -> tuple[Array, Array, bool]:
+        """The arguments of `degrees_of_freedom`."""
+        return self.df_residual, self.is_penalized, self.response.estimate_dispersion
+
+    def _wald(self, function: Callable[..., Array], caller: str, *others: Any) -> Array:
+        self._require_covariance(caller)
+        params, covariance = map(self._precise.unrounded, (self.params, self.covariance))
+        return compute(function, params, covariance, self._test_df(), *others, like=self.params)
+
+
+def tail_of(level: float) -> float:
+    """The probability outside an interval."""
+    if is_concrete(level) and not 0 < level < 1:
+        raise ValueError(f"`level` must lie between 0 and 1, such as 0.95; not {level!r}.")
+    return 1 - level
+
+
+def degrees_of_freedom(residual: Array, is_penalized: Array, is_estimated: bool) -> Array:
+    """Those of Student's t: infinite for a known dispersion, and NaN if a penalty voids tests."""
+    xp = backend_of(residual).xp
+    return xp.where(is_penalized, np.nan, xp.where(is_estimated, residual, np.inf))
+
+
+def split_params(params: Array, axis: int, schema: Schema) -> tuple[Array, Array]:
+    """The intercept and the other coefficients, along `axis`."""
+    split = bind(_split, axis=axis, intercept=schema.coefficients.intercept)
+    return compute(split, params, like=params)
+
+
+def _split(params: Array, axis: int, intercept: bool) -> tuple[Array, Array]:
+    first, rest = (params[(slice(None),) * axis + (rows,)] for rows in (0, slice(1, None)))
+    return (first, rest) if intercept else (backend_of(params).xp.zeros_like(first), params)
+
+
+def _per_fit(value: Array, params: Array) -> Array:
+    return value.reshape(value.shape + (1,) * (params.ndim - value.ndim))
+
+
+def _std_errors(params: Array, covariance: Array, *_: Any) -> Array:
+    xp = backend_of(params).xp
+    return xp.sqrt(xp.diagonal(covariance, axis1=-2, axis2=-1)).reshape(params.shape)
+
+
+def _ratios(params: Array, covariance: Array, df: Any) -> Array:
+    ratios = params / _std_errors(params, covariance)
+    return backend_of(params).xp.where(_per_fit(df[1], params), np.nan, ratios)
+
+
+def _p_values(params: Array, covariance: Array, df: Any) -> Array:
+    return two_sided_tail(
+        _ratios(params, covariance, df), _per_fit(degrees_of_freedom(*df), params)
+    )
+
+
+def _intervals(params: Array, covariance: Array, df: Any, tail: Array) -> Array:
+    xp = backend_of(params).xp
+    critical = critical_value(xp.asarray(tail, params.dtype), degrees_of_freedom(*df))
+    reach = _per_fit(critical, params) * _std_errors(params, covariance)
+    return xp.stack([params - reach, params + reach], axis=-1)

@@ -1,0 +1,141 @@
+"""Which new rows the data of a fit say nothing about.
+
+The likelihood is flat along some directions of the coefficients: exactly for aliased ones, and in
+the limit for divergent ones. A prediction that moves along such a direction is no estimate. One
+generic combination of the directions, a probe, finds all those rows.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._coefficients import CoefficientMap
+from jexpfam.glm._data._layouts import Design
+from jexpfam.glm._data._running import Runner
+from jexpfam.glm._data._sources import Largest, Source
+from jexpfam.glm._inference._divergence import least_information
+from jexpfam.glm._inference._estimates import Estimates
+from jexpfam.glm._inference._predict import predict_rows
+from jexpfam.glm._inference._summary import list_names
+from jexpfam.glm._solving._basis import View
+from jexpfam.glm._solving._iterate import Iterate, information
+from jexpfam.numerics.solvers._status import warn
+from jexpfam.numerics.tracing._jax_version import is_concrete
+
+# The movements of the predictor that count as none, for probes that move it by about 1.
+_ROUNDING, _LEAK = 1e-5, 1e-3
+_FAULTS = {
+    "aliased": (
+        "no training row is like them, as for an empty cell. They depend on the aliased "
+        "coefficients of {} being set to 0"
+    ),
+    "divergent": "they depend on the coefficients of {}, which have no finite estimate",
+}
+
+
+def find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
+    """One for each kind of fault, in the shape of `params`. It moves a row at fault by over 1."""
+    coefficients = fit._schema.coefficients
+    masks: Any = map(np.asarray, (fit.aliased, fit.divergent))
+    aliased, divergent = map(coefficients.from_params, masks)
+    if coefficients.is_wide or not (aliased.any() or divergent.any()):
+        return {}
+    point = fit._internals.point
+    probes: dict[str, Any] = {}
+    squares, gram, hessian = jax.device_get(run(_moments, point))
+    basis, sizes = jax.device_get(point.basis), np.sqrt(np.where(squares > 0, squares, 1)).T
+    aliased = aliased & basis.aliased[:, None]  # not a whole predictor, which no prediction needs
+    if aliased.any():
+        probe = aliased * _generic(len(aliased))[:, None] / sizes
+        probe = probe - basis.expand(_explained(run, point, probe, gram, coefficients))
+        residual = float(run(_largest_movement, probe))
+        probe = np.where(abs(probe) * sizes > 1e-4 * _ROUNDING, probe, 0)
+        probes["aliased"] = probe / max(_ROUNDING, 16 * residual)
+    if divergent.any():
+        least = least_information(point, float(fit.dispersion), float(fit.num_observations))
+        flat = _flattest(point, np.asarray(fit._internals.free), gram, hessian, least)
+        probes["divergent"] = divergent * basis.expand(flat) / _LEAK
+    return {kind: np.asarray(coefficients.to_params(probe)) for kind, probe in probes.items()}
+
+
+def _generic(size: int) -> np.ndarray:
+    return np.random.default_rng(0).uniform(1, 2, size)
+
+
+def _moments(source: Source, point: Iterate) -> Any:
+    """Means over the rows: of the squared columns, and in the basis of `x xᵀ` and the Hessian."""
+    sums = source.total(_sums, point)
+    return [values / sums[0] for values in sums[1:]]
+
+
+def _sums(batch: Batch, point: Iterate) -> tuple[Array, ...]:
+    weights = batch.weights_or_ones()
+    squares = View(batch).gram_diagonal(weights[None]).T
+    return weights.sum(), squares, View(batch, point.basis).gram(weights), information(batch, point)
+
+
+def _explained(
+    run: Runner, point: Iterate, beta: Any, gram: np.ndarray, coefficients: CoefficientMap
+) -> Any:
+    """The least-squares fit of `X beta` by the columns that are not aliased, in the basis."""
+    products, gamma = np.asarray(run(_mean_products, point, beta)), np.zeros(beta.shape)
+    for k, own in enumerate(coefficients.free().T & ~np.asarray(point.basis.aliased)):
+        scale = np.diagonal(gram)[own] ** -0.5
+        unit = gram[own][:, own] * scale * scale[:, None]
+        gamma[own, k] = scale * np.linalg.lstsq(unit, scale * products[own, k])[0]
+    return gamma
+
+
+def _mean_products(source: Source, point: Iterate, beta: Array) -> Array:
+    def sums(batch: Batch) -> tuple[Array, Array]:
+        z = batch.weigh(View(batch).product(beta))
+        return View(batch, point.basis).pull_back(z), batch.weights_or_ones().sum()
+
+    products, weight = source.total(sums)
+    return products / weight
+
+
+def _largest_movement(source: Source, beta: Array) -> Array:
+    def largest(batch: Batch) -> Largest:
+        return Largest(abs(View(batch).product(beta) * (batch.weights_or_ones() != 0)[None]).max())
+
+    return source.total(largest).value
+
+
+def _flattest(point: Iterate, free: Any, gram: Any, hessian: Any, least: float) -> Any:
+    """A combination of the directions in which a row has less information than `least`."""
+    metric, size = np.eye(len(free)), point.gamma.size
+    metric[:size, :size] = np.kron(gram, np.eye(point.gamma.shape[1]))
+    scale = np.diagonal(metric)[free] ** -0.5
+    lengths, axes = np.linalg.eigh(metric[free][:, free] * scale * scale[:, None])
+    units = scale[:, None] * axes / np.sqrt(np.maximum(lengths, 1e-15))
+    values, vectors = np.linalg.eigh(units.T @ np.nan_to_num(hessian[free][:, free]) @ units)
+    chosen, flat = abs(values) <= np.maximum(least, abs(values).min()), np.zeros(len(free))
+    flat[free] = units @ vectors[:, chosen] @ _generic(chosen.sum())
+    return point.coefficients(flat)  # type: ignore[arg-type]
+
+
+def movements(fit: Estimates, design: Design, kind: str) -> Any:
+    """How far a probe moves each row's predictors, of shape `(N, K)`."""
+    if kind not in fit._schema.probes:
+        return np.zeros((design.shape[0], 1))
+    schema = fit._schema
+    z = predict_rows(fit.response, schema.coefficients, schema.probes[kind], design, None, "linear")
+    return np.asarray(z).reshape(len(z), -1) if is_concrete(z) else np.zeros((len(z), 1))
+
+
+def identified_rows(fit: Estimates, design: Design, kept: Any) -> np.ndarray | None:
+    """`kept`, less the rows that are no estimates, of which this warns."""
+    for kind in fit._schema.probes:
+        at_fault = (abs(movements(fit, design, kind)) > 1).any(axis=1) & (kept is None or kept)
+        if at_fault.any():
+            warn(
+                f"The data do not identify the predictions for {at_fault.sum()} of these rows, the "
+                f"first of which is row {at_fault.argmax()}: "
+                f"{_FAULTS[kind].format(list_names(fit, getattr(fit, kind)))}."
+            )
+            kept = ~at_fault & (kept is None or kept)
+    return kept

@@ -1,0 +1,148 @@
+"""What a fit asks of one row, from any likelihood.
+
+On the host each of these functions is compiled once for a likelihood. So they are few, and the
+first three serve every fit, covariance and prediction. Under `jit`, XLA drops what is not read.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.numerics._arrays import nan_unless
+from jexpfam.numerics._backend import TRACED
+from jexpfam.numerics._linalg import generalized_inverse, total
+
+
+class Basics(NamedTuple):
+    """What depends on `y` alone, and what on `z` alone."""
+
+    is_valid: Array
+    statistic: Array
+    mean: Array
+    natural_params: Array
+
+
+class Derivatives(NamedTuple):
+    """The loss, with derivatives in the predictors and then in the auxiliary parameters."""
+
+    loss: Array
+    size: Array  # of the terms that were rounded for `loss`
+    residual: Array  # the gradient; `μ − s(y)` for the canonical link
+    expected: Array
+    observed: Array | None  # None where it is `expected`
+
+
+class Measures(NamedTuple):
+    """How well a row is fitted. What the likelihood does not have is `None`."""
+
+    deviance: Array | None
+    log_prob: Array | None
+    pearson: Array | None
+    is_on_limit: Array | None
+
+
+def basics(likelihood: Likelihood, z: Array, y: Array) -> Basics:
+    """The check of an observation, and the predictions."""
+    predictions = likelihood._mean(z), likelihood._natural_params(z)
+    return Basics(likelihood._is_valid(y), likelihood._statistic(y), *predictions)
+
+
+def start(likelihood: Likelihood, mean: Array) -> Start:
+    """From the mean of `Basics.statistic`."""
+    return likelihood._start(mean)
+
+
+def has_saturated_model(likelihood: Likelihood, y: Array) -> Array:
+    """Whether the row has a deviance."""
+    return likelihood._has_saturated_model(y)
+
+
+def extend(likelihood: Likelihood, z: Array) -> Array:
+    """The predictors, followed by any auxiliary parameters."""
+    return jnp.concatenate([z, likelihood._auxiliary]) if likelihood._candidates else z
+
+
+def split(likelihood: Likelihood, values: Array) -> tuple[Likelihood, Array]:
+    """Undo `extend`. Predictors alone leave the likelihood as it is."""
+    size = likelihood._num_predictors
+    if len(values) == size:
+        return likelihood, values
+    return likelihood._with_auxiliary(values[size:]), values[:size]
+
+
+@jax.jit  # so that a fit traces it once
+def derivatives(likelihood: Likelihood, z: Array, y: Array) -> Derivatives:
+    """One trace gives the loss and both derivatives, so that they share the costly functions."""
+
+    def loss(values: Array) -> tuple[Array, Array]:
+        moved, z = split(likelihood, values)
+        return moved._loss(z, y)
+
+    def with_residual(values: Array) -> tuple[Array, tuple[tuple[Array, Array], Array]]:
+        sums, residual = jax.value_and_grad(loss, has_aux=True)(values)
+        return residual, (sums, residual)
+
+    values = extend(likelihood, z)
+    hessian, ((value, size), residual) = jax.jacfwd(with_residual, has_aux=True)(values)
+    expected = None if likelihood._is_canonical else likelihood._information(z, y, residual)
+    hessians = (hessian, None) if expected is None else (expected, hessian)
+    # Terms that cancel within a likelihood, such as `y z` and `exp(z)`, are about this large.
+    reach = jnp.minimum(z**2, jnp.abs(z))
+    hidden = total(reach * jnp.abs(TRACED.diagonal(hessians[0])[: len(z)]))
+    return Derivatives(value, size + jnp.nan_to_num(hidden, posinf=0), residual, *hessians)
+
+
+@jax.jit(static_argnames="with_deviance")
+def measures(
+    likelihood: Likelihood, z: Array, size: Array, y: Array, *, with_deviance: bool
+) -> Measures:
+    """`size` is that of the terms that were summed for `z`."""
+    deviance = likelihood._deviance(z, y) if with_deviance else None
+    if with_deviance and likelihood._has_deviance is None:
+        deviance = nan_unless(likelihood._has_saturated_model(y), deviance)
+    # A link whose range ends can put a mean on its limit with no drift to show for it.
+    may_end = not likelihood._is_canonical and len(z) == 1
+    return Measures(
+        deviance,
+        likelihood._log_prob(z, y) if likelihood._has_density else None,
+        pearson_square(likelihood, z, y) if likelihood.estimate_dispersion else None,
+        likelihood._is_on_limit(z, size, y) if may_end else None,
+    )
+
+
+def pearson_square(likelihood: Likelihood, z: Array, y: Array) -> Array:
+    """The squared Pearson residual, `(s − μ)ᵀF⁻¹(s − μ)`."""
+    row, size = derivatives(likelihood, z, y), len(z)
+    residual, information = row.residual[:size], row.expected[:size, :size]
+    return total(residual[:, None] * generalized_inverse(information) * residual[None])
+
+
+def information_slopes(
+    likelihood: Likelihood, z: Array, spread: Array, y: Array
+) -> tuple[Array, Array]:
+    """The derivative in `z` of the information `W`, and the Hessian of `tr(W · spread)`."""
+
+    def with_slopes(z: Array) -> tuple[Array, Array]:
+        slopes = jax.jacfwd(lambda z: derivatives(likelihood, z, y).expected)(z)
+        return jnp.sum(slopes * spread[..., None], axis=(0, 1)), slopes
+
+    return jax.jacfwd(with_slopes, has_aux=True)(z)[::-1]
+
+
+def is_informative(likelihood: Likelihood, y: Array) -> tuple[Array, Array]:
+    """Whether the row says anything about the predictor, and whether it is valid."""
+    return likelihood._is_informative(y), likelihood._is_valid(y)
+
+
+def step_limit(likelihood: Likelihood, z: Array, change: Array, y: Array) -> Array:
+    """The largest multiple of a change in `z` that cannot cross a pole."""
+    return likelihood._step_limit(z, change, y)
+
+
+def saturated_log_density(likelihood: Likelihood, dispersion: Array, y: Array) -> Array:
+    """`log p(y)` at a mean of `y`."""
+    assert likelihood._saturated_log_density is not None
+    return likelihood._saturated_log_density(y, dispersion)

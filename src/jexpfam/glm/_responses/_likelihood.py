@@ -1,0 +1,334 @@
+"""One row's likelihood, which is all that the solver and the inference know of a response."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.core.inputs._rows import check_finite, refuse_rows
+from jexpfam.glm._responses._links import Link
+from jexpfam.numerics._arrays import Data, Shape, are_equal, as_numbers
+from jexpfam.numerics.tracing._static import Origin, Structure, origin
+
+
+class Start(NamedTuple):
+    """What the pooled rows say about the predictor. Each array has shape `(K,)`."""
+
+    valid: Array  # a predictor at which the loss is finite
+    pooled: Array | None  # the best one for all rows, if that has a formula
+    fisher: Array | None  # `(K, K)`, if the predictors may not all be identified
+
+
+class Likelihood:
+    """A response from the log density of one row. It is taken wherever a `Response` is.
+
+    Each function is written for one row, in JAX: `z` has `predictor_shape`, and `y` is one row of
+    the data, as floats. With `auxiliary`, every function of `z` takes that vector last. Derivatives
+    come from autodiff. Return NaN or `−inf` for a `z` that the model rules out.
+
+    Args:
+        log_prob: `log_prob(z, y)`, a scalar.
+        predictor_shape: `()` for one linear predictor, or `(K,)`.
+        mean: `mean(z)`, which `predict` returns. It may be a vector, such as class probabilities.
+        start: A valid `z`, or a function from the mean of `y` to one. It is 0 by default.
+        auxiliary: The first value of a vector of unconstrained parameters that all rows share, such
+            as thresholds or a log scale. They are fitted with the coefficients, as `Fit.auxiliary`.
+        information: `information(z, y)`, the expected information, square over `z` and then
+            `auxiliary`. Without it the observed one is used, for `cov_type="model"` too.
+        deviance: `deviance(z, y)`, the unit deviance. Without it `Fit.deviance` is NaN.
+        is_valid: `is_valid(y)`, whether the model can produce a finite `y`.
+        name: Shown in summaries.
+        predictor_names: Labels for the predictors in a summary.
+        auxiliary_names: Labels for the auxiliary parameters in a summary.
+
+    Examples:
+        >>> from jax.scipy import stats
+        >>> from jexpfam import glm
+        >>> robust = glm.Likelihood(lambda z, y: stats.t.logpdf(y - z, 4), mean=lambda z: z)
+        >>> glm.fit(robust, [[0], [0], [1], [1]], [1, 3, 5, 7]).params.round(6).tolist()
+        [2.0, 4.0]
+    """
+
+    name: str
+    predictor_shape: Shape
+    link: Link | None = None
+    estimate_dispersion = False
+
+    # The traced values, and the axes of one row's value of each. Further axes are rows.
+    _args: tuple[Any, ...]
+    _arg_ndims: tuple[int, ...]
+    _structure: Structure
+    _functions: dict[str, Callable[..., Array]]
+    # None until the likelihood has met data.
+    _event_shape: Shape | None = None
+    _predictor_names: tuple[str, ...] | None = None
+    _auxiliary_names: tuple[str, ...] = ()
+    _auxiliary_range = ranges.FINITE
+    # False if auxiliary parameters take the intercept's place.
+    _has_intercept = True
+    # Whether `y` indexes classes whose order matters.
+    _is_ordered = False
+    # Said in a summary of an auxiliary parameter that is infinite.
+    _limit_note = ""
+    # Whether the observed information is the expected one.
+    _is_canonical = False
+    # Whether a step must be bounded by `_step_limit`.
+    _has_poles = False
+    # Whether `_log_prob` is a density. With an estimated dispersion it is none.
+    _has_density = True
+    # `(y, φ)` to `log p(y)` at a mean of `y`, where an estimated dispersion has a density.
+    _saturated_log_density: Callable[..., Array] | None = None
+    # Whether a saturated model exists. None leaves that to `_has_saturated_model`.
+    _has_deviance: bool | None = False
+    # Values of the auxiliary vector to start from. With several, the first is a limit of the model
+    # in which the coefficients are fitted first, and which stays unless another beats it.
+    _candidates: tuple[tuple[float, ...], ...] = ()
+    # Whether the deviance and the covariance take the auxiliary vector as known, as R does with θ.
+    _conditions_on_auxiliary = False
+
+    def __init__(
+        self,
+        log_prob: Callable[..., Array],
+        predictor_shape: Shape = (),
+        *,
+        mean: Callable[..., Array] | None = None,
+        start: Data | Callable[[Array], Array] = 0.0,
+        auxiliary: Data | None = None,
+        information: Callable[..., Array] | None = None,
+        deviance: Callable[..., Array] | None = None,
+        is_valid: Callable[[Array], Array] | None = None,
+        name: str = "custom",
+        predictor_names: Sequence[str] | None = None,
+        auxiliary_names: Sequence[str] | None = None,
+    ) -> None:
+        roles = "mean", "information", "deviance", "is_valid"
+        optional = zip(roles, (mean, information, deviance, is_valid), strict=True)
+        functions = {"log_prob": log_prob} | {role: f for role, f in optional if f is not None}
+        for role, function in functions.items():
+            if not callable(function):
+                raise TypeError(f"`{role}` must be a function, not {type(function).__name__}.")
+        shape = tuple(
+            ranges.require_size("predictor_shape", n) for n in np.atleast_1d(predictor_shape)
+        )
+        if len(shape) > 1:
+            raise ValueError(f"`predictor_shape` must be `()` or `(K,)`, not {predictor_shape}.")
+        size = math.prod(shape)
+        if not callable(start):
+            start = _finite_vector("start", start)
+            if len(start) not in (1, size):
+                raise ValueError(f"`start` must be one number or {size}, not {len(start)}.")
+        first = () if auxiliary is None else _finite_vector("auxiliary", auxiliary)
+        labels = {
+            "predictor_names": _labels("predictor_names", predictor_names, size),
+            "auxiliary_names": _labels("auxiliary_names", auxiliary_names, len(first)),
+        }
+        options = {"predictor_shape": shape, "start": start, "auxiliary": first or None}
+        fields = {
+            "name": name,
+            "predictor_shape": shape,
+            "_functions": functions,
+            "_first_predictor": start,
+            "_arg_ndims": (1,) * bool(first),
+            "_candidates": (first,) * bool(first),
+            "_has_deviance": deviance is not None,
+            "_predictor_names": labels["predictor_names"],
+            "_auxiliary_names": labels["auxiliary_names"]
+            or tuple(f"auxiliary {index}" for index in range(len(first))),
+        }
+        call = origin("glm.Likelihood", name=name, **functions, **options, **labels)
+        args = (np.full(len(first), np.nan),) * bool(first)
+        vars(self).update(fields, _args=args, _structure=Structure(call, fields))
+
+    def _made_by(self, call: Origin, **fields: Any) -> Self:
+        """As a member of the catalogue, which is known by its call and not by its functions."""
+        structure = Structure(call, {**self._structure.fields, **fields})
+        return self.tree_unflatten((structure, self._event_shape), self._args)
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node_class(cls)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        return self._args, (self._structure, self._event_shape)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, args: Sequence[Any]) -> Self:
+        likelihood = object.__new__(cls)
+        fields = {"_structure": static[0], "_event_shape": static[1], "_args": tuple(args)}
+        vars(likelihood).update(static[0].fields, **fields)
+        return likelihood
+
+    def __repr__(self) -> str:
+        return f"Likelihood({self._title})"
+
+    @property
+    def _title(self) -> str:
+        return self.name if self.link is None else f"{self.name}, {self.link.name} link"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Likelihood) and are_equal(self, other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    # Its values.
+
+    def _with_args(self, args: Sequence[Any]) -> Self:
+        return self.tree_unflatten((self._structure, self._event_shape), args)
+
+    @functools.cached_property
+    def _per_row(self) -> tuple[bool, ...]:
+        """Which of `_args` have an axis of rows."""
+        return tuple(np.ndim(a) > ndim for a, ndim in zip(self._args, self._arg_ndims, strict=True))
+
+    def _map_row_args(self, function: Callable[[Any], Any]) -> Self:
+        if not any(self._per_row):
+            return self
+        pairs = zip(self._args, self._per_row, strict=True)
+        return self._with_args([function(arg) if per_row else arg for arg, per_row in pairs])
+
+    @functools.cached_property
+    def _num_predictors(self) -> int:
+        return math.prod(self.predictor_shape)
+
+    @functools.cached_property
+    def _row_entries(self) -> int:
+        """Those of one row's Hessian."""
+        return (self._num_predictors + sum(map(len, self._candidates[:1]))) ** 2
+
+    @property
+    def _has_information(self) -> bool:
+        """Whether the expected information is known."""
+        return "information" in self._functions
+
+    @property
+    def _auxiliary(self) -> Array:
+        """The auxiliary vector, as the solver moves it."""
+        return self._args[-1]
+
+    def _with_auxiliary(self, values: Array) -> Self:
+        return self._with_args([*self._args[:-1], values])
+
+    def _auxiliary_slopes(self) -> Array | float:
+        """The derivative of the last of `_args`, which users see, in `_auxiliary`."""
+        return 1.0
+
+    # Its data, on the host.
+
+    def _for_observations(self, name: str, shape: Shape) -> Self:
+        """Check the shape of all rows' observations, and remember that of one."""
+        if not shape:
+            raise ValueError(f"`{name}` must have a row for each observation, not be one number.")
+        if type(self)._event_shape not in (None, shape[1:]):
+            raise ValueError(f"`{name}` must have one entry for each row, not shape {shape}.")
+        return self.tree_unflatten((self._structure, shape[1:]), self._args)
+
+    def _with_trials(self, trials: Data) -> Self:
+        raise ValueError(f'"trials" needs `glm.binomial()` or `glm.quasi_binomial()`, not {self}.')
+
+    def _explain_invalid(self, y: Any, used: np.ndarray) -> None:
+        """Raise for the first used row that is not `_is_valid`."""
+        check_finite("y", y, used)
+        invalid = ~np.asarray(jax.vmap(self._is_valid)(jnp.asarray(y, float))) & used
+        refuse_rows("y", y, invalid, f"the {self.name} likelihood cannot produce that.")
+
+    def _explain_no_start(self) -> None:
+        """Raise if the declaration is why no valid coefficients were found."""
+
+    def _needs_row_args(self, kind: str) -> bool:
+        """Whether per-row `_args` matter to a prediction. One that it cannot make is refused."""
+        if kind == "natural_params" or (kind == "response" and "mean" not in self._functions):
+            raise ValueError(f'{self} has no {kind!r}. Give it a `mean`, or use `kind="linear"`.')
+        return False
+
+    # One row, traced. `z` has shape `(K,)`.
+
+    def _call(self, role: str, z: Array, *y: Array) -> Array:
+        value = self._functions[role](z.reshape(self.predictor_shape), *y, *self._args)
+        return jnp.asarray(value, z.dtype)
+
+    def _log_prob(self, z: Array, y: Array) -> Array:
+        """`log p(y | z)` at dispersion 1, for a valid `y`."""
+        value = self._call("log_prob", z, y)
+        if value.size != 1:
+            raise ValueError(
+                f"`log_prob` must give one number for one row, but it gives shape {value.shape} "
+                f"for `z` of shape {self.predictor_shape} and `y` of shape {y.shape}."
+            )
+        return value.reshape(())
+
+    def _loss(self, z: Array, y: Array) -> tuple[Array, Array]:
+        """`−log p` up to a constant, and the size of the terms that were rounded for it."""
+        value = -self._log_prob(z, y)
+        return value, 1 + jnp.abs(value)
+
+    def _information(self, z: Array, y: Array, residual: Array) -> Array | None:
+        """The expected Hessian of the loss, whose gradient is `residual`; `None` if unknown."""
+        if not self._has_information:
+            return None
+        value, size = self._call("information", z, y), len(residual)
+        if value.size != size**2:
+            raise ValueError(f"`information` must have shape {(size, size)}, not {value.shape}.")
+        return value.reshape(size, size)
+
+    def _deviance(self, z: Array, y: Array) -> Array:
+        return self._call("deviance", z, y).reshape(())
+
+    def _mean(self, z: Array) -> Array:
+        """The prediction on the scale of the response; NaN for a `z` that the model rules out."""
+        return self._call("mean", z) if "mean" in self._functions else z[0] * jnp.nan
+
+    def _natural_params(self, z: Array) -> Array:
+        """Parameters that rise with the mean and are NaN where `z` is ruled out."""
+        return z.reshape(self.predictor_shape)
+
+    def _is_valid(self, y: Array) -> Array:
+        """Whether `y` can enter a fit."""
+        valid = jnp.all(jnp.isfinite(y))
+        if "is_valid" in self._functions and self._event_shape is not None:
+            valid &= jnp.all(self._functions["is_valid"](y))
+        return valid
+
+    def _is_informative(self, y: Array) -> Array:
+        """False for a row whose `_args` leave nothing to chance, such as zero trials."""
+        return jnp.asarray(True)
+
+    def _is_on_limit(self, z: Array, size: Array, y: Array) -> Array:
+        """Whether the valid predictors end next to `z`, a sum of terms of the given `size`."""
+        return jnp.asarray(False)
+
+    def _has_saturated_model(self, y: Array) -> Array:
+        raise NotImplementedError
+
+    def _step_limit(self, z: Array, change: Array, y: Array) -> Array:
+        raise NotImplementedError
+
+    def _statistic(self, y: Array) -> Array:
+        """What `_start` takes the mean of."""
+        return y
+
+    def _start(self, mean: Array) -> Start:
+        first = vars(self)["_first_predictor"]
+        z = jnp.asarray(first(mean) if callable(first) else first, mean.real.dtype)
+        return Start(jnp.broadcast_to(z.reshape(-1), (self._num_predictors,)), None, None)
+
+
+jax.tree_util.register_pytree_node_class(Likelihood)
+
+
+def _finite_vector(name: str, value: Data) -> tuple[float, ...]:
+    vector = np.atleast_1d(np.asarray(as_numbers(name, value), float))
+    if vector.ndim > 1 or not np.isfinite(vector).all():
+        raise ValueError(f"`{name}` must be a vector of finite numbers, not {value!r}.")
+    return tuple(vector.tolist())
+
+
+def _labels(name: str, labels: Sequence[str] | None, count: int) -> tuple[str, ...] | None:
+    if labels is not None and (isinstance(labels, str) or len(labels) != count):
+        raise ValueError(f"`{name}` must be a list of {count} names, not {labels!r}.")
+    return None if labels is None else tuple(map(str, labels))

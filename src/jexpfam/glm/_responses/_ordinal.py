@@ -1,0 +1,81 @@
+"""Ordered classes, by cumulative links."""
+
+from typing import NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core.inputs._ranges import require_size
+from jexpfam.glm._responses._catalogue import binomial
+from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.glm._responses._links import LinkLike, as_link, link_origin, to_linear
+from jexpfam.numerics._arrays import nan_unless
+from jexpfam.numerics._linalg import total
+from jexpfam.numerics.special._elementary import log1m_exp, softplus
+from jexpfam.numerics.tracing._static import origin
+
+
+def ordinal(num_classes: int, link: LinkLike = "logit") -> Likelihood:
+    """Ordered classes, with `link(P(y ≤ k)) = ζₖ − z`. The signs are those of R's `polr`.
+
+    `y` is a class index counted from 0, or an ordered column. The thresholds `ζ` take the place of
+    the intercept, and are `Fit.auxiliary`. A prediction holds `num_classes` probabilities. Errors
+    come from the observed information.
+
+    Examples:
+        >>> from jexpfam import glm
+        >>> fit = glm.fit(glm.ordinal(3), [[0], [0], [0], [1], [1], [1]], [0, 1, 2, 0, 1, 2])
+        >>> fit.auxiliary.round(4).tolist()
+        [-0.6931, 0.6931]
+    """
+    size, link = require_size("num_classes", num_classes, least=2), as_link(link)
+    # Log odds keep their digits in both tails, so every class's probability does.
+    log_odds = binomial(link)._natural
+
+    def log_prob(z: Array, y: Array, thresholds: Array) -> Array:
+        ends = (jnp.clip(end, 0, size - 2) == np.arange(size - 1) for end in (y - 1, y))
+        odds = [log_odds(total(jnp.where(end, thresholds, 0)) - z) for end in ends]
+        has_lower, has_upper = y > 0, y < size - 1
+        between = log1m_exp(jnp.where(has_lower & has_upper, odds[0] - odds[1], -1))
+        value = jnp.where(has_lower & has_upper, between, 0)
+        value -= jnp.where(has_lower, softplus(odds[0]), 0)
+        value -= jnp.where(has_upper, softplus(-odds[1]), 0)
+        return nan_unless(jnp.all(thresholds[1:] > thresholds[:-1]), value)
+
+    def probabilities(z: Array, thresholds: Array) -> Array:
+        classes = jnp.arange(size, dtype=z.dtype)
+        return jnp.exp(jax.vmap(log_prob, (None, 0, None))(z, classes, thresholds))
+
+    with jax.ensure_compile_time_eval():
+        lowest = float(to_linear(link, jnp.asarray(1 / (size + 1))))
+        highest = float(to_linear(link, jnp.asarray(size / (size + 1))))
+    return _Ordinal(
+        log_prob,
+        mean=probabilities,
+        auxiliary=np.linspace(lowest, highest, size + 1)[1:-1],
+        deviance=lambda *row: -2 * log_prob(*row),
+        is_valid=lambda y: (y >= 0) & (y < size) & (y % 1 == 0),
+        name="ordinal",
+        auxiliary_names=[f"{k}|{k + 1}" for k in range(size - 1)],
+    )._made_by(origin("glm.ordinal", num_classes=size, link=link_origin(link)), link=link)
+
+
+class _Ordinal(Likelihood):
+    _has_intercept = False
+    _is_ordered = True
+    _event_shape = ()
+
+    def _statistic(self, y: Array) -> Array:
+        return (y == jnp.arange(len(self._candidates[0]) + 1)).astype(y.dtype)
+
+    def _start(self, mean: Array) -> Start:
+        """Two thresholds would meet around an empty class."""
+        return Start(nan_unless(jnp.all(mean[1:-1] > 0), jnp.zeros(1, mean.dtype)), None, None)
+
+    def _explain_no_start(self) -> NoReturn:
+        raise ValueError(
+            "A class between the first and the last has no rows, so its thresholds cannot be told "
+            "apart. Number the classes that occur from 0, and lower `num_classes`."
+        )

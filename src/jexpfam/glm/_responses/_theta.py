@@ -1,0 +1,82 @@
+"""The negative binomial with its `θ` as an auxiliary parameter."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._links import as_link
+from jexpfam.glm._responses._response import Response
+from jexpfam.glm._responses._unit_families import finite_theta
+from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics.special._gamma import digamma, gamma_excess
+
+# Stands for `log θ = inf`, the Poisson limit.
+_LIMIT = 80.0
+
+
+class EstimatedTheta(Response):
+    """The solver moves `log θ`."""
+
+    _auxiliary_names = ("Theta",)
+    _auxiliary_range = ranges.Range("positive", lambda theta: theta > 0)
+    _limit_note = ", the Poisson limit"
+    # The likelihood need not be unimodal in `θ`, so all these are tried before the limit is kept.
+    _candidates = tuple((v,) for v in (_LIMIT, -6.0, -3.0, -1.0, 0.5, 2.0, 4.0, 7.0, 11.0, 16.0))
+    _conditions_on_auxiliary = True
+
+    @property
+    def _auxiliary(self) -> Array:
+        return jnp.minimum(jnp.log(self._args[0]), _LIMIT)[None]
+
+    def _with_auxiliary(self, values: Array) -> Self:
+        xp = backend_of(values).xp
+        theta = xp.where(values[0] >= _LIMIT, np.inf, xp.exp(xp.minimum(values[0], _LIMIT)))
+        return self._with_args([theta])
+
+    def _auxiliary_slopes(self) -> Array:
+        return self._args[0]
+
+    def _log_prob(self, z: Array, y: Array) -> Array:
+        still, *row = jax.lax.stop_gradient((self, z, y))
+        value = Response._log_prob(still, *row)
+        log_mean = z[0] if self.link == as_link("log") else jnp.log(self._mean(z))
+        return _with_score(value, log_mean, finite_theta(self._args[0]), y)
+
+    def _loss(self, z: Array, y: Array) -> tuple[Array, Array]:
+        return Likelihood._loss(self, z, y)  # the base measure depends on θ
+
+    def _information(self, z: Array, y: Array, residual: Array) -> Array:
+        """`θ` is orthogonal to the mean. Its own entry has no formula, but the score's square has
+        that expectation."""
+        return jnp.diag(jnp.append(super()._information(z, y, residual), residual[1] ** 2))
+
+    def _explain_invalid(self, y: Any, used: np.ndarray) -> None:
+        Response._explain_invalid(self._with_args([1.0]), y, used)
+
+
+@jax.custom_jvp
+def _with_score(log_prob: Array, log_mean: Array, theta: Array, y: Array) -> Array:
+    """Give `log p` its derivatives. Autodiff of its exact form would compile for seconds."""
+    return log_prob
+
+
+@_with_score.defjvp
+def _score(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    _, log_mean, theta, y = primals
+    mean = jnp.exp(log_mean)
+    gap = (y - mean) / (theta + mean)
+    log_ratio = jnp.where(
+        gap > -0.5, jnp.log1p(jnp.maximum(gap, -0.5)), jnp.log((theta + y) / (theta + mean))
+    )
+    of_sum = gamma_excess(y + theta, 1)
+    slopes = (
+        theta * gap,
+        of_sum - gamma_excess(theta, 1) + (log_ratio - gap),
+        of_sum - digamma(y + 1) + log_ratio + log_mean,
+    )
+    return _with_score(*primals), sum(map(jnp.multiply, slopes, tangents[1:]))  # type: ignore[return-value]

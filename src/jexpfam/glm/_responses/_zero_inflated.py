@@ -1,0 +1,103 @@
+"""Counts with more zeros than their family allows."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._family import Family
+from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.glm._responses._response import Response, as_likelihood
+from jexpfam.numerics.special._elementary import logit, sigmoid, softplus
+
+
+def zero_inflated(response: Likelihood | Family) -> Likelihood:
+    """A zero with probability `π`, and otherwise a count from `response`, as in `pscl::zeroinfl`.
+
+    The two predictors are the counts' and `logit π`; a formula gives each its terms as
+    `"y ~ x | z"`. A prediction is `(1 − π) μ`. Errors come from the observed information, and allow
+    for an estimated `θ`.
+
+    Examples:
+        >>> from jexpfam import glm
+        >>> fit = glm.fit(glm.zero_inflated(glm.poisson()), [[]] * 6, [0, 0, 0, 4, 5, 6])
+        >>> fit.predict([[]]).round(6).tolist()
+        [2.5]
+    """
+    counts = as_likelihood(response)
+    is_count = not isinstance(counts, Response) or (
+        counts.family.event_shape == ()
+        and unbatched.is_discrete(counts._map_row_args(lambda arg: arg[0]).family)
+    )
+    if counts.predictor_shape or not counts._has_density or not is_count:
+        raise ValueError(
+            f"`zero_inflated` needs a distribution of counts with one predictor, such as "
+            f"`glm.poisson()` or `glm.negative_binomial()`, not {counts}."
+        )
+    return _ZeroInflated.tree_unflatten(None, [counts])
+
+
+def _of_counts(name: str) -> Any:
+    return property(lambda self: getattr(self.counts, name))
+
+
+class _ZeroInflated(Likelihood):
+    counts: Likelihood
+    predictor_shape, _predictor_names = (2,), ("count", "zero")
+    _event_shape, _has_information = (), False
+
+    # Its fixed quantities, any θ and its valid observations are those of the counts.
+    link, _args, _arg_ndims = map(_of_counts, ("link", "_args", "_arg_ndims"))
+    _candidates, _limit_note = map(_of_counts, ("_candidates", "_limit_note"))
+    _auxiliary, _auxiliary_slopes = map(_of_counts, ("_auxiliary", "_auxiliary_slopes"))
+    _auxiliary_names, _auxiliary_range = map(_of_counts, ("_auxiliary_names", "_auxiliary_range"))
+    _is_valid, _is_informative = map(_of_counts, ("_is_valid", "_is_informative"))
+    _explain_invalid, _needs_row_args = map(_of_counts, ("_explain_invalid", "_needs_row_args"))
+
+    def tree_flatten(self) -> tuple[tuple[Likelihood], None]:
+        return (self.counts,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Sequence[Any]) -> Self:
+        likelihood = object.__new__(cls)
+        likelihood.counts = children[0]
+        return likelihood
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"zero-inflated {self.counts.name}"
+
+    def _with_args(self, args: Sequence[Any]) -> Self:
+        return self.tree_unflatten(None, [self.counts._with_args(args)])
+
+    def _with_auxiliary(self, values: Array) -> Self:
+        return self.tree_unflatten(None, [self.counts._with_auxiliary(values)])
+
+    def _with_trials(self, trials: Any) -> Self:
+        return self.tree_unflatten(None, [self.counts._with_trials(trials)])
+
+    def _for_observations(self, name: str, shape: tuple[int, ...]) -> Self:
+        return self.tree_unflatten(None, [self.counts._for_observations(name, shape)])
+
+    def _log_prob(self, z: Array, y: Array) -> Array:
+        own, odds = self.counts._log_prob(z[:1], y), z[1]
+        either = jnp.where(odds > own, odds + softplus(own - odds), own + softplus(odds - own))
+        return jnp.where(y == 0, either, own) - softplus(odds)
+
+    def _mean(self, z: Array) -> Array:
+        return sigmoid(-z[1]) * self.counts._mean(z[:1])
+
+    def _natural_params(self, z: Array) -> Array:
+        return jnp.append(self.counts._natural_params(z[:1]), z[1])
+
+    def _statistic(self, y: Array) -> Array:
+        return jnp.stack([self.counts._statistic(y).reshape(()), y == 0])
+
+    def _start(self, mean: Array) -> Start:
+        """As if half of the zeros were extra."""
+        share = jnp.maximum(mean[1] / 2, np.float32(0.01))
+        counts = self.counts._start(mean[0] / (1 - share)).valid
+        return Start(jnp.append(counts, logit(share)), None, None)

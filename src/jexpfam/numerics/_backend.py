@@ -1,0 +1,231 @@
+"""The two ways in which one algorithm can run: traced by JAX, or in NumPy and Python's own loops.
+
+Code that is written against a `Backend` uses only what both have. On the host nothing compiles, so
+a new shape costs nothing; and arrays may be `Lanes`, which stand in for `vmap`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from jexpfam.numerics._arrays import nan_unless
+from jexpfam.numerics._linalg import matmul, total
+from jexpfam.numerics._sizes import (
+    HOST_GRAM_ENTRIES,
+    MAX_BATCHED_CHOLESKY,
+    MAX_DIRECT_TRIANGLE,
+    MAX_PARTIAL_SUMS,
+    RUNNING_SUM_LENGTH,
+)
+from jexpfam.numerics.lanes import _control
+from jexpfam.numerics.lanes import _linalg as for_lanes
+from jexpfam.numerics.lanes._array import Lanes
+from jexpfam.numerics.lanes._linalg import or_for_lanes
+from jexpfam.numerics.tracing._lanes import largest_in_any_lane
+
+_HOST_TYPES = np.ndarray, np.generic, Lanes
+
+
+class Backend(NamedTuple):
+    """An array module, control flow with the signatures of `jax.lax`, and linear algebra."""
+
+    xp: Any
+    while_loop: Callable[..., Any]
+    fori_loop: Callable[..., Any]
+    cond: Callable[..., Any]
+    # A `cond` that under `vmap` takes its first branch for all lanes if any needs it.
+    cond_any: Callable[..., Any]
+    map: Callable[..., Any]
+    stop_gradient: Callable[[Any], Any]
+    # Keeps XLA from folding a transpose or a formula into a product, which slows the product.
+    stored: Callable[[Any], Any]
+    entry: Callable[[Any, Any], Any]  # `array[index]`, for a computed index
+    with_entry: Callable[[Any, Any, Any], Any]  # a copy, with `array[index] = value`
+    look_up: Callable[[Any, Any], Any]  # `table[:, codes]`; traced, a bad code gives NaN
+    nan_unless: Callable[[Any, Any], Any]
+    total: Callable[[Any], Any]
+    matmul: Callable[[Any, Any], Any]
+    gram: Callable[[Any, Any], Any]  # `[1 X]ᵀ diag(w) [1 X]`
+    sum_by: Callable[[Any, Any, int], Any]  # sums of rows, by group
+    diagonal: Callable[[Any], Any]
+    cholesky: Callable[[Any], Any]  # lower; NaN for an indefinite matrix
+    quick_cholesky: Callable[[Any], Any]  # the same, with no derivative
+    solve_triangular: Callable[..., Any]  # `(matrix, right, lower=False, trans=0)`
+
+
+def backend_of(*values: Any) -> Backend:
+    """`TRACED` if any of the values is a JAX array, and else `HOST`."""
+    for value in values:
+        if not isinstance(value, _HOST_TYPES) and isinstance(value, Array):
+            return TRACED
+    return HOST
+
+
+def with_ones(columns: Array) -> Array:
+    """Put a column of ones in front."""
+    xp = backend_of(columns).xp
+    return xp.concatenate([xp.ones((len(columns), 1), columns.dtype), columns], axis=1)
+
+
+def _traced_gram(columns: Array, weights: Array) -> Array:
+    columns = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1)
+    return matmul((columns * weights[:, None]).T, columns)
+
+
+def _traced_sum_by(values: Array, groups: Array, count: int) -> Array:
+    """In float32 by way of partial sums, since a long running sum drifts."""
+    parts = min(len(values) // RUNNING_SUM_LENGTH, MAX_PARTIAL_SUMS // count)
+    if values.dtype != jnp.float32 or parts < 2:
+        return jax.ops.segment_sum(values, groups, count)
+    part = jnp.arange(len(values), dtype=jnp.int32) // -(-len(values) // parts)
+    partial = jax.ops.segment_sum(values, part * count + groups, parts * count)
+    return jnp.sum(partial.reshape(parts, count, *values.shape[1:]), axis=0)
+
+
+def _strided_diagonal(matrix: Array) -> Array:
+    """XLA fuses a slice, and `jnp.diagonal` is a gather."""
+    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+
+
+def _library_cholesky(matrix: Array) -> Array:
+    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def _cholesky_by_columns(matrix: Array) -> Array:
+    def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        rest, transposed = state
+        column = jnp.where(jnp.arange(len(rest)) >= j, rest[j] * jax.lax.rsqrt(rest[j, j]), 0)
+        return rest - jnp.outer(column, column), transposed.at[j].set(column)
+
+    return jax.lax.fori_loop(0, len(matrix), eliminate, (matrix, jnp.zeros_like(matrix)))[1].T
+
+
+_quick_cholesky = jax.custom_batching.custom_vmap(_library_cholesky)
+
+
+@_quick_cholesky.def_vmap
+def _many_choleskys(_: int, batched: list[bool], matrices: Array) -> tuple[Array, bool]:
+    """For small matrices on a CPU, a loop over columns beats one LAPACK call for each."""
+    library = jax.vmap(_library_cholesky)
+    if matrices.shape[-1] > MAX_BATCHED_CHOLESKY:
+        return library(matrices), True
+    by_columns = jax.vmap(_cholesky_by_columns)
+    return jax.lax.platform_dependent(matrices, cpu=by_columns, default=library), True
+
+
+TRACED = Backend(
+    xp=jnp,
+    while_loop=jax.lax.while_loop,
+    fori_loop=jax.lax.fori_loop,
+    cond=jax.lax.cond,
+    cond_any=lambda test, *rest: jax.lax.cond(largest_in_any_lane(test), *rest),
+    map=jax.lax.map,
+    stop_gradient=jax.lax.stop_gradient,
+    stored=jax.lax.optimization_barrier,
+    entry=lambda array, index: jnp.asarray(array)[index],
+    with_entry=lambda array, index, value: jnp.asarray(array).at[index].set(value),
+    look_up=lambda table, codes: table.at[:, codes].get(mode="fill", wrap_negative_indices=False),
+    nan_unless=nan_unless,
+    total=total,
+    matmul=matmul,
+    gram=_traced_gram,
+    sum_by=_traced_sum_by,
+    diagonal=_strided_diagonal,
+    cholesky=_library_cholesky,
+    quick_cholesky=_quick_cholesky,
+    solve_triangular=solve_triangular,
+)
+
+
+@or_for_lanes(for_lanes.with_entry)
+def _host_with_entry(array: Any, index: Any, value: Any) -> Any:
+    array = array.copy()
+    array[index] = value
+    return array
+
+
+@or_for_lanes(for_lanes.gram)
+def _host_gram(columns: Any, weights: Any) -> Any:
+    width = columns.shape[1]
+    if len(weights) > (size := max(HOST_GRAM_ENTRIES // max(width, 1), 16 * width)):
+        pieces = (slice(start, start + size) for start in range(0, len(weights), size))
+        return sum(_host_gram(columns[rows], weights[rows]) for rows in pieces)
+    gram = np.empty((width + 1,) * 2, weights.dtype)
+    gram[0, 0] = weights.sum()
+    gram[0, 1:] = gram[1:, 0] = weights @ columns
+    if weights.min() >= 0:
+        # NumPy sees the product of a matrix with its own transpose, and does half the work.
+        scaled = columns * np.sqrt(weights)[:, None]
+        gram[1:, 1:] = scaled.T @ scaled
+    else:
+        gram[1:, 1:] = (columns.T * weights) @ columns
+    return gram
+
+
+def _host_sum_by(values: Any, groups: Any, count: int) -> Any:
+    if values.ndim == 1:
+        return np.bincount(groups, values, count)
+    sums = [np.bincount(groups, column, count) for column in values.reshape(len(values), -1).T]
+    return np.stack(sums, axis=1).reshape(count, *values.shape[1:])
+
+
+@or_for_lanes(for_lanes.cholesky)
+def _host_cholesky(matrix: Any) -> Any:
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix, np.nan)
+
+
+def _host_solve_triangular(matrix: Any, right: Any, lower: bool = False, trans: int = 0) -> Any:
+    """Not scipy's, which is slow to import and brings a second pool of BLAS threads."""
+    if trans:
+        matrix, lower = matrix.T, not lower
+    if lower:
+        return _solve_upper(matrix[::-1, ::-1], right[::-1])[::-1]
+    return _solve_upper(matrix, right)
+
+
+@or_for_lanes(for_lanes.solve_upper)
+def _solve_upper(matrix: Any, right: Any) -> Any:
+    if len(matrix) <= MAX_DIRECT_TRIANGLE:
+        try:
+            return np.linalg.solve(matrix, right)  # which has no rows to swap in an upper triangle
+        except np.linalg.LinAlgError:
+            return np.full_like(right, np.nan)
+    half = len(matrix) // 2
+    tail = _solve_upper(matrix[half:, half:], right[half:])
+    rest = right[:half] - np.ascontiguousarray(matrix[:half, half:]) @ tail
+    return np.concatenate([_solve_upper(matrix[:half, :half], rest), tail])
+
+
+HOST = Backend(
+    xp=np,
+    while_loop=_control.while_loop,
+    fori_loop=lambda start, stop, body, state: functools.reduce(
+        lambda state, index: body(index, state), range(start, stop), state
+    ),
+    cond=_control.cond,
+    cond_any=_control.cond,
+    map=lambda function, values: np.stack([function(value) for value in values]),
+    stop_gradient=lambda tree: tree,
+    stored=lambda values: values,
+    entry=for_lanes.entry,
+    with_entry=_host_with_entry,
+    look_up=lambda table, codes: table.take(codes, axis=1),
+    nan_unless=lambda ok, tree: jax.tree.map(lambda values: np.where(ok, values, np.nan), tree),
+    total=lambda values: values.sum(),
+    matmul=np.matmul,
+    gram=_host_gram,
+    sum_by=_host_sum_by,
+    diagonal=lambda matrix: matrix.diagonal(),
+    cholesky=_host_cholesky,
+    quick_cholesky=_host_cholesky,
+    solve_triangular=_host_solve_triangular,
+)

@@ -1,0 +1,142 @@
+"""Every size at which the library changes its method, cuts its work or refuses, with the reason.
+
+Tolerances and caps on steps belong to one algorithm, and stand beside it.
+"""
+
+import jax
+
+# Limits. Past these a call is refused, or goes another way.
+
+# Points of a support that are summed one by one; each member holds a logit for every one.
+MAX_ENUMERATED = 1 << 16
+# Binary units whose states are enumerated; each one more doubles the time.
+MAX_UNITS = 24
+# Unknowns whose Hessian is formed and factored: 128 MB in float64, and seconds of work.
+MAX_DENSE_COEFFICIENTS = 4096
+# Parameters of a family whose covariance is formed when it is read: 4 GB in float32.
+MAX_COVARIANCE_SIZE = 1 << 15
+# Entries of a formula's dense columns, which is 16 GB in float64.
+MAX_FORMULA_ENTRIES = 1 << 31
+# Parameters for which the search for a valid η tries all 3ⁿ patterns of signs.
+MAX_SIZE_FOR_ALL_SIGNS = 5
+
+# Short vectors. Written out entry by entry they fuse into one loop over the batch, which a
+# reduction prevents, but the program grows with the length.
+
+# A plain sum. It occurs all over a program, so the bound is low.
+MAX_UNROLLED_SUM = 4
+# A sum with a log-gamma series in each term.
+MAX_UNROLLED_SHARES = 12
+# The value of a log-sum-exp; its derivatives are faster by reductions.
+MAX_UNROLLED_LOGITS = 32
+
+# Pieces of work that stay in a CPU's cache.
+
+# An accelerator wants few, large kernels, so `piece_size` multiplies by this.
+ACCELERATOR_FACTOR = 256
+# Lanes that are gathered at a time for a costly repair.
+GATHERED_LANES = 1024
+# Entries of the intermediates of a block of lanes.
+LANE_BLOCK_ENTRIES = 1 << 17
+# Statistics of a block of rows, which are formed anew in each pass and never stored.
+STATISTIC_BLOCK_ENTRIES = 1 << 16
+# Rows in such a block, however many statistics: fewer would make its products slow.
+MIN_STATISTIC_BLOCK_ROWS = 256
+# Entries of X in a block of a pass that forms a Gram matrix.
+DESIGN_BLOCK_ENTRIES = 1 << 18
+# The same on an accelerator, where blocks only bound the memory.
+ACCELERATOR_BLOCK_ENTRIES = 1 << 27
+# A block of a pass that only multiplies by X and by its transpose; the fastest measured.
+PRODUCT_BLOCK_BYTES = 2 << 20
+# The columns of X that each further vector in such a pass counts as, for its values in each row.
+PRODUCT_VECTOR_WEIGHT = 32
+# The rows for which a likelihood is compiled on the host. The first wastes little on a small fit,
+# and the second makes the cost of a call negligible.
+KERNEL_ROWS = (2048, 16384)
+# Entries of X that the host scales and multiplies at a time for a Gram matrix.
+HOST_GRAM_ENTRIES = 1 << 16
+# A tile of a prepared design, which is read in place and so can be larger than a block.
+TILE_BYTES = 8 << 20
+# Compile time grows with the number of tiles.
+MAX_TILES = 32
+# Rows times responses that `fit_many` fits together on the host, enough to amortise Python.
+HOST_RESPONSE_ENTRIES = 1 << 19
+# The same when it is traced.
+RESPONSE_CHUNK_ENTRIES = 1 << 15
+# Units whose states make the columns of a Boltzmann family's table of logits.
+TABLE_COLUMN_UNITS = 8
+# Rows of that table at a time, which makes 4,096 logits.
+TABLE_BLOCK_ROWS = 16
+# Visible states of a machine at a time; each has a row of hidden activations.
+STATE_BLOCK_ROWS = 256
+
+# Bounds on memory.
+
+# Threads of a pass on the host. Each holds a block.
+MAX_HOST_THREADS = 8
+# Statistics that a summary holds at once.
+SUMMARY_BLOCK_ENTRIES = 1 << 20
+# Columns of a matrix that are formed together, when each needs scratch for every row of data.
+COLUMNS_AT_ONCE = 32
+# Entries of X in a block on the host, where a basis or a Gram matrix makes a copy of it.
+HOST_BLOCK_ENTRIES = 1 << 22
+# Entries of factors or of a sparse matrix that are ever expanded to dense columns.
+MAX_EXPANDED_ENTRIES = 1 << 26
+# Entries in the table of the rows' outer products, which many responses share.
+MAX_OUTER_PRODUCTS = 1 << 24
+# Partial sums that a float32 sum by groups keeps.
+MAX_PARTIAL_SUMS = 1 << 20
+
+# Where another method becomes the better one.
+
+# Rows with their own `args` are padded to a power of two, and to at least this, which costs less
+# than compiling a solver for each size.
+MIN_POOLED_ROWS = 4096
+# Terms in one running float32 sum; a longer one drifts.
+RUNNING_SUM_LENGTH = 1024
+# Entries from which the kernel that a product gets matters more than the time to trace it.
+MIN_LIBRARY_PRODUCT = 2048
+# Statistics from which a sum by a family's `inner_product` beats forming them for each row.
+MIN_IMPLICIT_STATISTICS = 64
+# Parameters up to which one product for each is no dearer than iterating, and is exact.
+MAX_DENSE_FISHER = 256
+# Columns up to which a loop over a batch of matrices beats one LAPACK call for each.
+MAX_BATCHED_CHOLESKY = 16
+# Columns above which LAPACK gets a first try, before the loop that skips aliased ones.
+MAX_LOOPED_CHOLESKY = 64
+# Columns of a triangle that NumPy solves in one call; a larger one is halved.
+MAX_DIRECT_TRIANGLE = 64
+# Columns up to which a traced float32 fit expands factors and sparse matrices, to condition them.
+MAX_EXPANDED_COLUMNS = 64
+# Rows so few that compiling a sum costs more than running it, so several share one kernel.
+MAX_STACKED_ROWS = 256
+# Entries of X below which plain autodiff is as fast as the fused pass.
+MIN_FUSED_ENTRIES = 1 << 16
+# Responses in a chunk on the host, below which fitting them in turn is as fast.
+MIN_LANES = 16
+# A loop on the host gives up on its last lanes when they are no more than one in this many.
+LANES_PER_STRAGGLER = 8
+
+# Samples of rows that stand for all of them.
+
+# Rows that are tried as seeds of a mixture, for each component; each costs one M step.
+SEED_CANDIDATES = 8
+# The sample that seeds a mixture; a component of 1% still has 40 rows in it.
+SEEDING_ROWS = 4096
+# Responses that fix one point of a trend in θ, to about 6% with four spare rows each.
+MIN_RESPONSES_PER_BIN = 200
+# Points of that trend; more would follow noise.
+MAX_TREND_BINS = 20
+# The sample of responses that chooses how far θ is shrunk.
+PRIOR_SAMPLE_RESPONSES = 4000
+# The least sample that starts a large GLM; a smaller one would save no time.
+MIN_SAMPLE_ROWS = 1 << 14
+# Its fit is then close enough for Newton's full steps.
+START_ROWS_PER_COEFFICIENT = 200
+# A Hessian from this many rows cuts the error about fifty times in each step.
+STEERING_ROWS_PER_COEFFICIENT = 2500
+
+
+def piece_size(on_cpu: int) -> int:
+    """How much to work on at a time: what fits a CPU's cache, or what fills an accelerator."""
+    return on_cpu if jax.default_backend() == "cpu" else on_cpu * ACCELERATOR_FACTOR

@@ -1,0 +1,1 @@
+"""`vmap` for NumPy: many small problems run through code that is written for one."""

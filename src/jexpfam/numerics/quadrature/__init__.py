@@ -1,0 +1,1 @@
+"""Sums and integrals of an exponential, differentiable to any order."""

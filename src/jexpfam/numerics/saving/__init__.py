@@ -1,0 +1,1 @@
+"""Pickling: the stored format, and how functions enter it."""

@@ -1,0 +1,57 @@
+"""How a pickle refers to a function that the user gave."""
+
+import inspect
+import os
+import pickle
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def public_name(function: Callable[..., Any]) -> dict[str, str] | None:
+    """Where to import a function that `pickle` would fail on, or would find by a private path.
+
+    Those are JAX's own, and whatever `jit` or `custom_jvp` has wrapped.
+    """
+    home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    if home.startswith("jax."):
+        places = [place for place in sys.modules if place.startswith("jax.") and "._" not in place]
+    else:
+        # A worker process may have another `__main__`.
+        places = [] if inspect.isfunction(function) or home == "__main__" else [home]
+    for place in sorted(places, key=lambda place: (place != home, len(place), place)):
+        if getattr(sys.modules.get(place), "__dict__", {}).get(name) is function:
+            return {"module": place, "name": name}
+    return None
+
+
+def find_function(module: str, name: str) -> Any:
+    """Invert `public_name`."""
+    return pkgutil.resolve_name(f"{module}:{name}")
+
+
+class _Refusal(type):
+    def __repr__(cls) -> str:
+        return cls.__doc__ or ""
+
+
+def refusal(function: Callable[..., Any], role: str) -> type | None:
+    """For a function that `pickle` cannot store, a class on which it fails first and says why.
+
+    To raise here would also stop `cloudpickle`, which stores both, and which joblib uses.
+    """
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        name = getattr(function, "__name__", type(function).__name__)
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        place = (
+            f" ({os.path.basename(code.co_filename)}, line {code.co_firstlineno})" if code else ""
+        )
+        message = (
+            f"`{role}`, the function {name}{place}. Define it with a plain `def` at the top level "
+            "of a module, or save with `cloudpickle`. Pickle stores a function by its name"
+        )
+        return _Refusal(name, (), {"__doc__": message, "__module__": "__main__"})
+    return None

@@ -1,0 +1,1 @@
+"""Iterations, the derivatives of their answers, and how they ended."""

@@ -1,0 +1,1 @@
+"""Special functions whose values and derivatives hold at the extremes."""

@@ -1,0 +1,1 @@
+"""Ways to run a function under JAX's transformations."""

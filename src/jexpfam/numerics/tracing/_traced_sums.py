@@ -1,0 +1,62 @@
+"""A sum with a traced number of terms, differentiable to any order in either mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jexpfam.numerics.tracing._jax_version import hoist
+from jexpfam.numerics.tracing._lanes import largest_in_any_lane
+
+
+def sum_terms(term: Callable[[Array], Array], count: Array) -> Array:
+    """`Σ term(i)` for `i < count`. Past its own lane's `count`, a term must be zero.
+
+    Each derivative is the same single loop over the derivatives of the terms, so nothing is stored
+    for a backward pass. That suits terms that depend on few differentiated numbers.
+    """
+    pure, constants = hoist(term, jnp.int32(0))
+    return _sum(lambda constants, index: [pure(constants, index)], count, constants)[0]
+
+
+def _sum(terms: Callable[..., list[Array]], count: Array, constants: list[Any]) -> list[Array]:
+    @jax.custom_jvp
+    def total(count: Array, constants: list[Any]) -> list[Array]:
+        shapes = jax.eval_shape(terms, constants, jnp.int32(0))
+        return jax.lax.fori_loop(
+            jnp.int32(0),
+            largest_in_any_lane(count),
+            lambda index, sums: jax.tree.map(jnp.add, sums, terms(constants, index)),
+            [jnp.zeros(shape.shape, shape.dtype) for shape in shapes],
+        )
+
+    def differentiate(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+        count, constants = primals
+        moving = {i: v for i, v in enumerate(tangents[1]) if not isinstance(v, SymbolicZero)}
+
+        def with_jacobians(constants: list[Any], index: Array) -> list[Array]:
+            def of_moving(*values: Array) -> tuple[list[Array], list[Array]]:
+                replaced = dict(zip(moving, values, strict=True))
+                outputs = terms([replaced.get(i, c) for i, c in enumerate(constants)], index)
+                return outputs, outputs
+
+            jacobian = jax.jacfwd(of_moving, tuple(range(len(moving))), has_aux=True)
+            jacobians, outputs = jacobian(*(constants[i] for i in moving))
+            return outputs + jax.tree.leaves(jacobians)
+
+        sums = _sum(with_jacobians, count, constants)
+        size = len(sums) // (1 + len(moving))
+        jacobians = iter(sums[size:])
+        changes = [sum(_apply(next(jacobians), v) for v in moving.values()) for _ in range(size)]
+        return sums[:size], changes  # type: ignore[return-value]
+
+    total.defjvp(differentiate, symbolic_zeros=True)
+    return total(count, constants)
+
+
+def _apply(jacobian: Array, tangent: Array) -> Array:
+    spread = jnp.expand_dims(tangent, range(jacobian.ndim - tangent.ndim))
+    return jnp.sum(jacobian * spread, axis=tuple(range(-tangent.ndim, 0)))

@@ -1,0 +1,170 @@
+"""Thin wrappers of `glm.fit`. They work in float64 and give NumPy's arrays, as their peers do."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jexpfam import glm
+from jexpfam.core._family import Family
+from jexpfam.core.inputs._rows import as_weights, check_weights
+from jexpfam.numerics._arrays import Data
+
+_X_FORMS: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        *,
+        l1: Data = 0.0,
+        l2: Data = 0.0,
+        fit_intercept: bool = True,
+        cov_type: str | None = "auto",
+        max_steps: int = 200,
+    ) -> None:
+        self.l1, self.l2, self.fit_intercept = l1, l2, fit_intercept
+        self.cov_type, self.max_steps = cov_type, max_steps
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _fit(self, response: Any, given: Any, X: Any, y: Any, sample_weight: Data | None) -> Any:
+        """Set `fit_`, and return the intercept and the other coefficients."""
+        if sample_weight is not None:
+            sample_weight = as_weights(np.asarray(sample_weight, float), len(y), "sample_weight")
+            check_weights(sample_weight, "sample_weight")
+        is_penalized = np.any(self.l1) or np.any(self.l2)
+        automatic = None if is_penalized else "model"
+        self.fit_ = glm.fit(
+            response,
+            given if hasattr(self, "feature_names_in_") else X,
+            y,
+            intercept=self.fit_intercept,
+            frequencies=sample_weight,
+            l1=self.l1,
+            l2=self.l2,
+            cov_type=automatic if self.cov_type == "auto" else self.cov_type,
+            max_steps=self.max_steps,
+        )
+        self.n_iter_ = max(int(self.fit_.num_steps), 1)
+        params = np.array(self.fit_._precise.unrounded(self.fit_.params))
+        self._params = params
+        if len(params) > X.shape[1]:
+            return params[0], params[1:].T
+        return np.zeros_like(params[0])[()], params.T
+
+    def _predict(self, X: Any, kind: str) -> np.ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, **_X_FORMS)
+        options: dict[str, Any] = {"intercept": len(self._params) > X.shape[1], "kind": kind}
+        with jax.enable_x64(True):
+            return np.array(glm.predict(self.fit_.response, self._params, X, **options))
+
+
+class GLMRegressor(RegressorMixin, _Estimator):
+    """A GLM that minimises `mean loss + l1·‖coef‖₁ + l2/2·‖coef‖²`.
+
+    `l2` is the `alpha` of scikit-learn's `PoissonRegressor`. A `sample_weight` counts repeats of a
+    row. `score` is R²; a search for counts may prefer `scoring="neg_mean_poisson_deviance"`.
+
+    Args:
+        response: As in `glm.fit`; Gaussian by default.
+        l1: The lasso penalty: one number, or one for each column.
+        l2: The ridge penalty, likewise.
+        fit_intercept: Whether to add an intercept, which is never penalised.
+        cov_type: As in `glm.fit`. `"auto"` is `"model"`, or with a penalty `None`.
+        max_steps: The most Newton steps to take.
+
+    Attributes:
+        fit_: The `glm.Fit`, with its summary, errors and tests.
+        coef_: Shape `(D,)`, or `(K, D)` for `K` predictors.
+        intercept_: A number, or shape `(K,)`.
+        n_iter_: The Newton steps taken.
+
+    Examples:
+        >>> from jexpfam import glm
+        >>> from jexpfam.sklearn import GLMRegressor
+        >>> model = GLMRegressor(glm.poisson()).fit([[0], [0], [1], [1]], [1, 3, 5, 7])
+        >>> model.predict([[0], [1]]).round(6).tolist()
+        [2.0, 6.0]
+    """
+
+    def __init__(
+        self,
+        response: glm.Likelihood | Family | None = None,
+        *,
+        l1: Data = 0.0,
+        l2: Data = 0.0,
+        fit_intercept: bool = True,
+        cov_type: str | None = "auto",
+        max_steps: int = 200,
+    ) -> None:
+        self.response = response
+        super().__init__(
+            l1=l1, l2=l2, fit_intercept=fit_intercept, cov_type=cov_type, max_steps=max_steps
+        )
+
+    def fit(self, X: Any, y: Data, sample_weight: Data | None = None) -> Self:
+        """Fit to `X` of shape `(N, D)`, dense or sparse, and `y` of shape `(N,)`."""
+        checked, y = validate_data(self, X, y, y_numeric=True, **_X_FORMS)
+        response = glm.gaussian() if self.response is None else self.response
+        self.intercept_, self.coef_ = self._fit(response, X, checked, y, sample_weight)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The mean of each row."""
+        return self._predict(X, "response")
+
+
+class GLMClassifier(ClassifierMixin, _Estimator):
+    """Logistic regression, or for more than two classes softmax regression.
+
+    The arguments and attributes are those of `GLMRegressor`, less `response`. The first of
+    `classes_` is the reference, so with more than two its row of `coef_` is zero, and a penalty
+    shrinks the others towards it. For two classes, `l2` is scikit-learn's `1 / (C N)`.
+
+    Examples:
+        >>> from jexpfam.sklearn import GLMClassifier
+        >>> model = GLMClassifier(l2=0.1).fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
+        >>> model.predict([[0.5], [4]]).tolist()
+        ['no', 'yes']
+    """
+
+    def fit(self, X: Any, y: Data, sample_weight: Data | None = None) -> Self:
+        """Fit to `X` of shape `(N, D)`, dense or sparse, and labels of shape `(N,)`."""
+        checked, y = validate_data(self, X, y, **_X_FORMS)
+        check_classification_targets(y)
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        if (count := len(self.classes_)) < 2:
+            raise ValueError(f"`y` holds only one class, {self.classes_[0]}. It needs two or more.")
+        response = glm.binomial() if count == 2 else glm.softmax(count)
+        intercept, coef = self._fit(response, X, checked, codes, sample_weight)
+        reference = int(count > 2)
+        self.intercept_ = np.pad(np.atleast_1d(intercept), (reference, 0))
+        self.coef_ = np.pad(np.atleast_2d(coef), ((reference, 0), (0, 0)))
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The log odds against the first class: shape `(N,)` for two classes, else `(N, K)`."""
+        return self._predict(X, "natural_params")
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The log probabilities of `classes_`, of shape `(N, K)`."""
+        logits = self.decision_function(X).astype(float)
+        logits = logits if logits.ndim > 1 else np.pad(logits[:, None], ((0, 0), (1, 0)))
+        return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probabilities of `classes_`, of shape `(N, K)`."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row."""
+        likeliest = self.predict_log_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]

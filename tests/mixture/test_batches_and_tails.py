@@ -1,0 +1,61 @@
+"""A batch of mixtures, as a network's head gives it, and their tails."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special, stats
+
+import jexpfam as jef
+from jexpfam import families, mixture
+
+NORMAL = families.normal()
+WEIGHTS = np.array([[0.2, 0.8], [0.5, 0.5], [1, 0]])
+LOC, SCALE = np.array([[-3.0, 1], [0, 9], [2, 5]]), np.array([0.5, 2])
+
+
+def batch():
+    return mixture.Mixture(NORMAL, WEIGHTS, jef.from_standard(NORMAL, loc=LOC, scale=SCALE))
+
+
+def test_a_batch_of_mixtures_broadcasts():
+    x = np.array([[-1.0], [4.0]])
+    joint = WEIGHTS * stats.norm.pdf(x[..., None], LOC, SCALE)
+    assert_allclose(mixture.log_prob(batch(), x), np.log(joint.sum(-1)))
+    assert_allclose(mixture.responsibilities(batch(), x), joint / joint.sum(-1, keepdims=True))
+    draws = mixture.sample(jax.random.key(0), batch(), 4000)
+    assert_allclose(draws.mean(axis=0), (WEIGHTS * LOC).sum(-1), atol=0.25)
+
+
+@pytest.mark.default_mode
+def test_a_weight_that_underflows_leaves_the_gradient_finite():
+    def log_prob(logits):
+        head = mixture.Mixture(NORMAL, jax.nn.softmax(logits), batch().natural_params)
+        return mixture.log_prob(head, 4.0).sum()
+
+    logits = np.float32([[0, 0], [0, -200], [1, 2]])
+    posterior = special.softmax(logits + stats.norm.logpdf(4, LOC, SCALE), axis=1)
+    assert_allclose(jax.grad(log_prob)(logits), posterior - special.softmax(logits, 1), atol=1e-6)
+
+
+def test_tails_and_quantiles():
+    x, p = np.array([[-300.0], [0.5], [200]]), np.array([[1e-200], [0.3], [0.999]])
+    for found, tail in [
+        (mixture.log_cdf, stats.norm.logcdf),
+        (mixture.log_survival, stats.norm.logsf),
+    ]:
+        expected = special.logsumexp(tail(x[..., None], LOC, SCALE), -1, WEIGHTS)
+        assert_allclose(found(batch(), x), expected, rtol=1e-10, atol=1e-15)
+    points = np.asarray(mixture.quantile(batch(), p))
+    assert_allclose(
+        (WEIGHTS * stats.norm.cdf(points[..., None], LOC, SCALE)).sum(-1), np.tile(p, 3)
+    )
+
+
+def test_quantiles_of_counts():
+    counts = mixture.Mixture(families.geometric(), [0.5, 0.5], np.log([0.1, 0.9]))
+    steps = np.mean(stats.geom([[0.9], [0.1]], loc=-1).cdf(np.arange(99)), axis=0)
+    assert_allclose(mixture.cdf(counts, np.arange(99)), steps)
+    assert_allclose(
+        mixture.quantile(counts, [0.1, 0.6, 0.99]), np.searchsorted(steps, [0.1, 0.6, 0.99])
+    )
