@@ -11,7 +11,7 @@ from jexpfam.core._duality import diverges, is_excluded
 from jexpfam.core._family import Family
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._moment_matching import match_moments
-from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless, stored
+from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless, unfused
 from jexpfam.numerics._bregman import bregman
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics._packing import join
@@ -62,8 +62,8 @@ def unbatched_kl(family: Family, eta_p: Array, eta_q: Array) -> Array:
     """`kl_divergence` for one example."""
     if (formula := family.closed_forms.kl_divergence) is not None:
         value = jnp.asarray(formula(eta_p, eta_q, *family.args), eta_p.dtype)
-        # Or a sum that follows would take over the last steps, and store each of their operands.
-        return stored(nan_unless(both_valid(family, eta_p, eta_q), value))
+        # Keeps XLA from fusing this into a later sum, which is slower.
+        return unfused(nan_unless(both_valid(family, eta_p, eta_q), value))
     if (factors := family._traits.factors) is not None:
         return jnp.sum(join(factors.map(unbatched_kl, family.args, eta_p, eta_q)))
 

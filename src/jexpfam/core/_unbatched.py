@@ -6,7 +6,7 @@ from jax import Array
 
 from jexpfam.core._family import Family
 from jexpfam.core.supports._entrywise import Interval, Support, integers
-from jexpfam.numerics._arrays import cast, nan_unless, stored
+from jexpfam.numerics._arrays import cast, nan_unless, unfused
 from jexpfam.numerics._linalg import inner, total
 from jexpfam.numerics._packing import join
 from jexpfam.numerics.special._logits import (
@@ -72,8 +72,8 @@ def shift(family: Family, eta: Array, centre: Array | None) -> Array:
     """The natural parameters of `x − centre`."""
     if family.frame is None or centre is None:
         return eta
-    # What is left of the location is rounding, which copies in several kernels would not share.
-    return stored(jnp.asarray(family.frame.shift(eta, centre, *family.args), eta.dtype))
+    # Computed once: XLA would repeat the shift in each kernel, and each would round it differently.
+    return unfused(jnp.asarray(family.frame.shift(eta, centre, *family.args), eta.dtype))
 
 
 def unshift(family: Family, eta: Array, centre: Array | None) -> Array:

@@ -142,12 +142,12 @@ def nan_unless(ok: Array, tree: Any) -> Any:
 
 
 @jax.custom_jvp
-def stored(value: Array) -> Array:
+def unfused(value: Array) -> Array:
     """The value, which XLA must compute before it is used. Its derivatives still fuse."""
     return jax.lax.optimization_barrier(value)
 
 
-stored.defjvp(lambda primals, tangents: (stored(*primals), tangents[0]))
+unfused.defjvp(lambda primals, tangents: (unfused(*primals), tangents[0]))
 
 
 def describe_fields(result: Any) -> str:

@@ -44,7 +44,7 @@ class Backend(NamedTuple):
     map: Callable[..., Any]
     stop_gradient: Callable[[Any], Any]
     # Keeps XLA from folding a transpose or a formula into a product, which slows the product.
-    stored: Callable[[Any], Any]
+    unfused: Callable[[Any], Any]
     entry: Callable[[Any, Any], Any]  # `array[index]`, for a computed index
     with_entry: Callable[[Any, Any, Any], Any]  # a copy, with `array[index] = value`
     look_up: Callable[[Any, Any], Any]  # `table[:, codes]`; traced, a bad code gives NaN
@@ -127,7 +127,7 @@ TRACED = Backend(
     cond_any=lambda test, *rest: jax.lax.cond(largest_in_any_lane(test), *rest),
     map=jax.lax.map,
     stop_gradient=jax.lax.stop_gradient,
-    stored=jax.lax.optimization_barrier,
+    unfused=jax.lax.optimization_barrier,
     entry=lambda array, index: jnp.asarray(array)[index],
     with_entry=lambda array, index, value: jnp.asarray(array).at[index].set(value),
     look_up=lambda table, codes: table.at[:, codes].get(mode="fill", wrap_negative_indices=False),
@@ -215,7 +215,7 @@ HOST = Backend(
     cond_any=_control.cond,
     map=lambda function, values: np.stack([function(value) for value in values]),
     stop_gradient=lambda tree: tree,
-    stored=lambda values: values,
+    unfused=lambda values: values,
     entry=for_lanes.entry,
     with_entry=_host_with_entry,
     look_up=lambda table, codes: table.take(codes, axis=1),

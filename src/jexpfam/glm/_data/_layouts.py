@@ -129,13 +129,13 @@ class Dense(Design):
         backend = backend_of(self.rows, coef)
         if coef.shape[1] == 1:
             return backend.matmul(self.rows, coef[:, 0])[None]
-        return backend.stored(backend.matmul(self.rows, coef)).T
+        return backend.unfused(backend.matmul(self.rows, coef)).T
 
     def _rmatvec(self, values: Array) -> Array:
         backend = backend_of(self.rows, values)
         if len(values) == 1:
-            return backend.matmul(backend.stored(values[0]), self.rows)[:, None]
-        return backend.stored(backend.matmul(backend.stored(values), self.rows)).T
+            return backend.matmul(backend.unfused(values[0]), self.rows)[:, None]
+        return backend.unfused(backend.matmul(backend.unfused(values), self.rows)).T
 
     def _dense(self) -> Array:
         return self.rows
