@@ -9,8 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jexpfam
-from jexpfam.numerics.tracing import _jax_version
-from jexpfam.numerics.tracing._jax_version import eagerly, hoist, is_concrete, is_eager, quick_jit
+from jexpfam.numerics.tracing._jax_version import eagerly, hoist, is_concrete, is_eager
 
 
 def test_no_other_file_reaches_below_the_stable_api():
@@ -46,11 +45,3 @@ def test_a_hoisted_function_takes_its_constants_and_holds_no_tracer():
         constants = jax.jit(jax.vmap(split))(jnp.array([2.0]), jnp.array([3]))
     assert len(constants) == 2
     assert_allclose(kept[0]([value[0] for value in constants], jnp.array(5.0))["value"], 13)
-
-
-def test_an_option_that_xla_drops_is_left_out(monkeypatch):
-    monkeypatch.setitem(_jax_version.QUICK_COMPILE, "xla_no_such_option", True)
-    double = quick_jit(lambda x: 2 * x)
-    assert double(1.0) == 2 and jax.jit(double)(1.0) == 2
-    known = _jax_version._known_options(tuple(_jax_version.QUICK_COMPILE.items()))
-    assert "xla_backend_optimization_level" in known and "xla_no_such_option" not in known

@@ -21,7 +21,6 @@ from jexpfam.core.supports._integration import Enumerated, Integrated
 from jexpfam.numerics._arrays import cast, nan_unless
 from jexpfam.numerics._linalg import matmul, whiten
 from jexpfam.numerics.quadrature._rule import Block, Rule
-from jexpfam.numerics.tracing._jax_version import quick_jit
 
 NUM_DRAWS = 4000
 # A tail is heavy if nodes with under this mass hold over this share of the variance.
@@ -39,7 +38,7 @@ def blame(fault: str) -> Iterator[None]:
         raise AssertionError(f"{fault}: {error}") from error
 
 
-@quick_jit
+@jax.jit
 def gather_facts(family: Family, eta: Array) -> Facts:
     """The facts about each member of a batch."""
     operands = {"eta": (eta, family.param_shape)}

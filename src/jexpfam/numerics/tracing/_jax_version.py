@@ -6,17 +6,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 Pure = Callable[..., Any]
-
-# Each shortens compiling at some cost in running time. XLA adds and drops such options freely.
-QUICK_COMPILE = {
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_use_fusion_emitters": False,
-}
 
 
 def is_concrete(*trees: Any) -> bool:
@@ -57,28 +49,3 @@ def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Pure, list[Any]
         )
 
     return pure, list(closed.consts)
-
-
-def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` for a program that runs too briefly to repay optimising its machine code."""
-
-    @functools.cache
-    def jitted() -> Callable[..., Any]:
-        return jax.jit(function, compiler_options=_known_options(tuple(QUICK_COMPILE.items())))
-
-    # Only the outermost `jit` may have options.
-    return functools.wraps(function)(lambda *args: (jitted() if is_eager() else function)(*args))
-
-
-@functools.cache
-def _known_options(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
-    """Those that this XLA has. It offers no list of them, and an unknown one is an error."""
-    nothing = jax.jit(lambda x: x).lower(np.float32(0))
-    known = {}
-    for name, value in options:
-        try:
-            nothing.compile({name: value})
-        except jax.errors.JaxRuntimeError:
-            continue
-        known[name] = value
-    return known
