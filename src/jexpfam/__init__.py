@@ -1,7 +1,6 @@
 """Exponential families and GLMs on JAX, derived from three functions."""
 
 from jexpfam import bayes, energy, families, glm, mixture, optim, supports, testing
-from jexpfam.core._cumulative import cdf, log_cdf, log_survival, quantile
 from jexpfam.core._density import (
     in_domain,
     log_partition,
@@ -20,19 +19,19 @@ from jexpfam.core._derivatives import (
 )
 from jexpfam.core._divergences import bregman_divergence, dual_divergence, kl_divergence
 from jexpfam.core._duality import convex_dual, fisher_information_mean, from_mean, log_prob_mean
-from jexpfam.core._entropy import cross_entropy, entropy
 from jexpfam.core._estimate import Estimate
 from jexpfam.core._estimation import fit
+from jexpfam.core._expectations import cross_entropy, entropy, mean, variance
 from jexpfam.core._family import Family
 from jexpfam.core._hooks import Bijection, ClosedForms, Frame, Parameterization
 from jexpfam.core._losses import expected_log_loss, log_loss
 from jexpfam.core._matrices import pack, unpack
 from jexpfam.core._maximum_entropy import maximum_entropy
-from jexpfam.core._moments import mean, variance
 from jexpfam.core._renyi import chernoff_information, hellinger_distance, renyi_divergence
 from jexpfam.core._sampling import sample
 from jexpfam.core._standard import from_standard, to_standard
 from jexpfam.core._summary import Summary, summarize
+from jexpfam.core._tails import cdf, log_cdf, log_survival, quantile
 from jexpfam.core._unconstrained import from_unconstrained, to_unconstrained
 from jexpfam.core.combinators._independent import independent
 from jexpfam.core.combinators._product import product

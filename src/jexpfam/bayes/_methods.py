@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._expectations import mean
 from jexpfam.core._family import Family
 from jexpfam.core._hooks import ConjugatePair
-from jexpfam.core._moments import mean
 from jexpfam.core._sampling import checked_draw
 from jexpfam.core.solvers._domain import can_reach
 from jexpfam.core.solvers._moment_matching import match_moments

@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
-from jexpfam.core._centring import Centred, best_known
 from jexpfam.core._estimate import Estimate, covariance_of
 from jexpfam.core._family import Family, require_family
 from jexpfam.core._row_sums import map_rows
 from jexpfam.core._summary import (
+    Centred,
     Summary,
     as_sample,
+    best_known,
     clean_rows,
     explain_invalid_sample,
     require_same_family,

@@ -20,8 +20,7 @@ from jexpfam.core._hooks import (
     changes_between,
     still_valid,
 )
-from jexpfam.core.inputs._adapters import adapted, declared, declared_layout
-from jexpfam.core.inputs._declaration import traced_param_shape
+from jexpfam.core.inputs._declaration import adapted, declared, declared_layout, traced_param_shape
 from jexpfam.core.supports._entrywise import Finite, Support
 from jexpfam.core.supports._integration import UnnormalizedDensity, require_layout, tail_edges
 from jexpfam.numerics._arrays import Data, Shape, are_equal, as_numbers, float_dtype, leading_shape

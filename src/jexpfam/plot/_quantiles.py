@@ -6,9 +6,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from jexpfam.core._cumulative import quantile
 from jexpfam.core._density import in_domain
 from jexpfam.core._family import Family, require_family
+from jexpfam.core._tails import quantile
 from jexpfam.core.inputs._rows import as_weights, check_finite, check_weights, count_rows
 from jexpfam.numerics._arrays import Data, as_numbers
 

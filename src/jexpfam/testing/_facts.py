@@ -20,7 +20,7 @@ from jexpfam.core.supports._constrained import Circle
 from jexpfam.core.supports._integration import Enumerated, Integrated
 from jexpfam.numerics._arrays import cast, nan_unless
 from jexpfam.numerics._linalg import matmul, whiten
-from jexpfam.numerics.quadrature._rule import Block, Rule
+from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints
 
 NUM_DRAWS = 4000
 # A tail is heavy if nodes with under this mass hold over this share of the variance.
@@ -222,12 +222,12 @@ def _sums(family: Family, density: Enumerated) -> Facts:
 def _integrals(rule: Rule) -> Facts:
     """What the integral says, from one pass over its panels, since each pass must be compiled."""
 
-    def products(block: Block) -> Array:
-        gap = block.x - rule.mode
-        is_far = block.mass < _FAR_MASS
-        extras = [jnp.ones_like(gap), block.log_density, gap, jnp.where(is_far, gap, 0)]
-        rows = jnp.where(block.mass > 0, jnp.vstack([*extras, block.terms[:-1]]), 0)
-        return (rows * block.mass) @ rows.T
+    def products(points: WeightedPoints) -> Array:
+        gap = points.x - rule.mode
+        is_far = points.mass < _FAR_MASS
+        extras = [jnp.ones_like(gap), points.log_density, gap, jnp.where(is_far, gap, 0)]
+        rows = jnp.where(points.mass > 0, jnp.vstack([*extras, points.terms[:-1]]), 0)
+        return (rows * points.mass) @ rows.T
 
     sums = nan_unless(rule.resolved, rule.total(products))
     means = sums[0] / sums[0, 0]

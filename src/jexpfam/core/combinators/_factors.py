@@ -1,7 +1,9 @@
-"""The factors of a product, and functions mapped over them."""
+"""The factors of a product, and their joint family, whose `M` and `A` are sums."""
 
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._expectations import entropy, mean, variance
 from jexpfam.core._family import Family, with_args
-from jexpfam.numerics._arrays import Shape
+from jexpfam.core._hooks import ClosedForms, Frame, Traits
+from jexpfam.core._sampling import draw
+from jexpfam.core.solvers._domain import interior_point
+from jexpfam.numerics import _variates as variates
+from jexpfam.numerics._arrays import Shape, float_dtype, nan_unless
 from jexpfam.numerics._packing import join, split
 
 
@@ -21,7 +29,7 @@ def blank_family(structure: Any) -> Family:
     return with_args(family, [np.zeros((1,) * ndim) for ndim in family.arg_ndims])
 
 
-class Run(NamedTuple):
+class EqualFactors(NamedTuple):
     """Equal factors side by side. They share one `vmap`, so a thousand compile as fast as one."""
 
     structure: Any
@@ -32,7 +40,7 @@ class Run(NamedTuple):
 class FactorRuns:
     """Cuts parameters, observations and `args` into each run's share, and maps over them."""
 
-    def __init__(self, runs: tuple[Run, ...]) -> None:
+    def __init__(self, runs: tuple[EqualFactors, ...]) -> None:
         self.runs = runs
         self.blanks = [blank_family(run.structure) for run in runs]
         self.arg_ndims = tuple(ndim for blank in self.blanks for ndim in blank.arg_ndims)
@@ -73,7 +81,7 @@ class FactorRuns:
 class Copies(FactorRuns):
     """One factor at each place of an array, over which the last batch axes of `args` run."""
 
-    def __init__(self, run: Run, shape: Shape, arg_ndims: tuple[int, ...]) -> None:
+    def __init__(self, run: EqualFactors, shape: Shape, arg_ndims: tuple[int, ...]) -> None:
         super().__init__((run,))
         self.shape, self.arg_ndims = shape, arg_ndims
 
@@ -95,3 +103,101 @@ class Copies(FactorRuns):
 
         values = [piece for (piece,) in pieces]
         return [jax.vmap(of_one, (axes, 0), axis_size=run.repeats)(spread, values)]
+
+
+def joint_family(factors: FactorRuns, event_shape: Shape, traits: Traits, **fields: Any) -> Family:
+    """The family of arrays whose entries, in order, make one observation of each factor."""
+    blanks = factors.blanks
+
+    def summed(function: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda *values: jnp.sum(function(*values))
+
+    def as_observation(function: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda *values: function(*values).reshape(event_shape)
+
+    def log_prob(eta: Array, x: Array, *args: Array) -> Array:
+        pieces = split(eta, factors.param_shapes), split(x, factors.event_shapes)
+        return jnp.sum(join(factors.map_pieces(unbatched.unchecked_log_prob, args, *pieces)))
+
+    def inner_product(eta: Array, x: Array, *args: Array) -> Array:
+        pieces = split(eta, factors.param_shapes), split(x, factors.event_shapes)
+        return jnp.sum(join(factors.map_pieces(unbatched.inner_product, args, *pieces)))
+
+    def sampler(key: Array, eta: Array, *args: Array) -> Array:
+        ends = np.cumsum([run.repeats for run in factors.runs])
+        keys = jnp.split(variates.split(key, (int(ends[-1]),)), ends[:-1])
+        return join(factors.map_pieces(_draw, args, keys, split(eta, factors.param_shapes)))
+
+    def start(*args: Array) -> Array:
+        return join(factors.map(lambda family: interior_point(family, float_dtype(*args)), args))
+
+    is_exact = all(blank.closed_forms.from_mean is not None for blank in blanks)
+    return Family(
+        sufficient_statistic=factors.over_observations(unbatched.statistic),
+        log_base_measure=summed(factors.over_observations(unbatched.base_measure)),
+        log_partition=summed(factors.over_params(_guarded_partition)),
+        args=tuple(np.zeros((1,) * ndim) for ndim in factors.arg_ndims),
+        arg_ndims=factors.arg_ndims,
+        event_shape=event_shape,
+        domain=(lambda *_: True) if all(blank.domain is not None for blank in blanks) else None,
+        interior_point=start,
+        sampler=as_observation(sampler),
+        closed_forms=ClosedForms(
+            from_mean=factors.over_params(_invert_mean) if is_exact else None,
+            log_prob=log_prob,
+            entropy=summed(factors.over_params(entropy)),
+            mean=as_observation(factors.over_params(mean)),
+            variance=as_observation(factors.over_params(variance)),
+            in_domain=lambda *values: jnp.all(factors.over_params(unbatched.in_domain)(*values)),
+            inner_product=inner_product
+            if any(b.closed_forms.inner_product for b in blanks)
+            else None,
+        ),
+        frame=_frame(factors),
+        _traits=dataclasses.replace(traits, factors=factors),
+        **fields,
+    )
+
+
+def _guarded_partition(family: Family, eta: Array) -> Array:
+    value = unbatched.partition(family, eta)
+    if family.domain is None:
+        return value
+    return nan_unless(jnp.all(family.domain(eta, *family.args)), value)
+
+
+def _draw(family: Family, key: Array, eta: Array) -> Array:
+    return draw(key, family, eta)
+
+
+def _frame(factors: FactorRuns) -> Frame | None:
+    """Each factor that has a frame moves by its own part of the centre."""
+    if not any(blank.frame for blank in factors.blanks):
+        return None
+
+    def split_centre(centre: Array, args: Sequence[Array]) -> list[Array]:
+        # The shapes of the factors' centres may follow from those of their `args`.
+        mu = jax.ShapeDtypeStruct((sum(map(math.prod, factors.param_shapes)),), centre.dtype)
+        parts = jax.eval_shape(lambda mu: factors.map(_centre, args, mu), mu)
+        return split(centre, [part.shape for part in parts])
+
+    def shift(eta: Array, centre: Array, *args: Array) -> Array:
+        pieces = split(eta, factors.param_shapes), split_centre(centre, args)
+        return join(factors.map_pieces(unbatched.shift, args, *pieces))
+
+    def statistic(x: Array, centre: Array, *args: Array) -> Array:
+        pieces = split(x, factors.event_shapes), split_centre(centre, args)
+        return join(factors.map_pieces(unbatched.statistic_around, args, *pieces))
+
+    return Frame(factors.over_params(_centre), shift, statistic)
+
+
+def _centre(family: Family, mu: Array) -> Array:
+    centre = unbatched.data_centre(family, mu)
+    return jnp.zeros(0, mu.dtype) if centre is None else centre
+
+
+def _invert_mean(family: Family, mu: Array) -> Array:
+    # Each factor is checked alone, or the limit of one would excuse another's infeasible mean.
+    eta = jnp.asarray(family.closed_forms.from_mean(mu, *family.args), mu.dtype)  # type: ignore[misc]
+    return nan_unless(unbatched.in_domain(family, eta) | jnp.any(jnp.isinf(eta)), eta)

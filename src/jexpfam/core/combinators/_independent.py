@@ -22,8 +22,7 @@ from jexpfam.core._family import (
     with_args,
 )
 from jexpfam.core._hooks import Parameterization, Traits
-from jexpfam.core.combinators._factors import Copies, Run
-from jexpfam.core.combinators._joint import joint_family
+from jexpfam.core.combinators._factors import Copies, EqualFactors, joint_family
 from jexpfam.core.combinators._product import conjugate_of
 from jexpfam.core.inputs._ranges import require_size
 from jexpfam.core.supports._constrained import Joint
@@ -67,13 +66,13 @@ def independent(family: Family, shape: int | Sequence[int]) -> Family:
         )
     pairs = zip(family.arg_ndims, batches, strict=True)
     arg_ndims = tuple(ndim + min(len(batch), len(shape)) for ndim, batch in pairs)
-    run = Run(jax.tree.structure(family), family.param_shape, math.prod(shape))
+    run = EqualFactors(jax.tree.structure(family), family.param_shape, math.prod(shape))
     return with_args(_independent(run, shape, arg_ndims), family.args)
 
 
 # Equal inputs give the same functions, so that their summaries can be added.
 @functools.lru_cache(maxsize=1024)
-def _independent(run: Run, shape: Shape, arg_ndims: tuple[int, ...]) -> Family:
+def _independent(run: EqualFactors, shape: Shape, arg_ndims: tuple[int, ...]) -> Family:
     copies = Copies(run, shape, arg_ndims)
     (blank,) = copies.blanks
     support: Any = blank.support or unbatched.known_support(blank)
@@ -106,7 +105,7 @@ def _independent(run: Run, shape: Shape, arg_ndims: tuple[int, ...]) -> Family:
 
 @builds("independent")
 def _rebuild(family: Family, param_shape: Shape, shape: Shape, arg_ndims: Shape) -> Family:
-    run = Run(jax.tree.structure(family), param_shape, math.prod(shape))
+    run = EqualFactors(jax.tree.structure(family), param_shape, math.prod(shape))
     return _independent(run, shape, arg_ndims)
 
 

@@ -19,8 +19,7 @@ from jexpfam.core._family import (
     with_args,
 )
 from jexpfam.core._hooks import ConjugatePair, Parameterization, Traits
-from jexpfam.core.combinators._factors import FactorRuns, Run
-from jexpfam.core.combinators._joint import joint_family
+from jexpfam.core.combinators._factors import EqualFactors, FactorRuns, joint_family
 from jexpfam.core.supports._constrained import Joint
 from jexpfam.core.supports._entrywise import real
 from jexpfam.numerics._arrays import Shape
@@ -45,10 +44,10 @@ def product(*families: Family) -> Family:
     """
     if not families:
         raise ValueError("`product` needs at least one family.")
-    runs: list[Run] = []
+    runs: list[EqualFactors] = []
     for family in families:
         require_family(family)
-        run = Run(jax.tree.structure(family), family.param_shape, 1)
+        run = EqualFactors(jax.tree.structure(family), family.param_shape, 1)
         if runs and not family.args and runs[-1][:2] == run[:2]:
             run = run._replace(repeats=runs.pop().repeats + 1)
         runs.append(run)
@@ -57,7 +56,7 @@ def product(*families: Family) -> Family:
 
 # Equal factors give the same functions, so that their summaries can be added.
 @functools.lru_cache(maxsize=1024)
-def _product(runs: tuple[Run, ...]) -> Family:
+def _product(runs: tuple[EqualFactors, ...]) -> Family:
     factors = FactorRuns(runs)
     pairs = list(zip(factors.blanks, runs, strict=True))
 
@@ -80,7 +79,7 @@ def _product(runs: tuple[Run, ...]) -> Family:
 
 @builds("product")
 def _rebuild(runs: Sequence[tuple[Family, Shape, int]]) -> Family:
-    return _product(tuple(Run(jax.tree.structure(f), shape, n) for f, shape, n in runs))
+    return _product(tuple(EqualFactors(jax.tree.structure(f), shape, n) for f, shape, n in runs))
 
 
 def conjugate_of(factors: FactorRuns) -> ConjugatePair | None:

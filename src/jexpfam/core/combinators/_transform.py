@@ -12,8 +12,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
-from jexpfam.core._entropy import entropy
-from jexpfam.core._expectations import is_integrable
+from jexpfam.core._expectations import entropy, is_integrable
 from jexpfam.core._family import (
     Family,
     made_by,
@@ -37,7 +36,7 @@ from jexpfam.core.supports._constrained import Image, Joint
 from jexpfam.core.supports._entrywise import Finite, Interval, Support, real
 from jexpfam.core.supports._integration import Enumerated, UnnormalizedDensity, lay_out
 from jexpfam.numerics._arrays import Shape, as_numbers, cast, float_dtype, nan_unless
-from jexpfam.numerics.quadrature._rule import Block
+from jexpfam.numerics.quadrature._rule import WeightedPoints
 from jexpfam.numerics.saving._format import builds
 from jexpfam.numerics.special._tails import Tails, finite_tails, swapped_unless
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -274,10 +273,10 @@ def _base_moment(base: Family, eta: Array, forward: Function, order: int) -> Arr
     def radius(x: Array) -> Array:
         return jnp.hypot(1, forward(x) - centre)
 
-    def sums(block: Block) -> Array:
-        gaps, radii = jax.vmap(forward)(block.x) - centre, jax.vmap(radius)(block.x)
+    def sums(points: WeightedPoints) -> Array:
+        gaps, radii = jax.vmap(forward)(points.x) - centre, jax.vmap(radius)(points.x)
         powers = jnp.stack([(gaps / radii) ** k * radii ** (k - order) for k in range(order + 1)])
-        return jnp.sum(jnp.where(block.mass[None] > 0, block.mass[None] * powers, 0), axis=1)
+        return jnp.sum(jnp.where(points.mass[None] > 0, points.mass[None] * powers, 0), axis=1)
 
     def tilted(x: Array, *args: Array) -> Array:
         return base.log_base_measure(x, *args) + order * jnp.log(radius(x))

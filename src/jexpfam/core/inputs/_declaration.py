@@ -1,15 +1,140 @@
-"""The check that a family's three functions can be traced, and give the right shapes."""
+"""From the functions that a user declares to those that the library calls.
 
+The library holds `η` as one flat array and observations as floats. A declaration may work on the
+structure that `s` returns, and on integers. Tracing finds that structure, and wrong shapes.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jexpfam.core._hooks import Function
+from jexpfam.core.supports._integration import UnnormalizedDensity
 from jexpfam.numerics._arrays import Shape, float_dtype
 from jexpfam.numerics._layout import Layout
+from jexpfam.numerics.saving._format import saved_as
+from jexpfam.numerics.tracing._jax_version import eagerly
+
+# What each function takes before `args`, and returns: `p` is a parameter and `x` an observation.
+_SIGNATURES = {
+    "sufficient_statistic": "x>p",
+    "log_base_measure": "x>.",
+    "log_partition": "p>.",
+    "domain": "p>.",
+    "interior_point": ">p",
+    "sampler": ".p>.",
+}
+_HOOK_SIGNATURES = {
+    "closed_forms": {
+        **dict.fromkeys(["from_mean", "guess_from_mean"], "p>p"),
+        **dict.fromkeys(["entropy", "mean", "variance", "in_domain"], "p>."),
+        **dict.fromkeys(["log_prob", "inner_product", "log_tails"], "px>."),
+        "kl_divergence": "pp>.",
+        "solve_fisher": "pp.>p",
+    },
+    "frame": {"centre": "p>.", "shift": "p.>p", "statistic": "x.>p"},
+    "unconstrained": {"forward": "p>p", "inverse": "p>p"},
+    "standard": {"to_standard": "p>.", "from_standard": ">p"},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _LayoutOf:
+    """From one example's `args`, whose shapes may matter, to the layout of `s`."""
+
+    statistic: Function
+    event_shape: Shape
+
+    def __call__(self, *args: Any) -> Layout:
+        return traced_layout(self.statistic, self.event_shape, tuple(map(np.shape, args)))
+
+
+@saved_as(lambda adapted: adapted.function)
+@dataclasses.dataclass(frozen=True)
+class _Adapted:
+    function: Function
+    signature: str
+    takes_integers: bool
+    layout: _LayoutOf | None
+
+    def __call__(self, *values: Any, **params: Any) -> Any:
+        inputs, output = self.signature.split(">")
+        args = values[len(inputs) :]
+        layout = self.layout and self.layout(*args)
+
+        def convert(kind: str, value: Any) -> Any:
+            if kind == "x" and self.takes_integers:
+                return jnp.asarray(value).astype(int)
+            # A function that is built on this one passes the structure itself.
+            is_flat = layout and getattr(value, "shape", None) == layout.flat_shape
+            return layout.unravel(value) if layout and kind == "p" and is_flat else value
+
+        result = self.function(*map(convert, inputs, values), *args, **params)
+        return _flattened(layout, result) if layout and output == "p" else result
+
+
+def adapted(fields: Mapping[str, Any], arg_shapes: Sequence[Shape]) -> dict[str, Any]:
+    """A family's fields, whose functions all take a flat `η` and a float `x`."""
+    fields, takes_integers = _map_functions(declared, fields), fields["event_dtype"] is int
+    statistic = fields["sufficient_statistic"]
+    if takes_integers:
+        statistic = _Adapted(statistic, "x>.", True, None)
+    layout_of = _LayoutOf(statistic, fields["event_shape"])
+    try:
+        layout = traced_layout(statistic, fields["event_shape"], tuple(arg_shapes))
+    except Exception:  # the first use of the family reports it
+        layout = Layout.of(0.0)
+
+    def adapt(function: Function, signature: str) -> Function:
+        casts, ravels = takes_integers and "x" in signature, not layout.is_flat and "p" in signature
+        if not (casts or ravels) or isinstance(function, UnnormalizedDensity):
+            return function
+        return _Adapted(function, signature, casts, layout_of if ravels else None)
+
+    if not layout.is_flat and not callable(point := fields["interior_point"]) and point is not None:
+        with eagerly():
+            fields["interior_point"] = _flattened(layout, point)
+    return _map_functions(adapt, fields)
+
+
+def declared_layout(statistic: Function) -> Callable[..., Layout] | None:
+    """From `args` to the structure that an adapted `s` was declared with, if it has one."""
+    return statistic.layout if isinstance(statistic, _Adapted) else None
+
+
+def declared(function: Any, *_: str) -> Any:
+    """A function as the user gave it."""
+    return function.function if isinstance(function, _Adapted) else function
+
+
+def _flattened(layout: Layout, value: Any) -> Any:
+    """A scalar, which stands for every entry, and a vector that is flat already pass unchanged."""
+    is_numbers = type(value) in (list, tuple) and all(map(np.isscalar, value))
+    if np.isscalar(value) or is_numbers or getattr(value, "shape", None) in ((), layout.flat_shape):
+        return value
+    return layout.ravel([jnp.asarray(leaf) for leaf in layout.leaves(value)])
+
+
+def _map_functions(
+    change: Callable[[Function, str], Function], fields: Mapping[str, Any]
+) -> dict[str, Any]:
+    def changed(values: Mapping[str, Any], signatures: Mapping[str, str]) -> dict[str, Any]:
+        new = {n: change(values[n], s) for n, s in signatures.items() if callable(values[n])}
+        return {name: function for name, function in new.items() if function is not values[name]}
+
+    def changed_hook(hook: Any, signatures: Mapping[str, str]) -> Any:
+        if isinstance(hook, tuple):
+            return tuple(changed_hook(one, signatures) for one in hook)
+        new = hook is not None and changed(vars(hook), signatures)
+        return dataclasses.replace(hook, **new) if new else hook
+
+    hooks = {name: changed_hook(fields[name], s) for name, s in _HOOK_SIGNATURES.items()}
+    return {**fields, **changed(fields, _SIGNATURES), **hooks}
 
 
 @functools.lru_cache(maxsize=512)

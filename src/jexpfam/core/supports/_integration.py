@@ -17,7 +17,7 @@ from jexpfam.numerics._sizes import MAX_ENUMERATED
 from jexpfam.numerics.quadrature._charts import Chart, IntegerChart, IntervalChart
 from jexpfam.numerics.quadrature._draws import choose, draw_from_rule
 from jexpfam.numerics.quadrature._integrand import Integrand
-from jexpfam.numerics.quadrature._rule import Block, Rule, fit_rule
+from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints, fit_rule
 from jexpfam.numerics.special._elementary import log_sum_exp
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
@@ -145,12 +145,12 @@ class Integrated:
     rule: Rule
 
     def log_partition(self) -> Array:
-        mass = self.rule.total(lambda block: jnp.sum(block.mass))
+        mass = self.rule.total(lambda points: jnp.sum(points.mass))
         return nan_unless(self.rule.resolved, self.rule.log_scale + jnp.log(mass))
 
     def entropy(self) -> Array:
         mass, log_density = self.rule.total(
-            lambda block: jnp.stack([jnp.sum(block.mass), inner(block.mass, block.log_density)])
+            lambda points: jnp.stack([jnp.sum(points.mass), inner(points.mass, points.log_density)])
         )
         return nan_unless(self.rule.resolved, jnp.log(mass) - log_density / mass)
 
@@ -164,9 +164,9 @@ class Integrated:
         # The geometric mean of the distance is a scale even where no moment is finite.
         least = 1.0 if first.integrand.discrete else float(jnp.finfo(mode.dtype).tiny) ** 0.5
 
-        def log_distance(block: Block) -> Array:
-            gaps = jnp.abs(block.x - mode)
-            masses = jnp.where(gaps > 0, block.mass, 0)
+        def log_distance(points: WeightedPoints) -> Array:
+            gaps = jnp.abs(points.x - mode)
+            masses = jnp.where(gaps > 0, points.mass, 0)
             return jnp.stack([jnp.sum(masses), jnp.sum(masses * jnp.log(gaps + least))])
 
         mass, log_sum = jax.lax.stop_gradient(first.total(log_distance))
@@ -178,11 +178,11 @@ class Integrated:
         def terms(x: Array) -> Array:
             return first.integrand.terms(x).at[-1].add(log_tilt(x))
 
-        def raw_moments(block: Block) -> Array:
-            gap = (block.x - mode) / scale
+        def raw_moments(points: WeightedPoints) -> Array:
+            gap = (points.x - mode) / scale
             radius = jnp.hypot(1, gap)
             powers = [(gap / radius) ** k * radius ** (k - order) for k in range(order + 1)]
-            return jnp.sum(block.mass[None] * jnp.stack(powers), axis=1)
+            return jnp.sum(points.mass[None] * jnp.stack(powers), axis=1)
 
         rule = fit_rule(Integrand(first.integrand.chart, terms, first.integrand.coefficients))
         sums = rule.total(raw_moments)

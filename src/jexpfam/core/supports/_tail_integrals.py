@@ -43,7 +43,7 @@ def integrated_tails(whole: Integrated, x: Array) -> Tails:
 
 def _unchecked(integrand: Integrand) -> tuple[Array, Array]:
     rule = fit_rule(integrand)
-    mass = rule.total(lambda block: jnp.where(rule.resolved, jnp.sum(block.mass), 0))
+    mass = rule.total(lambda points: jnp.where(rule.resolved, jnp.sum(points.mass), 0))
     return rule.log_scale + jnp.log(jnp.where(rule.resolved, mass, 1)), rule.resolved
 
 

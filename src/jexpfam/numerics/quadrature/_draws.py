@@ -6,7 +6,7 @@ from jax import Array
 
 from jexpfam.numerics.quadrature._charts import IntegerChart
 from jexpfam.numerics.quadrature._panels import Panel, nodes
-from jexpfam.numerics.quadrature._rule import Block, Rule
+from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints
 from jexpfam.numerics.solvers._implicit import only_derivative
 
 # Between two nodes of a resolved panel, the density stays under this multiple of the higher one.
@@ -74,12 +74,12 @@ def _drift(rule: Rule, panel: Panel, t: Array) -> Array:
     """Zero, with the derivative that keeps the probability beyond `t` constant."""
     integrand = rule.integrand
 
-    def masses(block: Block) -> Array:
-        farther = (block.panel.side == panel.side) & (block.panel.left > panel.left)
-        return jnp.sum(block.mass) * jnp.stack([farther, True])
+    def masses(points: WeightedPoints) -> Array:
+        farther = (points.panel.side == panel.side) & (points.panel.left > panel.left)
+        return jnp.sum(points.mass) * jnp.stack([farther, True])
 
     farther, total = rule.total(masses)
-    rest = rule.block(Panel(panel.side, t, panel.left + panel.width - t))
+    rest = rule.points(Panel(panel.side, t, panel.left + panel.width - t))
     beyond = (farther + jnp.sum(rest.mass)) / total
     log_density = integrand.log_density(integrand.at(panel.side, t[None]))[0] - rule.log_scale
     return only_derivative(beyond * jax.lax.stop_gradient(total * jnp.exp(-log_density)))

@@ -45,8 +45,8 @@ class Record(NamedTuple):
         return Panel(self.side, self.left, self.width)
 
 
-class Block(NamedTuple):
-    """Weighted points: `exp(log_density + log_weight)` sums to roughly 1 over all blocks."""
+class WeightedPoints(NamedTuple):
+    """The nodes of one panel. Their `mass` sums to roughly 1 over all panels."""
 
     panel: Panel
     x: Array
@@ -83,10 +83,10 @@ class Rule:
 
     @property
     def log_scale(self) -> Array:
-        """The integral is `exp(log_scale)` times the total mass of the blocks."""
+        """The integral is `exp(log_scale)` times the total mass of the points."""
         return jnp.sum(self.integrand.coefficients * self.centre) + self.offset
 
-    def block(self, panel: Panel) -> Block:
+    def points(self, panel: Panel) -> WeightedPoints:
         """The weighted nodes of a finite panel."""
         t, weights, _ = nodes(panel, self.integrand.discrete)
         t, weights, chart = t[1:-1], weights[1:-1], self.integrand.chart
@@ -98,17 +98,19 @@ class Rule:
         terms = jnp.where(usable, terms, 0)
         log_density = self.integrand.exponent(terms) - self.offset
         log_weight = jnp.log(weights * panel.width) + log_jacobian
-        return Block(panel, x, terms, log_density, jnp.where(usable, log_weight, -jnp.inf))
+        return WeightedPoints(panel, x, terms, log_density, jnp.where(usable, log_weight, -jnp.inf))
 
-    def total(self, function: Callable[[Block], Array]) -> Array:
-        """The sum of `function` over the blocks. It must be zero for a block with no mass."""
+    def total(self, function: Callable[[WeightedPoints], Array]) -> Array:
+        """The sum of `function` over the panels. It must be zero for points with no mass."""
         negligible = Record(*self.heaviest).log_mass + 1.25 * math.log(epsilon(self.offset))
 
         def term(index: Array) -> Array:
             row = jax.lax.dynamic_index_in_dim(self.table, index, keepdims=False)
             live = Record(*row).log_mass > negligible
-            block = self.block(Record(*jnp.where(live, row, self.heaviest)).panel)
-            return function(block._replace(log_weight=jnp.where(live, block.log_weight, -jnp.inf)))
+            points = self.points(Record(*jnp.where(live, row, self.heaviest)).panel)
+            return function(
+                points._replace(log_weight=jnp.where(live, points.log_weight, -jnp.inf))
+            )
 
         return sum_terms(term, self.count)
 
