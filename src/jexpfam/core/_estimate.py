@@ -106,7 +106,7 @@ class Estimate(HasStatus, HasCriteria):
     log_likelihood: Array  # type: ignore[misc]
     status: Array  # type: ignore[misc]
     num_steps: Array  # type: ignore[misc]
-    count: Array = None  # type: ignore[assignment]
+    count: Array  # type: ignore[misc]
 
     @property
     def std_errors(self) -> Array:
@@ -265,7 +265,7 @@ def _figures(
     with jax.default_matmul_precision("highest"):
         values, pull = jax.vjp(lambda eta: flat(first, eta), eta)
         is_minimal = interior_rank(first) == eta.size if eta.size <= MAX_DENSE_FISHER else False
-        # For a narrow member, `JᵀF⁻¹J` would cancel anywhere but in its own frame.
+        # Far from zero the terms of `JᵀF⁻¹J` cancel, so the member is first moved to zero.
         local, _, to_local = frame_of(first, eta)
 
         def of_entry(index: Array) -> tuple[Array, Array]:

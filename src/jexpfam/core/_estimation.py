@@ -119,10 +119,10 @@ def _estimate(
     fit = unbatched.dual_value(family, match.eta, mean)
     if centred:
         if (from_mean := family.closed_forms.from_mean) is not None:
-            # A limit that is as narrow as floats allow around zero could not be moved back.
+            # On the boundary η is so large that shifting it back would overflow. Start from `mu`.
             coarse = from_mean(*jax.lax.stop_gradient((mu, *family.args)))
             eta = jnp.where(match.is_interior, eta, coarse)
-        # The move leaves `M` alone only if it is linear in η.
+        # The centred value is the likelihood only if shifting `x` leaves `M` unchanged.
         keeps_measure = jnp.all(unbatched.shift(family, jnp.zeros_like(eta), centre) == 0)
         is_local = keeps_measure & jnp.all(match.is_interior)
         fit = jnp.where(is_local, fit, unbatched.dual_value(family, eta, mu))

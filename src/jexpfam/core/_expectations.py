@@ -38,7 +38,7 @@ def _moment(family: Family, eta: Array, name: str) -> Array:
     if formula is None:
         field = f"`closed_forms=jexpfam.ClosedForms({name}=...)`"
         density = density_of(family, eta, f"The {name} of x needs a sum or an integral", field)
-        value = density.moments(1)[0] if name == "mean" else density.moments(2)[1]
+        value = density.moment(1 if name == "mean" else 2)
     else:
         value = cast(formula(eta, *family.args), eta.dtype)
     return nan_unless(unbatched.in_domain(family, eta), value)
@@ -104,6 +104,11 @@ def density_of(family: Family, eta: Array, need: str, field: str) -> Enumerated 
             "that takes a scalar on an interval or the integers, a finite set, or a grid of at "
             f"most {MAX_ENUMERATED} integer vectors. Give {field}."
         )
+    return laid_out(family, eta)
+
+
+def laid_out(family: Family, eta: Array) -> Enumerated | Integrated:
+    """`density_of`, for a family that `is_integrable`."""
     functions = family.sufficient_statistic, family.log_base_measure
     density = UnnormalizedDensity(*functions, family.support, family.event_shape)
     return density.member(saturate(family, eta), family.args)

@@ -163,7 +163,7 @@ class Family:
             fields["log_base_measure"] = _flat_measure
         changes = fields = {"args": self.args, **fields}
         if self.log_partition == _density_of(old) and "log_partition" not in fields:
-            # An `A` that is integrated stays flat, but `s` and `M` may need adapting.
+            # `A` came from `from_support`, so it must be integrated from the new `s` and `M`.
             density = _density_of(_fields(type(self)(**(still_valid(old, fields) | fields))))
             if density != self.log_partition and density.support is not None:
                 changes = _integrated(density) | fields

@@ -1,4 +1,4 @@
-"""What a family may declare beside its three functions, and which of those each is written for."""
+"""A family's optional fields, and which of them a change of its functions makes stale."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -138,7 +138,7 @@ class ConjugatePair(NamedTuple):
 
 
 class Factors(Protocol):
-    """The independent parts of a product. `blanks` has one family for each run of equal ones."""
+    """The independent parts of a product. `blanks` has a family for each run of equal ones."""
 
     blanks: list[Any]
 
@@ -166,7 +166,7 @@ class Traits:
 
 
 _DEFINING = ("sufficient_statistic", "log_base_measure", "log_partition")
-# These speak of `A` alone. Other formulas, the sampler and the frame speak of the observation too.
+# These depend on `A` alone. Other formulas, the sampler and the frame also depend on `s` and `M`.
 _FIELDS_OF_PARTITION = {
     "domain": None,
     "interior_point": None,
@@ -190,7 +190,7 @@ def still_valid(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
     if any(
         changes.get(name, fields[name]) != fields[name] for name in ("domain", "interior_point")
     ):
-        # These would answer from the old domain, or from the factors' own.
+        # The formula and a product's factors would still use the old domain.
         forms = dataclasses.replace(forms, in_domain=None)
         valid["_traits"] = dataclasses.replace(valid["_traits"], factors=None)
     if changes.get("domain", fields["domain"]) != fields["domain"]:

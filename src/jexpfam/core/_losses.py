@@ -92,7 +92,7 @@ def _soft_gain(family: Family, eta: Array, mu: Array) -> Array:
 
 def _expected_log_prob(family: Family, eta: Array, mu: Array) -> Array:
     finite, huge = unbatched.saturate(family, eta), float(jnp.finfo(eta.dtype).max)
-    # A floor makes `0 · −inf` zero, and unlike a test of each entry it keeps the sum fast.
+    # Clipping η from below makes `0 · −inf` zero, and is faster than testing each entry.
     product = total(mu * jnp.maximum(finite, -huge))
     value = jnp.where(
         product < -(huge**0.5), -jnp.inf, product - unbatched.partition(family, finite)
@@ -186,7 +186,7 @@ def _loss(
     eta = jnp.asarray(eta, float_dtype(eta))
     if weights is None:
         return -jnp.mean(gain(family, eta, target), axis=axes)
-    # A sound entry of weight zero stays as it is, so that the derivative in its weight is its own.
+    # Entries of weight zero are dropped only if not finite, so a weight's derivative stays right.
     finite = jnp.isfinite(gain(*jax.lax.stop_gradient((family, eta, target))))
     kept = (weights != 0) | finite
     values = [eta, target, *family.args]

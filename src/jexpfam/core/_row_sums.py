@@ -95,6 +95,7 @@ def _block_rows(family: Family, x: Array) -> int:
     if is_sharded(x):
         return len(x)  # a slice would gather the rows
     rows = max(piece_size(SUMMARY_BLOCK_ENTRIES) // math.prod(family.param_shape), 1)
-    # The gradient of a lookup is a running sum, and a frame's own statistic is formed in full.
+    # Summing by `inner_product` forms no statistics, but adds terms one by one, which drifts over
+    # many rows. A frame with a statistic of its own cannot use it.
     is_formed = family.frame is not None and family.frame.statistic is not None
     return piece_size(RUNNING_SUM_LENGTH) if _is_implicit(family) and not is_formed else rows

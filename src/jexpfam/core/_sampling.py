@@ -149,7 +149,7 @@ def checked_draw(family: Family, eta: Array, key: Array) -> Array:
 
 
 def _select(inside: Array, eta: Array, other: Array) -> Array:
-    """`where`, entry by entry for a short vector, which then fuses with the sampler's slices."""
+    """`where`. A short vector goes entry by entry, so that XLA fuses it with the sampler."""
     if eta.ndim and len(eta) <= MAX_UNROLLED_SUM:
         return jnp.stack([jnp.where(inside, *pair) for pair in zip(eta, other, strict=True)])
     return jnp.where(inside, eta, other)

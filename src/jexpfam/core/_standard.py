@@ -122,8 +122,8 @@ def _from_standard(family: Family, params: dict[str, Any]) -> tuple[Array, Array
             valid &= jnp.allclose(implied, given[name], rtol=1e-4, atol=1e-6)
         if any(len(shapes[name]) > 1 for name in needed):
             return nan_unless(valid, eta), valid
-        # Without matrices, converting twice is cheap. With nothing between stacking the entries
-        # and taking them apart again, XLA then never stores them interleaved.
+        # Masking the inputs and converting again is cheap without matrices. It leaves the stacking
+        # of η as the last step, which XLA cancels against the caller's slicing of it.
         return convert(nan_unless(valid, given)), valid
 
     operands = {name: (cast(value, dtype), shapes[name]) for name, value in params.items()}

@@ -41,7 +41,10 @@ from jexpfam.numerics.tracing._sharding import with_auto_axes
 
 @saved("centred mean")
 class Centred(NamedTuple):
-    """`mean` is that of `s(x − centre)`, and `row` is one of the observations."""
+    """Data around their own centre, which keeps the digits of a small spread far from zero.
+
+    `mean` is that of `s(x − centre)`, and `row` is one of the observations.
+    """
 
     mean: Array
     centre: Array
@@ -67,7 +70,7 @@ def mean_around(family: Family, data: Centred, centre: Array) -> Array:
 
 
 def best_known(family: Family, data: Centred, mu: Array) -> tuple[Array, Array]:
-    """The centred mean and its centre; or `μ` and zero, if someone has changed `μ` alone."""
+    """The centred mean and its centre; or `μ` and zero, if a user has replaced `μ` since."""
     zero = jnp.zeros_like(data.centre)
     frozen, still = jax.lax.stop_gradient((family, data))
     size = jnp.maximum(jnp.abs(mu), jnp.abs(unbatched.statistic(frozen, still.row)))

@@ -46,7 +46,7 @@ def fisher_product(family: Family, eta: Array, vector: Array) -> Array:
 
 
 def centred_mean_map(family: Family, eta: Array) -> Array:
-    """`∇A(η)` less a term whose derivative is zero. Its own derivatives do not cancel."""
+    """`∇A(η)` up to a constant, computed around the member so that its derivatives keep digits."""
     centre = member_centre(family, eta)
     return jax.grad(lambda eta: partition(family, shift(family, eta, centre)))(eta)
 
@@ -168,7 +168,7 @@ def unchecked_log_prob(family: Family, eta: Array, x: Array) -> Array:
     normalizer = partition(family, finite_eta)
     value = inner(finite_eta, s) - normalizer + measure
     if isinstance(support_of(family), Interval):
-        # At an end such as `log 0`, the terms may be infinities of both signs.
+        # At an end of the support, `s` and `M` may be infinities of opposite signs, such as log 0.
         clash = jnp.isnan(value) & (total(jnp.isinf(s)) > 0) & jnp.isfinite(normalizer)
         value = jnp.where(clash, -jnp.inf, value)
     if finite_eta is not eta:

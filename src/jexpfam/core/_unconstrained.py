@@ -16,7 +16,7 @@ from jexpfam.numerics._arrays import Data, epsilon, float_dtype, nan_unless
 from jexpfam.numerics._packing import join
 from jexpfam.numerics.tracing._jax_version import eagerly, is_concrete
 
-# Whole numbers, since those are the poles of `gammaln`, which is finite elsewhere below zero.
+# Where `A` is probed. Below zero `gammaln` is infinite only at whole numbers, so these are whole.
 _DISTANCES = np.array([1.0, 2, 3, 4, 8, 16, 32, 64, 1024, 2**20])
 # From this distance on, an infinite `A` is taken for overflow.
 _OVERFLOW_DISTANCE = 8
@@ -109,7 +109,7 @@ def _is_mapped(family: Family) -> Array:
         return jnp.asarray(True)
     if (factors := family._traits.factors) is not None:
         return jnp.all(join(factors.map(_is_mapped, family.args)))
-    # A convex set with any bound lies in a half-space, which almost every line leaves.
+    # A convex domain with any bound lies in a half-space, so a few random lines will leave it.
     size, dtype = math.prod(family.param_shape), float_dtype(*family.args)
     lines: Any = np.random.default_rng(0).uniform(-1, 1, (_NUM_DIRECTIONS * (size > 1), size))
     lines = np.vstack([np.ones(size), lines]).astype(dtype).reshape(-1, *family.param_shape)

@@ -39,7 +39,7 @@ def bregman(f: Convex, a: Array, b: Array, screen: Screen = lambda: (True, False
     which rounding would spoil the formula get `∫ (1 − t) δᵀ∇²f(b + tδ) δ dt` instead, `δ = a − b`.
 
     `screen()` says whether the pair is valid, and whether its divergence is infinite. An invalid
-    pair gets NaN, derivatives too. A caller who saw to that afterwards would pay for a second pass.
+    pair gets NaN, derivatives too. Masking here saves the caller a second pass over the batch.
     """
     (pure, constants), (screen, screen_constants) = hoist(f, b), hoist(screen)
     return _bregman(pure, screen, constants, screen_constants, a, b)
@@ -57,7 +57,7 @@ def _bregman(
     f = functools.partial(pure, constants)
 
     def mark() -> Array:
-        # The sign marks a spoilt value, so that the common case is one pass with one output.
+        # −1 marks a value lost to rounding. A separate flag would cost XLA a second pass.
         value, size = _three_terms(f, a, b)
         valid, infinite = screen(screen_constants)
         value = jnp.where(infinite, jnp.inf, jnp.where(_is_spoilt(value, size), -1, value))
@@ -127,7 +127,7 @@ def _carefully(f: Convex, a: Array, b: Array, change: Any = 0) -> tuple[Array, A
     """The divergence and the `change` of gradient, by integration where that can be trusted."""
     value, size = _three_terms(f, a, b)
     integral, eps = _integrate(f, a, b, _is_spoilt(value, size)), epsilon(value)
-    # A narrow peak between the nodes would show as a gap that rounding cannot explain.
+    # If the nodes missed a narrow peak, the integral and the formula differ by more than rounding.
     agrees = (
         jnp.abs(integral.divergence - value) <= min(eps ** (2 / 3), 1024 * eps) * size + eps**0.5
     )

@@ -107,7 +107,7 @@ def pseudo_inverse(matrix: Array) -> Array:
     scale = jnp.where(scale > 0, scale, 1)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     unit_null = identity - matmul(unit, _pinv(unit))
-    # The trace of a projector is its rank, so anything under one half is rounding.
+    # This projector's trace counts the null directions. Under ½ there are none, only rounding.
     unit_null = jnp.where(jnp.trace(unit_null) > 0.5, unit_null, 0)
     null = scale[:, None] * unit_null * scale[None]
     onto_range = identity - matmul(null, _pinv(null, math.sqrt(epsilon(matrix))))

@@ -1,7 +1,7 @@
 """Leaving out rows of weight zero, whatever they hold.
 
 Multiplying by zero is not enough, since zero times NaN is NaN, in a value and in a gradient. A
-sound row is left as it is, so that the derivative in its weight is its own.
+finite row is left as it is, so that the derivative in its weight stays right.
 """
 
 import jax.numpy as jnp

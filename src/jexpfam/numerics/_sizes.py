@@ -48,7 +48,7 @@ DESIGN_BLOCK_ENTRIES = 1 << 18
 ACCELERATOR_BLOCK_ENTRIES = 1 << 27
 # A block of a pass that only multiplies by X and by its transpose; the fastest measured.
 PRODUCT_BLOCK_BYTES = 2 << 20
-# The columns of X that each further vector in such a pass counts as, for its values in each row.
+# Each further vector in such a pass takes about as much cache as this many columns of X.
 PRODUCT_VECTOR_WEIGHT = 32
 # The rows for which a likelihood is compiled on the host. The first wastes little on a small fit,
 # and the second makes the cost of a call negligible.
@@ -98,7 +98,7 @@ RUNNING_SUM_LENGTH = 1024
 MIN_LIBRARY_PRODUCT = 2048
 # Statistics from which a sum by a family's `inner_product` beats forming them for each row.
 MIN_IMPLICIT_STATISTICS = 64
-# Parameters up to which one product for each is no dearer than iterating, and is exact.
+# Parameters up to which forming the Fisher matrix costs no more than solving by iteration.
 MAX_DENSE_FISHER = 256
 # Columns up to which a loop over a batch of matrices beats one LAPACK call for each.
 MAX_BATCHED_CHOLESKY = 16
@@ -131,7 +131,7 @@ MAX_TREND_BINS = 20
 PRIOR_SAMPLE_RESPONSES = 4000
 # The least sample that starts a large GLM; a smaller one would save no time.
 MIN_SAMPLE_ROWS = 1 << 14
-# Its fit is then close enough for Newton's full steps.
+# With this many rows in it, its fit is close enough for Newton's full steps.
 START_ROWS_PER_COEFFICIENT = 200
 # A Hessian from this many rows cuts the error about fifty times in each step.
 STEERING_ROWS_PER_COEFFICIENT = 2500

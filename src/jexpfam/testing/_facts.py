@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
-from jexpfam.core._expectations import density_of, is_integrable
+from jexpfam.core._expectations import is_integrable, laid_out
 from jexpfam.core._family import Family, revised, standard_forms
 from jexpfam.core._hooks import Bijection
 from jexpfam.core._sampling import as_key, draw
@@ -70,7 +70,7 @@ def _facts(family: Family, eta: Array) -> Facts:
 
     facts["is_angle"] = jnp.asarray(isinstance(support, Circle))
     if integrable:
-        density = density_of(family, eta, "", "")
+        density = laid_out(family, eta)
         facts["integrated"] = (
             _integrals(density.rule) if isinstance(density, Integrated) else _sums(family, density)
         )
@@ -209,13 +209,12 @@ def _sums(family: Family, density: Enumerated) -> Facts:
     s = jax.vmap(lambda x: unbatched.statistic(family, x).reshape(-1))(density.points)
     s = jnp.where(probs[:, None] > 0, s, 0)
     mu = probs @ s
-    mean, variance = density.moments(2)
     return {
         "decays": True,
         "partition": (density.log_partition(), mu, (probs * (s - mu).T) @ (s - mu)),
         "entropy": density.entropy(),
-        "mean": mean,
-        "variance": variance,
+        "mean": density.moment(1),
+        "variance": density.moment(2),
     }
 
 

@@ -198,6 +198,6 @@ def _centre(family: Family, mu: Array) -> Array:
 
 
 def _invert_mean(family: Family, mu: Array) -> Array:
-    # Each factor is checked alone, or the limit of one would excuse another's infeasible mean.
+    # Checked here, since one factor's infinite η would make the whole pass for a boundary point.
     eta = jnp.asarray(family.closed_forms.from_mean(mu, *family.args), mu.dtype)  # type: ignore[misc]
     return nan_unless(unbatched.in_domain(family, eta) | jnp.any(jnp.isinf(eta)), eta)

@@ -7,11 +7,11 @@ from jexpfam.core._family import Family, layout_of, standard_forms, with_args
 from jexpfam.core._hooks import Bijection, Function
 
 
-def inherited(function: Any, num_args: int, leading: int = 1) -> Any:
-    """A function of the base family, which sees its `leading` arguments and only its own `args`."""
+def inherited(function: Any, num_added: int) -> Any:
+    """A function of the base family, which is not shown the `args` that were added to it."""
     if not callable(function):
         return function
-    return lambda *values, **params: function(*values[: leading + num_args], **params)
+    return lambda *values, **params: function(*values[: len(values) - num_added], **params)
 
 
 def inherited_layout(base: Family) -> Function:
@@ -21,19 +21,19 @@ def inherited_layout(base: Family) -> Function:
 
 def inherited_parameters(base: Family, num_added: int) -> dict[str, Any]:
     """The fields that name a member, for a family with that many more scalar `args`."""
-    cut, free = len(base.args), base.unconstrained
+    free = base.unconstrained
     return {
         "args": (*base.args, *[1.0] * num_added),
         "arg_ndims": (*base.arg_ndims, *[0] * num_added),
-        "interior_point": inherited(base.interior_point, cut, 0),
+        "interior_point": inherited(base.interior_point, num_added),
         "standard": [
             dataclasses.replace(
                 form,
-                to_standard=inherited(form.to_standard, cut),
-                from_standard=inherited(form.from_standard, cut, 0),
+                to_standard=inherited(form.to_standard, num_added),
+                from_standard=inherited(form.from_standard, num_added),
             )
             for form in standard_forms(base)
         ],
         "unconstrained": free
-        and Bijection(inherited(free.forward, cut), inherited(free.inverse, cut)),
+        and Bijection(inherited(free.forward, num_added), inherited(free.inverse, num_added)),
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
@@ -23,6 +24,7 @@ from jexpfam.core.combinators._factors import EqualFactors, FactorRuns, joint_fa
 from jexpfam.core.supports._constrained import Joint
 from jexpfam.core.supports._entrywise import real
 from jexpfam.numerics._arrays import Shape
+from jexpfam.numerics._layout import Layout
 from jexpfam.numerics._packing import join, split
 from jexpfam.numerics.saving._format import builds
 from jexpfam.numerics.tracing._static import origin
@@ -65,10 +67,11 @@ def _product(runs: tuple[EqualFactors, ...]) -> Family:
         return Joint(tuple(zip(parts, factors.event_shapes, strict=True)))
 
     names = [blank.name + (f" × {run.repeats}" if run.repeats > 1 else "") for blank, run in pairs]
+    flat = Layout.of(np.empty(sum(map(math.prod, factors.param_shapes))))
     family = joint_family(
         factors,
         event_shape=(sum(map(math.prod, factors.event_shapes)),),
-        traits=Traits(conjugate=conjugate_of(factors)),
+        traits=Traits(conjugate=conjugate_of(factors), layout=lambda *_: flat),
         support=support if any(b.support or b.event_dtype is int for b in factors.blanks) else None,
         standard=[_standard(factors, forms) for forms in _choices(factors.blanks)],
         name=f"product({', '.join(names)})",

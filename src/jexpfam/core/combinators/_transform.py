@@ -1,6 +1,5 @@
 """The family of a one-to-one function of another family's observation."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
-from jexpfam.core._expectations import entropy, is_integrable
+from jexpfam.core._expectations import entropy, is_integrable, laid_out
 from jexpfam.core._family import (
     Family,
     made_by,
@@ -21,6 +20,7 @@ from jexpfam.core._family import (
     with_args,
 )
 from jexpfam.core._hooks import (
+    FORMS_OF_PARTITION,
     ClosedForms,
     ConjugatePair,
     Frame,
@@ -34,9 +34,8 @@ from jexpfam.core.combinators._inheritance import inherited, inherited_layout, i
 from jexpfam.core.inputs._batching import broadcast_over
 from jexpfam.core.supports._constrained import Image, Joint
 from jexpfam.core.supports._entrywise import Finite, Interval, Support, real
-from jexpfam.core.supports._integration import Enumerated, UnnormalizedDensity, lay_out
-from jexpfam.numerics._arrays import Shape, as_numbers, cast, float_dtype, nan_unless
-from jexpfam.numerics.quadrature._rule import WeightedPoints
+from jexpfam.core.supports._integration import lay_out
+from jexpfam.numerics._arrays import Shape, as_numbers, cast, float_dtype
 from jexpfam.numerics.saving._format import builds
 from jexpfam.numerics.special._tails import Tails, finite_tails, swapped_unless
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -130,7 +129,7 @@ def _transform(
     given_support: Support | Callable[..., Support] | None,
     name: str | None,
 ) -> Family:
-    blank, cut = blank_family(structure), structure.num_leaves
+    blank, cut = blank_family(structure), structure.num_leaves  # where the base's `args` end
     event_shape = _output_shape(forward, inverse, blank.event_shape, num_args)
 
     def base(args: Sequence[Array]) -> Family:
@@ -162,14 +161,14 @@ def _transform(
         return forward(draw(key, base(args), eta), *args[cut:])
 
     def moment(order: int) -> Function:
-        return lambda eta, *args: _base_moment(
-            base(args), eta, lambda x: forward(x, *args[cut:]), order
+        return lambda eta, *args: laid_out(base(args), eta).moment(
+            order, lambda x: forward(x, *args[cut:])
         )
 
     has_support = given_support is not None or blank.support is not None
     is_static = isinstance(given_support, Support) or not has_support
     image = given_support if is_static or cut + num_args else support()
-    # Many points round to the end of a bounded interval, and `inverse` cannot tell them apart.
+    # Many `x` round to the end of a bounded image, so moments of `y` are integrated over `x`.
     is_lossy = kind.is_discrete or _is_bounded(image)
     in_base = kind.is_integrable and is_lossy and not event_shape
 
@@ -183,41 +182,35 @@ def _transform(
         maps = (lambda x: forward(x, *args[cut:])), (lambda y: source(y, args))
         return _image_tails(base(args), eta, y, *maps)
 
+    keep = functools.partial(inherited, num_added=num_args)
     pair, forms, frame = blank._traits.conjugate, blank.closed_forms, blank.frame
     family = Family(
         sufficient_statistic=lambda y, *args: unbatched.statistic(base(args), source(y, args)),
         log_base_measure=lambda y, *args: (
             unbatched.base_measure(base(args), source(y, args)) + log_volume(y, args)
         ),
-        log_partition=inherited(blank.log_partition, cut),
+        log_partition=keep(blank.log_partition),
         event_shape=event_shape,
         support=given_support if is_static else support,
-        domain=inherited(blank.domain, cut),
+        domain=keep(blank.domain),
         sampler=sampler,
         closed_forms=ClosedForms(
-            from_mean=inherited(forms.from_mean, cut),
-            guess_from_mean=inherited(forms.guess_from_mean, cut),
+            **{name: keep(getattr(forms, name)) for name in FORMS_OF_PARTITION},
             log_prob=log_prob,
             entropy=(lambda eta, *args: entropy(base(args), eta)) if kind.is_discrete else None,
             mean=moment(1) if in_base else None,
             variance=moment(2) if in_base else None,
-            in_domain=inherited(forms.in_domain, cut),
-            kl_divergence=inherited(forms.kl_divergence, cut, 2),
-            solve_fisher=inherited(forms.solve_fisher, cut, 3),
             inner_product=None if forms.inner_product is None else inner_product,
             log_tails=None if event_shape or blank.event_shape else log_tails,
         ),
         name=name or f"transform({blank.name})",
-        frame=frame
-        and Frame(inherited(frame.centre, cut), inherited(frame.shift, cut, 2), statistic_around),
+        frame=frame and Frame(keep(frame.centre), keep(frame.shift), statistic_around),
         _traits=Traits(
             conjugate=pair
-            and ConjugatePair(
-                pair.family, inherited(pair.natural_params, cut, 2), inherited(pair.to_natural, cut)
-            ),
+            and ConjugatePair(pair.family, keep(pair.natural_params), keep(pair.to_natural)),
             factors=blank._traits.factors,
             layout=inherited_layout(blank),
-            edges=inherited(blank._traits.edges, cut),
+            edges=keep(blank._traits.edges),
             num_args=cut if blank._traits.num_args is None else blank._traits.num_args,
         ),
         **inherited_parameters(blank, num_args),
@@ -256,37 +249,6 @@ def _is_bounded(support: Any) -> bool:
     if type(support) is not Interval or not is_concrete(support.low, support.high):
         return False
     return bool(np.all(np.isfinite(support.high - support.low)))
-
-
-def _base_moment(base: Family, eta: Array, forward: Function, order: int) -> Array:
-    """The mean or the variance of `forward(x)`, summed or integrated over `x`."""
-    unnormalized = UnnormalizedDensity(
-        base.sufficient_statistic, base.log_base_measure, base.support, base.event_shape
-    )
-    density = unnormalized.member(unbatched.saturate(base, eta), base.args)
-    if isinstance(density, Enumerated):
-        images = Enumerated(jax.vmap(forward)(density.points), density.logits)
-        return images.moments(order)[order - 1]
-    mode = density.rule.mode
-    centre = forward(jnp.round(mode) if density.rule.integrand.discrete else mode)
-
-    def radius(x: Array) -> Array:
-        return jnp.hypot(1, forward(x) - centre)
-
-    def sums(points: WeightedPoints) -> Array:
-        gaps, radii = jax.vmap(forward)(points.x) - centre, jax.vmap(radius)(points.x)
-        powers = jnp.stack([(gaps / radii) ** k * radii ** (k - order) for k in range(order + 1)])
-        return jnp.sum(jnp.where(points.mass[None] > 0, points.mass[None] * powers, 0), axis=1)
-
-    def tilted(x: Array, *args: Array) -> Array:
-        return base.log_base_measure(x, *args) + order * jnp.log(radius(x))
-
-    # The terms of the moment reach farther than the density, so the rule is fitted to them.
-    rule = dataclasses.replace(unnormalized, base_measure=tilted).member(eta, base.args).rule  # type: ignore[union-attr]
-    totals = rule.total(sums)
-    shift = totals[1] / totals[0]
-    value = centre + shift if order == 1 else totals[2] / totals[0] - shift**2
-    return nan_unless(rule.resolved, value)
 
 
 def _image_tails(base: Family, eta: Array, y: Array, forward: Function, inverse: Function) -> Tails:

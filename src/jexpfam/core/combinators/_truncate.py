@@ -110,12 +110,12 @@ def _drops_first_count(family: Family, bounds: dict[str, Any]) -> bool:
 
 
 def _shared_fields(blank: Family, num_bounds: int) -> dict[str, Any]:
-    cut, forms = len(blank.args), blank.closed_forms
+    forms = blank.closed_forms
     return inherited_parameters(blank, num_bounds) | {
-        "sufficient_statistic": inherited(blank.sufficient_statistic, cut),
-        "log_base_measure": inherited(blank.log_base_measure, cut),
+        "sufficient_statistic": inherited(blank.sufficient_statistic, num_bounds),
+        "log_base_measure": inherited(blank.log_base_measure, num_bounds),
         "closed_forms": ClosedForms(
-            guess_from_mean=inherited(forms.from_mean or forms.guess_from_mean, cut)
+            guess_from_mean=inherited(forms.from_mean or forms.guess_from_mean, num_bounds)
         ),
         "name": f"truncate({blank.name})",
         "_traits": Traits(layout=inherited_layout(blank)),
@@ -166,7 +166,7 @@ def _truncate(structure: Any, names: tuple[str, ...]) -> Family:
 
 @functools.lru_cache(maxsize=256)
 def _without_first_count(structure: Any) -> Family:
-    """What is left is the complement of one probability, which takes no tail to compute."""
+    """A family of counts less its first, such as zero. The mass left is `1 − p(first)`: no tail."""
     blank = blank_family(structure)
     general = _truncate(structure, ("low",))
 
@@ -250,7 +250,7 @@ class _Window:
             return
         self.kernel, offset = _kernel(base, eta, jnp.add(*self._safe(low, high)) / 2)
         log_sum, resolved = self._sum(self.kernel, low, high)
-        # The rounding of each way grows with the size of its terms.
+        # Take the way that rounds less: the direct sum, or the difference of two tails.
         is_sharper = jnp.abs(log_sum) * jnp.exp(log_share) < 32 - 4 * self.log_mass
         is_small = ~(self.log_mass > -1) & (is_sharper | ~jnp.isfinite(self.log_mass))
         self.is_summed = resolved & (is_small | ~self.is_valid)

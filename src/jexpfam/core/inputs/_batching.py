@@ -102,7 +102,7 @@ def _map_examples(
 
 
 def widen(family: Family, name: str, x: Any, dtype: Any) -> Array:
-    """Cast observations, and put those of a 16-bit dtype back on the support that rounding left."""
+    """Cast observations. Those that a 16-bit dtype rounded off the support are put back on it."""
     given, x = jnp.result_type(x), cast(x, dtype)
     if not jnp.issubdtype(given, jnp.floating) or given.itemsize >= 4:
         return x

@@ -4,10 +4,12 @@ The library holds `η` as one flat array and observations as floats. A declarati
 structure that `s` returns, and on integers. Tracing finds that structure, and wrong shapes.
 """
 
+import contextlib
 import dataclasses
+import enum
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,26 +22,51 @@ from jexpfam.numerics._layout import Layout
 from jexpfam.numerics.saving._format import saved_as
 from jexpfam.numerics.tracing._jax_version import eagerly
 
-# What each function takes before `args`, and returns: `p` is a parameter and `x` an observation.
+
+class Kind(enum.Enum):
+    """What a declared function takes or returns, as far as it may need converting."""
+
+    PARAM = "a natural, mean or unconstrained parameter, which is flat or structured"
+    OBSERVATION = "an observation, of floats or of integers"
+    OTHER = "anything else"
+
+
+PARAM, OBSERVATION, OTHER = Kind
+
+
+class Signature(NamedTuple):
+    """What a function takes before the family's `args`, and what it returns."""
+
+    takes: tuple[Kind, ...]
+    returns: Kind = OTHER
+
+
+_OF_PARAM = Signature(takes=(PARAM,))
+_OF_PARAM_AND_OBSERVATION = Signature(takes=(PARAM, OBSERVATION))
+_PARAM_TO_PARAM = Signature(takes=(PARAM,), returns=PARAM)
 _SIGNATURES = {
-    "sufficient_statistic": "x>p",
-    "log_base_measure": "x>.",
-    "log_partition": "p>.",
-    "domain": "p>.",
-    "interior_point": ">p",
-    "sampler": ".p>.",
+    "sufficient_statistic": Signature(takes=(OBSERVATION,), returns=PARAM),
+    "log_base_measure": Signature(takes=(OBSERVATION,)),
+    "log_partition": _OF_PARAM,
+    "domain": _OF_PARAM,
+    "interior_point": Signature(takes=(), returns=PARAM),
+    "sampler": Signature(takes=(OTHER, PARAM)),
 }
 _HOOK_SIGNATURES = {
     "closed_forms": {
-        **dict.fromkeys(["from_mean", "guess_from_mean"], "p>p"),
-        **dict.fromkeys(["entropy", "mean", "variance", "in_domain"], "p>."),
-        **dict.fromkeys(["log_prob", "inner_product", "log_tails"], "px>."),
-        "kl_divergence": "pp>.",
-        "solve_fisher": "pp.>p",
+        **dict.fromkeys(["from_mean", "guess_from_mean"], _PARAM_TO_PARAM),
+        **dict.fromkeys(["entropy", "mean", "variance", "in_domain"], _OF_PARAM),
+        **dict.fromkeys(["log_prob", "inner_product", "log_tails"], _OF_PARAM_AND_OBSERVATION),
+        "kl_divergence": Signature(takes=(PARAM, PARAM)),
+        "solve_fisher": Signature(takes=(PARAM, PARAM, OTHER), returns=PARAM),
     },
-    "frame": {"centre": "p>.", "shift": "p.>p", "statistic": "x.>p"},
-    "unconstrained": {"forward": "p>p", "inverse": "p>p"},
-    "standard": {"to_standard": "p>.", "from_standard": ">p"},
+    "frame": {
+        "centre": _OF_PARAM,
+        "shift": Signature(takes=(PARAM, OTHER), returns=PARAM),
+        "statistic": Signature(takes=(OBSERVATION, OTHER), returns=PARAM),
+    },
+    "unconstrained": {"forward": _PARAM_TO_PARAM, "inverse": _PARAM_TO_PARAM},
+    "standard": {"to_standard": _OF_PARAM, "from_standard": Signature(takes=(), returns=PARAM)},
 }
 
 
@@ -57,41 +84,45 @@ class _LayoutOf:
 @saved_as(lambda adapted: adapted.function)
 @dataclasses.dataclass(frozen=True)
 class _Adapted:
+    """A declared function, behind the conversions that its `signature` calls for."""
+
     function: Function
-    signature: str
+    signature: Signature
     takes_integers: bool
     layout: _LayoutOf | None
 
     def __call__(self, *values: Any, **params: Any) -> Any:
-        inputs, output = self.signature.split(">")
-        args = values[len(inputs) :]
+        takes, returns = self.signature
+        args = values[len(takes) :]
         layout = self.layout and self.layout(*args)
 
-        def convert(kind: str, value: Any) -> Any:
-            if kind == "x" and self.takes_integers:
+        def convert(kind: Kind, value: Any) -> Any:
+            if kind is OBSERVATION and self.takes_integers:
                 return jnp.asarray(value).astype(int)
-            # A function that is built on this one passes the structure itself.
+            # A user's function that calls this one passes a parameter that is structured already.
             is_flat = layout and getattr(value, "shape", None) == layout.flat_shape
-            return layout.unravel(value) if layout and kind == "p" and is_flat else value
+            return layout.unravel(value) if layout and kind is PARAM and is_flat else value
 
-        result = self.function(*map(convert, inputs, values), *args, **params)
-        return _flattened(layout, result) if layout and output == "p" else result
+        result = self.function(*map(convert, takes, values), *args, **params)
+        return _flattened(layout, result) if layout and returns is PARAM else result
 
 
-def adapted(fields: Mapping[str, Any], arg_shapes: Sequence[Shape]) -> dict[str, Any]:
+def adapted(fields: Mapping[str, Any], arg_shapes: tuple[Shape, ...]) -> dict[str, Any]:
     """A family's fields, whose functions all take a flat `η` and a float `x`."""
     fields, takes_integers = _map_functions(declared, fields), fields["event_dtype"] is int
-    statistic = fields["sufficient_statistic"]
+    statistic, layout = fields["sufficient_statistic"], Layout.of(0.0)
     if takes_integers:
-        statistic = _Adapted(statistic, "x>.", True, None)
+        statistic = _Adapted(statistic, Signature(takes=(OBSERVATION,)), True, None)
     layout_of = _LayoutOf(statistic, fields["event_shape"])
-    try:
-        layout = traced_layout(statistic, fields["event_shape"], tuple(arg_shapes))
-    except Exception:  # the first use of the family reports it
-        layout = Layout.of(0.0)
+    # A family that is made from others is flat already, and its `args` are only stand-ins yet.
+    if fields["_traits"].layout is None:
+        # `replace` may still mend a wrong `event_shape`. If not, the first use reports it.
+        with contextlib.suppress(UntraceableError):
+            layout = traced_layout(statistic, fields["event_shape"], arg_shapes)
 
-    def adapt(function: Function, signature: str) -> Function:
-        casts, ravels = takes_integers and "x" in signature, not layout.is_flat and "p" in signature
+    def adapt(function: Function, signature: Signature) -> Function:
+        casts = takes_integers and OBSERVATION in signature.takes
+        ravels = not layout.is_flat and PARAM in (*signature.takes, signature.returns)
         if not (casts or ravels) or isinstance(function, UnnormalizedDensity):
             return function
         return _Adapted(function, signature, casts, layout_of if ravels else None)
@@ -107,7 +138,7 @@ def declared_layout(statistic: Function) -> Callable[..., Layout] | None:
     return statistic.layout if isinstance(statistic, _Adapted) else None
 
 
-def declared(function: Any, *_: str) -> Any:
+def declared(function: Any, *_: Signature) -> Any:
     """A function as the user gave it."""
     return function.function if isinstance(function, _Adapted) else function
 
@@ -121,13 +152,13 @@ def _flattened(layout: Layout, value: Any) -> Any:
 
 
 def _map_functions(
-    change: Callable[[Function, str], Function], fields: Mapping[str, Any]
+    change: Callable[[Function, Signature], Function], fields: Mapping[str, Any]
 ) -> dict[str, Any]:
-    def changed(values: Mapping[str, Any], signatures: Mapping[str, str]) -> dict[str, Any]:
+    def changed(values: Mapping[str, Any], signatures: Mapping[str, Signature]) -> dict[str, Any]:
         new = {n: change(values[n], s) for n, s in signatures.items() if callable(values[n])}
         return {name: function for name, function in new.items() if function is not values[name]}
 
-    def changed_hook(hook: Any, signatures: Mapping[str, str]) -> Any:
+    def changed_hook(hook: Any, signatures: Mapping[str, Signature]) -> Any:
         if isinstance(hook, tuple):
             return tuple(changed_hook(one, signatures) for one in hook)
         new = hook is not None and changed(vars(hook), signatures)
@@ -135,6 +166,10 @@ def _map_functions(
 
     hooks = {name: changed_hook(fields[name], s) for name, s in _HOOK_SIGNATURES.items()}
     return {**fields, **changed(fields, _SIGNATURES), **hooks}
+
+
+class UntraceableError(ValueError):
+    """A declared function does not accept the shapes or the traced values that it is given."""
 
 
 @functools.lru_cache(maxsize=512)
@@ -170,7 +205,7 @@ def _traced(
     try:
         jax.eval_shape(lambda *values: found.append(describe(function(*values))), *inputs)
     except (TypeError, ValueError, IndexError) as error:
-        raise ValueError(
+        raise UntraceableError(
             f"`{name}` failed on float inputs of shapes {list(shapes)}: "
             f"{str(error).splitlines()[0]}\nIt must use jax.numpy with no Python `if` on "
             "values, and take the family's `args` after its first argument. Set `event_shape` "

@@ -19,7 +19,8 @@ from jexpfam.numerics._sizes import MAX_SIZE_FOR_ALL_SIGNS
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._lanes import compute_where
 
-# Whole numbers come first: they are poles of `gammaln`, which is finite elsewhere below zero.
+# Sizes of the points that are tried. Whole numbers come first: below zero `gammaln` is infinite
+# only there, so a fraction could pass for valid.
 _SCALES = (1.0, 2.0, 4.0, 1 / 4, 16.0, 1 / 32, 256.0, 1 / 1024, 65536.0)
 # A walk gives up when its stride is this small a part of both the way done and the way left.
 _STALLED_STRIDE = 1 / 512
@@ -68,7 +69,7 @@ def safe_step_size(family: Family, eta: Array, direction: Array, whitening: Whit
     # Gershgorin's bound on the largest eigenvalue.
     growth = jnp.max(diagonal - jnp.abs(diagonal) + jnp.sum(jnp.abs(change), axis=1))
     # A tiny step in the Fisher metric is safe too, and holds where the third derivative is noise.
-    # It must be tiny, since a pole can be faint: that of `b` in a beta(0.001, b).
+    # It must be tiny, since a pole may add little curvature, as that of `b` in a beta(0.001, b).
     length = jnp.sqrt(jnp.sum(direction * unbatched.fisher_product(family, eta, direction)))
     return jnp.nan_to_num(
         jnp.fmax(0.9 / jnp.abs(jnp.maximum(growth, 0)), epsilon(eta) ** 0.5 / length), nan=1.0
@@ -88,7 +89,7 @@ def can_reach(family: Family, start: Array, end: Array, needed: Array) -> Array:
 
 
 class _Walk(NamedTuple):
-    """Lengths are in units of the way left, which keeps their precision close to a pole."""
+    """The state of `walk_to`. Lengths are fractions of the way left, to keep digits near a pole."""
 
     point: Array
     travelled: Array
@@ -110,8 +111,8 @@ def walk_to(family: Family, eta: Array, end: Array, inside: Array) -> Array:
         step = size * gap
         ahead = jnp.where(size == 1, end, walk.point + step)
 
-        # Midway between two poles the curvature is level and warns of neither. The slope of a
-        # smooth `A`, though, rises by the integral of the curvature.
+        # Midway between two poles the curvature is level, so `safe_step_size` sees neither. As a
+        # second test, the slope of `A` must rise by the integral of its curvature along the step.
         mean, product = jax.jvp(lambda eta: unbatched.mean_map(family, eta), (ahead,), (step,))
         rise = total((mean - unbatched.mean_map(family, walk.point)) * step)
         curvature = total(step.reshape(-1) * matmul(fisher, step.reshape(-1)))
@@ -167,7 +168,8 @@ def _search(family: Family, dtype: Any) -> Array:
         centre, ahead, behind = values[0], values[3 : 3 + size], values[3 + size :]
         slack = 64 * epsilon(centre) * (1 + jnp.abs(centre))
         convex = jnp.all(ahead + behind - 2 * centre >= -slack)
-        # A first round wants the ray outwards to be valid too, which a patch between poles is not.
+        # `A` can also be convex between two poles, outside the domain. The first pass over the
+        # points avoids that by asking for a finite `A` at 2 and 4 times the point too.
         accepted = convex & (jnp.all(jnp.isfinite(values[:3])) | (index >= count))
         return index + 1, jnp.where(accepted, point, jnp.nan)
 

@@ -9,14 +9,18 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
-from jexpfam.core.solvers import _dense_matching, _large_matching
 from jexpfam.core.solvers._barrier import follow_barrier
 from jexpfam.core.solvers._domain import interior_point
-from jexpfam.numerics._arrays import nan_unless
+from jexpfam.core.solvers._matching_steps import DenseSteps, LargeSteps, Verdict, steps_for
+from jexpfam.numerics._arrays import epsilon, nan_unless
+from jexpfam.numerics._linalg import total
 from jexpfam.numerics._packing import join
-from jexpfam.numerics.solvers._implicit import only_derivative
+from jexpfam.numerics.solvers import _newton
+from jexpfam.numerics.solvers._implicit import implicit_root, only_derivative
 from jexpfam.numerics.solvers._status import Status, first_status
 from jexpfam.numerics.tracing._lanes import compute_where
+
+_MAX_STEPS = 500
 
 
 class Match(NamedTuple):
@@ -41,7 +45,7 @@ def match_moments(family: Family, mu: Array, allow_edge: bool = False) -> Match:
         )
     frozen, target = jax.lax.stop_gradient((family, mu))
     inside = interior_point(frozen, mu.dtype)
-    method = _large_matching if _large_matching.suits(family) else _dense_matching
+    steps = steps_for(frozen, target, inside, allow_edge)
 
     if forms.from_mean is not None:
         eta = jnp.asarray(forms.from_mean(mu, *family.args), mu.dtype)
@@ -50,16 +54,15 @@ def match_moments(family: Family, mu: Array, allow_edge: bool = False) -> Match:
     else:
         root, outcome, num_steps = compute_where(
             jnp.all(jnp.isfinite(target)),
-            lambda: method.solve(
-                frozen, target, _start(frozen, target, inside), inside, allow_edge
-            ),
+            lambda: _solve(steps, _start(frozen, target, inside)),
             (inside, first_status(default=Status.NON_FINITE), jnp.int32(0)),
         )
-        eta = method.attach_derivative(family, mu, root)
+        solve = functools.partial(steps.solve, root)
+        eta = implicit_root(lambda eta: unbatched.mean_map(family, eta) - mu, root, solve)
         if allow_edge:  # a member on an edge solves no equation that would give its derivative
             eta = root + only_derivative(nan_unless(outcome != Status.BOUNDARY.value, eta))
 
-    on_boundary = method.on_boundary(frozen, jax.lax.stop_gradient(eta), target, inside)
+    on_boundary = jnp.any(jnp.isinf(eta)) | steps.on_boundary(jax.lax.stop_gradient(eta))
     status = jnp.where(
         outcome == Status.CONVERGED.value, first_status((on_boundary, Status.BOUNDARY)), outcome
     )
@@ -77,6 +80,37 @@ def rough_inverse(family: Family, mu: Array) -> Array:
     return match_moments(family, mu).eta
 
 
+def _solve(steps: DenseSteps | LargeSteps, start: Array) -> tuple[Array, Array, Array]:
+    """Minimise `A(η) − η·μ`. Return `η`, a status and the number of steps."""
+    family, mu = steps.family, steps.mu
+
+    def evaluate(eta: Array) -> _newton.Point:
+        value, mean = jax.value_and_grad(unbatched.partition, 1)(family, eta)
+        rounding = 8 * epsilon(mu) * (1 + jnp.abs(value) + total(jnp.abs(eta * mu)))
+        value = jnp.where(unbatched.in_domain(family, eta), value - total(eta * mu), jnp.nan)
+        return _newton.Point(value, rounding, mean - mu)
+
+    def propose(eta: Array, point: _newton.Point, memory: tuple[Verdict, Array]) -> _newton.Step:
+        (before, setbacks), (step, max_size, now) = memory, steps.propose(eta, point.gradient)
+        # A tiny decrement that fails to fall may be an overshoot. Twice, only noise is left.
+        setbacks += now.is_tiny & (now.decrement >= before.decrement)
+        done = now.exact | (setbacks > 1)
+        return _newton.Step(step, -now.decrement, max_size, done, (now, setbacks))
+
+    no = jnp.asarray(False)
+    unseen = Verdict(jnp.full((), jnp.inf, mu.dtype), no, no, no, no, no)
+    solution = _newton.minimize(evaluate, propose, start, (unseen, jnp.int32(0)), _MAX_STEPS)
+    last, _ = solution.step.memory
+    status = first_status(
+        (last.matched & last.at_edge, Status.BOUNDARY),
+        (last.matched, Status.CONVERGED),
+        (jnp.isnan(solution.value), Status.NON_FINITE),
+        ((solution.num_steps >= _MAX_STEPS) & ~last.ran_away, Status.MAX_STEPS),
+        default=Status.INFEASIBLE,
+    )
+    return solution.x, status, solution.num_steps
+
+
 def _is_answer(status: Array) -> Array:
     return (status == Status.CONVERGED.value) | (status == Status.BOUNDARY.value)
 
@@ -85,7 +119,7 @@ def _joined(parts: list[Match]) -> Match:
     eta, status, num_steps, is_interior = jax.tree.map(lambda *v: join(list(v)), *parts)
     failed = ~_is_answer(status)
     worst = jnp.max(jnp.where(failed | ~jnp.any(failed), status, 0))
-    # By entry, so that a caller who wants no status need not compute it.
+    # A failure is told by its NaN and not by `status`, which XLA can then drop if it is unused.
     return Match(nan_unless(~jnp.any(jnp.isnan(eta)), eta), worst, jnp.max(num_steps), is_interior)
 
 

@@ -199,7 +199,7 @@ class Image(Support):
         return self.base.is_discrete
 
     def contains(self, x: Array) -> Array:
-        # An inverse is often defined beyond the image too, as a square is below zero.
+        # `inverse` may accept points off the image, as a square does below 0, so go there and back.
         source = self.inverse(x)
         tolerance = 16 * jnp.finfo(x.dtype).eps if self.is_discrete else 100 * _TOLERANCE
         scale = jnp.max(jnp.abs(x)) + (
@@ -219,7 +219,7 @@ class Image(Support):
         images = jax.vmap(self.forward)(jnp.asarray(points if np.ndim(points) else ends, float))
         if jnp.iscomplexobj(images):
             return None
-        # A map may have no value at an infinite end, and then it bounds nothing.
+        # `forward` may be NaN at an infinite end. The image is then taken to be unbounded.
         return tuple(  # type: ignore[return-value]
             jnp.where(jnp.isnan(end), far, end)
             for end, far in ((jnp.min(images), -jnp.inf), (jnp.max(images), jnp.inf))

@@ -126,12 +126,13 @@ class Enumerated:
         log_probs = self.log_probs()
         return -inner(jnp.exp(log_probs), log_probs)
 
-    def moments(self, order: int) -> tuple[Array, Array]:
-        """The mean and the variance."""
-        probs = jnp.exp(self.log_probs()).reshape((-1,) + (1,) * (self.points.ndim - 1))
-        mean = jnp.sum(probs * self.points, axis=0)
-        gaps = self.points - mean[None]
-        return mean, jnp.sum(probs * jnp.real(gaps * jnp.conj(gaps)), axis=0)
+    def moment(self, order: int, f: Callable[[Array], Array] = jnp.asarray) -> Array:
+        """The mean of `f(x)`, or for `order` 2 its variance."""
+        values = jax.vmap(f)(self.points)
+        probs = jnp.expand_dims(jnp.exp(self.log_probs()), range(1, values.ndim))
+        mean = jnp.sum(probs * values, axis=0)
+        gaps = values - mean[None]
+        return mean if order == 1 else jnp.sum(probs * jnp.real(gaps * jnp.conj(gaps)), axis=0)
 
     def draw(self, key: Array) -> Array:
         probs = jnp.exp(self.log_probs())
@@ -154,32 +155,32 @@ class Integrated:
         )
         return nan_unless(self.rule.resolved, jnp.log(mass) - log_density / mass)
 
-    def moments(self, order: int) -> tuple[Array, Array]:
-        """The mean, and for `order` 2 the variance; NaN if that moment diverges.
+    def moment(self, order: int, f: Callable[[Array], Array] = jnp.asarray) -> Array:
+        """The mean of `f(x)`, or for `order` 2 its variance; NaN if that diverges.
 
-        The tails of `|x|^order p(x)` reach farther than those of `p`, so a second rule is fitted
-        to the sum of the two, and the weights are divided by the difference.
+        The tails of `|f(x)|^order p(x)` reach farther than those of `p`. So a second rule is fitted
+        to `p` times a factor that grows as fast, and its weights are divided by that factor.
         """
-        first, mode = self.rule, self.rule.mode
-        # The geometric mean of the distance is a scale even where no moment is finite.
-        least = 1.0 if first.integrand.discrete else float(jnp.finfo(mode.dtype).tiny) ** 0.5
+        first, centre = self.rule, f(self.rule.mode)
+        least = 1.0 if first.integrand.discrete else float(jnp.finfo(first.mode.dtype).tiny) ** 0.5
 
         def log_distance(points: WeightedPoints) -> Array:
-            gaps = jnp.abs(points.x - mode)
+            gaps = jnp.where(points.mass > 0, jnp.abs(jax.vmap(f)(points.x) - centre), 0)
             masses = jnp.where(gaps > 0, points.mass, 0)
             return jnp.stack([jnp.sum(masses), jnp.sum(masses * jnp.log(gaps + least))])
 
+        # The geometric mean of the distance is a scale even where no moment is finite.
         mass, log_sum = jax.lax.stop_gradient(first.total(log_distance))
         scale = jnp.exp(jnp.where(mass > 0, log_sum / mass, 0))
 
-        def log_tilt(x: Array) -> Array:
-            return order * jnp.log(jnp.hypot(1, (x - mode) / scale))
+        def scaled_gap(x: Array) -> Array:
+            return (f(x) - centre) / scale
 
         def terms(x: Array) -> Array:
-            return first.integrand.terms(x).at[-1].add(log_tilt(x))
+            return first.integrand.terms(x).at[-1].add(order * jnp.log(jnp.hypot(1, scaled_gap(x))))
 
         def raw_moments(points: WeightedPoints) -> Array:
-            gap = (points.x - mode) / scale
+            gap = jnp.where(points.mass > 0, jax.vmap(scaled_gap)(points.x), 0)
             radius = jnp.hypot(1, gap)
             powers = [(gap / radius) ** k * radius ** (k - order) for k in range(order + 1)]
             return jnp.sum(points.mass[None] * jnp.stack(powers), axis=1)
@@ -187,8 +188,8 @@ class Integrated:
         rule = fit_rule(Integrand(first.integrand.chart, terms, first.integrand.coefficients))
         sums = rule.total(raw_moments)
         shift, square = sums[1] / sums[0], sums[-1] / sums[0]
-        moments = mode + scale * shift, scale**2 * (square - shift**2)
-        return nan_unless(first.resolved & rule.resolved, moments)
+        value = centre + scale * shift if order == 1 else scale**2 * (square - shift**2)
+        return nan_unless(first.resolved & rule.resolved, value)
 
     def draw(self, key: Array) -> Array:
         return draw_from_rule(key, self.rule)

@@ -29,7 +29,7 @@ def integrated_tails(whole: Integrated, x: Array) -> Tails:
         part = dataclasses.replace(chart, **bound)
         return _unchecked(Integrand(part, integrand.terms, integrand.coefficients))
 
-    # The tail that is not wanted starts at the mode, so that its derivatives are finite too.
+    # Both tails are computed. The unused one starts at the mode, to keep its derivatives finite.
     lower = beyond(high=jnp.where(is_lower, x, mode))
     upper = beyond(low=jnp.where(is_lower, mode, x + step))
     tail, resolved = (jnp.where(is_lower, *pair) for pair in zip(lower, upper, strict=True))

@@ -70,7 +70,7 @@ class IntervalChart:
             x = high - self._unit(t) * jnp.exp(-side * t)
         else:
             return side * jnp.sinh(t)
-        # This also keeps XLA from cancelling the bound in `1 − x`, which `lag` must see rounded.
+        # Clipping also stops XLA from simplifying `1 − (1 − gap)`, whose rounding `lag` measures.
         return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
     def log_jacobian(self, side: Array, t: Array) -> Array:

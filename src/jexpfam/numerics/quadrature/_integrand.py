@@ -164,7 +164,8 @@ class Integrand:
 
         earlier, rate = drops[0] / steps[0], drops[1] / steps[1]
         heavy = known[0] & known[1] & known[2] & (rate > 0) & (rate < _HEAVY_DECAY)
-        # In units of the density at the cut: a bend in the line, and misses of it farther out.
+        # The power law's error, relative to the density at the cut: from a change of its slope,
+        # and from the probes farther out that it misses.
         bend = (jnp.abs(rate - earlier) + rounding[1] / 8) / rate**2
         misses = jnp.abs(jnp.exp(heights - heights[2]) - jnp.exp(-rate * (t - t[2])))[3:]
         error = bend + jnp.sum(jnp.where(known[3:], misses * steps[2:], 0))

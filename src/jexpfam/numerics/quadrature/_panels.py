@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-# A run of this many integers is summed exactly. With two lookouts that makes 32 values, the most
-# that XLA reduces in one kernel.
+# A run of this many integers is summed exactly. With a node beyond each end that makes 32 values,
+# the most that XLA reduces in one kernel.
 NUM_NODES = 30
 _NUM_LEVELS = 46
 _FIRST_WIDTH = 4.0
@@ -28,7 +28,7 @@ class Panel(NamedTuple):
 
 
 class Nodes(NamedTuple):
-    """A panel's nodes. The first and last lie just outside it, have no weight, and are lookouts."""
+    """A panel's nodes. The first and last lie just outside it, with no weight, to detect peaks."""
 
     t: Array
     weights: Array  # they sum to 1
@@ -99,5 +99,5 @@ def _table(size: float) -> np.ndarray:
         if math.isfinite(size):
             positions = np.round(positions * size) / size
         rules = np.linalg.inv(polynomials(positions - end).T)[[0, -2, -1]]
-    lookouts = np.concatenate([[-positions[1]], positions, [2 * end + positions[1]]])
-    return np.vstack([lookouts, np.pad(rules, ((0, 0), (1, 1)))])
+    padded = np.concatenate([[-positions[1]], positions, [2 * end + positions[1]]])
+    return np.vstack([padded, np.pad(rules, ((0, 0), (1, 1)))])

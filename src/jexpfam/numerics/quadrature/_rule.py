@@ -23,7 +23,7 @@ from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 from jexpfam.numerics.tracing._traced_sums import sum_terms
 
 _MAX_PANELS = {True: 64, False: 128}
-# Rounding excuses at most this relative error; a rougher integrand is not resolved.
+# The largest relative error that is put down to rounding; a rougher integrand is not resolved.
 _MAX_NOISE = 0.05
 _MIN_FLOATS = 1024
 # A local maximum that stands this far above a neighbour may be the foot of a higher peak.
@@ -199,7 +199,7 @@ def _assess(integrand: Integrand, panel: Panel) -> Record:
         # Rounding a node moves the density by its slope, and a resolved panel's slope is bounded.
         jitter = NUM_NODES * chart.resolution(panel.side, panel.left, values.x[1]) / panel.width
 
-    # Each term but the last enters too, so that its moments are right where its coefficient is 0.
+    # The rule must also resolve each statistic times the density, or its mean could be wrong.
     terms = jnp.where(jnp.isfinite(values.terms) & (density[None] > 0), values.terms, 0)
     sizes = jnp.max(jnp.abs(terms), axis=1)
     is_last = np.arange(len(terms))[:, None] == len(terms) - 1

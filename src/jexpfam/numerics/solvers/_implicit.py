@@ -11,13 +11,14 @@ from jexpfam.numerics._linalg import generalized_inverse, matmul
 LinearSolve = Callable[[Callable[[Array], Array], Array], Array]
 
 
-def _dense_solve(product: Callable[[Array], Array], vector: Array) -> Array:
+def dense_solve(product: Callable[[Array], Array], vector: Array) -> Array:
+    """Solve `product(u) = v` by forming the matrix."""
     hessian = jax.jacfwd(product)(vector).reshape(vector.size, vector.size)
     return matmul(generalized_inverse(hessian), vector.reshape(-1)).reshape(vector.shape)
 
 
 def implicit_root(
-    gradient: Callable[[Array], Array], root: Array, solve: LinearSolve = _dense_solve
+    gradient: Callable[[Array], Array], root: Array, solve: LinearSolve = dense_solve
 ) -> Array:
     """Return `root`, differentiable to any order in whatever `gradient` closes over.
 

@@ -69,7 +69,7 @@ def minimize(
     def advance(search: _Search, x: Array, point: Point, slope: Array) -> _Search:
         before = search.solution
         step = propose(x, point, before.step.memory)
-        # On a tail such as exp(−x) the Newton step never shortens, so doubling it pays.
+        # On a tail such as exp(−x) all Newton steps have one length, so doubling them saves steps.
         no_shorter = (slope < 0.4 * step.slope) & (slope > 1.25 * step.slope)
         size = xp.where(no_shorter & (search.size >= 1), 2 * search.size, 1)
         size = xp.minimum(size, xp.minimum(step.max_size, _MAX_STEP_SIZE))
@@ -114,6 +114,6 @@ def minimize(
     no_step = Step(xp.zeros_like(start), zero, zero, no, memory)
     unstarted = Solution(start, zero + xp.nan, no_step, xp.int32(-1), no, no)
     search = _Search(unstarted, zero, zero, xp.int32(0), ~no)
-    # The flag is carried because a floating-point test in the condition can hang under `vmap`.
+    # The condition only reads a flag: under `vmap`, a floating-point test there can loop for ever.
     solution = backend.while_loop(lambda search: search.running, try_point, search).solution
     return solution._replace(num_steps=xp.maximum(solution.num_steps, 0))

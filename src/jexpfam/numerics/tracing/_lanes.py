@@ -1,4 +1,4 @@
-"""Ways to run a function of one example over `vmap` lanes, other than all lanes at once."""
+"""Running a function on only some lanes of a `vmap`, or in blocks. A lane is one batch entry."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from jexpfam.numerics.tracing._blocks import Block, map_blocks
 from jexpfam.numerics.tracing._jax_version import Pure, hoist
 from jexpfam.numerics.tracing._sharding import is_sharded
 
-# Flags are counted in groups, since a running sum over all would cost as much as a cheap formula.
+# Lanes' flags are packed into words of this many bits, since a cumulative sum over all is slow.
 _GROUP = 32
 
 
@@ -133,6 +133,7 @@ def _all_lanes(pure: Pure, shape: tuple[int, ...], constants: list[Array]) -> An
 
 
 def _needy_lanes(pure: Pure, needed: Array, default: Any, constants: list[Array]) -> Any:
+    """Gather the lanes that are `needed` in chunks, and write their results into `default`."""
     chunk, bits = piece_size(GATHERED_LANES), jnp.arange(_GROUP, dtype=jnp.uint32)
     groups = jnp.pad(needed.reshape(-1), (0, -needed.size % _GROUP)).reshape(-1, _GROUP)
     words = jnp.sum(groups << bits, axis=1, dtype=jnp.uint32)
