@@ -10,6 +10,7 @@ import formulaic
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 from jexpfam import glm
@@ -317,7 +318,7 @@ def test_an_offset_on_top_of_the_formulas_warns():
 
 
 def test_level_orders_are_kept_in_any_container():
-    pa, order = pytest.importorskip("pyarrow"), ["c", "b", "a"]
+    order = ["c", "b", "a"]
     coded = pa.array(pd.Categorical(DATA["g"], order))
     enum, table = pl.Series(DATA["g"], dtype=pl.Enum(order)), pa.table({"y": DATA["y"], "g": coded})
     dicts = [{"y": DATA["y"], "g": column} for column in (coded, table["g"], enum)]

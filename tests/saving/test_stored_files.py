@@ -82,7 +82,9 @@ def test_a_loaded_fit_compiles_nothing_new(caplog):
     assert globals_in(pickle.dumps(fit)) == {"jexpfam.restore"}
     with jax.log_compiles():
         found = use(pickle.loads(pickle.dumps(fit)))
-    assert "Compiling" not in caplog.text
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(1.0)
+        assert "Compiling" in caplog.text
     np.testing.assert_equal(*jax.device_get((found[1:], expected[1:])))
     assert found[0] == expected[0]
 
