@@ -106,5 +106,6 @@ def test_a_table_of_ratios(oracle):
 def test_a_summary_shows_the_penalties_and_class_labels():
     fit = glm.fit_formula(glm.softmax(4), "g ~ x + w", COMPLETE, l1=1e-3, l2=[0, 0.5])
     assert "l1 = 0.001, l2 = 0 to 0.5" in fit.summary() and "\nd: x " in fit.summary()
-    assert fit.to_frame()["class"].unique().tolist() == ["b", "c", "d"]
-    assert fit.to_frame().loc["class 1"]["class"].iloc[0] == "b"
+    table = fit.to_frame()
+    assert table.index.unique("predictor").tolist() == ["b", "c", "d"] and "class" not in table
+    np.testing.assert_array_equal(table.loc["b", "estimate"], fit.params[:, 0])

@@ -47,7 +47,6 @@ class Encoding:
     names: tuple[tuple[str, ...], ...]
     terms: tuple[tuple[tuple[str, ...], ...], ...]
     classes: list[Any] | None = None
-    num_dropped = 0
 
     def __init__(self, formula: str, given: Rows, context: Mapping[str, Any], drop: bool) -> None:
         """Parse `formula` for the frame `given.X`. Strings in `given` name its columns."""

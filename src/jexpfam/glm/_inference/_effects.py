@@ -49,7 +49,7 @@ class MarginalEffects(Tabular):
     std_errors: np.ndarray
     p_values: np.ndarray
     names: tuple[str, ...] = static()
-    _outcomes: tuple[str, ...] = static(())
+    _outcomes: tuple[str, ...] = static()
 
     def _table(self) -> tuple[str, Any, dict[str, Any]]:
         labels = [f"{outcome}: {name}" for name in self.names for outcome in self._outcomes]

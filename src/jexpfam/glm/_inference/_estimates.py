@@ -66,9 +66,9 @@ class Estimates(HasStatus):
     num_steps: Array
     _precise: Precise
     cov_type: str | None = static()
-    _schema: Schema = static(None)
-    divergent: Array = None  # type: ignore[assignment]
-    auxiliary_std_errors: Array | None = None
+    _schema: Schema = static()
+    divergent: Array
+    auxiliary_std_errors: Array | None
 
     @property
     def _internals(self) -> Internals:

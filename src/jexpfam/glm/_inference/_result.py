@@ -134,9 +134,9 @@ class Fit(Estimates):
 
         Its columns are `estimate`, `std_error`, `statistic`, `p_value`, `lower`, `upper` and
         `aliased`. The `name`, and the `fit` and `predictor` where there are several, make up the
-        index in pandas and are leading columns in polars.
-        A formula's softmax also has each class's label, as `class`. `exponentiate` applies `exp` to
-        `estimate`, `lower` and `upper`; `std_error` stays on the scale of the link.
+        index in pandas and are leading columns in polars. For a formula's softmax, `predictor` is
+        the label of the class. `exponentiate` applies `exp` to `estimate`, `lower` and `upper`;
+        `std_error` stays on the scale of the link.
         """
         return _summary.to_frame(self, level, backend, exponentiate)
 

@@ -153,13 +153,6 @@ def to_frame(fit: Estimates, level: float, backend: str, exponentiate: bool) -> 
     if backend not in ("pandas", "polars"):
         raise ValueError(f'`backend` must be "pandas" or "polars", not {backend!r}.')
     columns = _columns(fit, level, exponentiate)
-    keys = fit.response._predictor_names
-    if keys and (numbered := dict(zip(fit._predictor_names, keys, strict=True))) != {
-        k: k for k in keys
-    }:
-        # Programs look a class up by its number, whatever its label.
-        columns["class"] = columns["predictor"]
-        columns["predictor"] = [numbered[label] for label in columns["class"]]
     frame = importlib.import_module(backend).DataFrame(columns)
     if backend == "polars":
         return frame

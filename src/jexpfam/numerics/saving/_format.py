@@ -1,8 +1,9 @@
 """The stored format: an object is a call `(name, arguments)`, and arguments are plain data.
 
-Every later release must open it. So a name given to `saved` or `builds` never changes, a field or
-argument that is added has a default, and a change that an older release would misread raises
-`VERSION`.
+Every later release must open it. So a name given to `saved` or `builds` never changes, and neither
+do the names of its fields and arguments. A class gets no default for the sake of old files: if a
+released file lacks a field, `restore` fills it in, and nothing else knows that it was missing. A
+change that an older release would misread raises `VERSION`.
 """
 
 import copy
