@@ -11,6 +11,7 @@ from jexpfam.glm._responses._calculus import step_limit
 from jexpfam.glm._solving._factor import factorize, factorize_any, least_lift
 from jexpfam.glm._solving._iterate import Iterate, Terms
 from jexpfam.glm._solving._objective import Objective
+from jexpfam.numerics.solvers._linear import ConjugateGradientState, conjugate_gradients
 
 _MAX_CG_STEPS = 2000
 _CG_TOLERANCE = 1e-3
@@ -50,41 +51,29 @@ def dense_direction(
 
 def wide_direction(objective: Objective, point: Iterate, terms: Terms) -> Direction:
     """By conjugate gradients on the expected information, in memory linear in the data."""
-    backend, penalty, batch = (
-        objective.source.backend,
-        objective.spec.penalty,
-        objective.source.whole(),
-    )
-    xp, size = backend.xp, point.gamma.shape[1]
+    penalty, batch = objective.spec.penalty, objective.source.whole()
+    xp, size = batch.backend.xp, point.gamma.shape[1]
     view, rows = point.derivatives(batch)
     weights = batch.weigh(rows.expected) / objective.total_weight
     own = xp.diagonal(weights).T
     diagonal = point.flat(view.gram_diagonal(own[:size]), own[size:].sum(axis=1))
     diagonal = diagonal + penalty.curvature_diagonal(point)
-    # Scaling the system, and not only the residual, makes the stopping rule blind to units.
-    scale = xp.where(objective.free & (diagonal > 0), diagonal**-0.5, 0)
-    target = -scale * terms.gradient
+    inverse = xp.where(objective.free & (diagonal > np.finfo(own.dtype).tiny), 1 / diagonal, 0)
+    # Measured with the inverse diagonal, the residual does not depend on the columns' units.
+    goal = _CG_TOLERANCE**2 * (inverse * terms.gradient * terms.gradient).sum()
 
-    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        solution, residual, direction, square, count = state
-        vector = scale * direction
-        product = view.gradient((weights * view.change(vector[:, None])[None, :, 0]).sum(axis=1))
-        product = scale * (product + penalty.curvature_product(point, vector))
-        length = square / (direction * product).sum()
-        solution, residual = solution + length * direction, residual - length * product
-        new = (residual**2).sum()
-        return solution, residual, residual + new / square * direction, new, count + 1
+    def product(vector: Array) -> Array:
+        change = view.change(vector[:, None])[None, :, 0]
+        of_loss = view.gradient((weights * change).sum(axis=1))
+        return of_loss + penalty.curvature_product(point, vector)
 
-    start = 0 * target, target, target, (target**2).sum(), xp.int32(0)
-    goal = _CG_TOLERANCE**2 * start[3]
-    solution = backend.while_loop(lambda s: (s[3] > goal) & (s[4] < _MAX_CG_STEPS), improve, start)
-    step = scale * solution[0]
+    def is_unfinished(state: ConjugateGradientState) -> Array:
+        return (state.residual_square > goal) & (state.num_steps < _MAX_CG_STEPS)
 
+    step = conjugate_gradients(product, -terms.gradient, inverse, is_unfinished).solution
     # With no determinant, the largest change in any row's information stands in for its drift.
-    before, after = (
-        xp.trace(r.expected)
-        for r in (rows, point.moved_to(point.vector + step).derivatives(batch)[1])
-    )
+    moved = point.moved_to(point.vector + step).derivatives(batch)[1]
+    before, after = xp.trace(rows.expected), xp.trace(moved.expected)
     change = xp.nan_to_num(abs(xp.log(after / before)), nan=1)
     drift = xp.where((before > 0) & (batch.weights_or_ones() > 0), change, 0).max()
     return Direction(step, xp.zeros_like(step), drift, xp.ones_like(drift), xp.asarray(np.True_))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._linalg import matmul, total, whiten
 
 Product = Callable[[Array], Array]
@@ -72,15 +73,33 @@ def solve_iteratively(
     It stops when both the residual and the estimated error of `d` are within the relative
     `tolerance`. The residual alone says little of the directions with little curvature.
     """
-    stop = epsilon(vector) ** (2 / 3) if tolerance is None else tolerance.astype(vector.dtype)
-    limit = jnp.asarray(max_products, vector.dtype)
+    eps, limit = epsilon(vector), jnp.asarray(max_products, vector.dtype)
+    stop = eps ** (2 / 3) if tolerance is None else tolerance.astype(vector.dtype)
+    # Finding the preconditioner may take a quarter of the products.
+    rounds = jnp.minimum(limit // (4 * _PROBES), _ROUNDS)
 
     def solve(product: Product, vector: Array) -> tuple[Array, Account]:
         # At unit size, squared lengths neither overflow nor vanish.
         scale = jnp.max(jnp.abs(vector))
         scale = jnp.where(scale > 0, scale, 1)
-        solution, account = _conjugate_gradients(product, vector / scale, limit, stop)
-        return scale * solution, account
+        target = vector / scale
+        weights = _equilibrate(product, target, rounds) ** 2
+
+        def errors(state: ConjugateGradientState) -> tuple[Array, Array]:
+            """Of the equations, and of `d` if the residual lay along the softest direction."""
+            missing = _relative(weights * state.residual / state.softest, state.solution)
+            return _relative(state.residual, target), jnp.nan_to_num(missing, nan=1)
+
+        def is_unfinished(state: ConjugateGradientState) -> Array:
+            has_products = rounds * _PROBES + state.num_steps < limit
+            return (jnp.maximum(*errors(state)) > stop) & has_products
+
+        end = conjugate_gradients(product, target, weights, is_unfinished)
+        (residual, error), count = errors(end), rounds * _PROBES + end.num_steps
+        error = jnp.maximum(error, eps * end.stiffest / end.softest)
+        return scale * end.solution, Account(
+            count, residual, error, end.is_flat.astype(count.dtype)
+        )
 
     solution, account = jax.lax.custom_linear_solve(
         product, vector, solve, symmetric=True, has_aux=True
@@ -96,9 +115,8 @@ def _relative(error: Array, vector: Array) -> Array:
 
 def _signs(number: Array, like: Array) -> Array:
     """Signs that look random, from a hash that compiles far sooner than a PRNG."""
-    bits = jnp.arange(like.size, dtype=jnp.uint32) + number.astype(jnp.uint32) * np.uint32(
-        0x9E3779B9
-    )
+    seed = number.astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    bits = jnp.arange(like.size, dtype=jnp.uint32) + seed
     for _ in range(3):
         bits = (bits ^ (bits >> 15)) * np.uint32(0x2C1B3C6D)
     return 1 - 2 * (bits >> 31).astype(like.dtype)
@@ -126,51 +144,60 @@ def _equilibrate(product: Product, like: Array, rounds: Array) -> Array:
     return jax.lax.fori_loop(jnp.int32(0), rounds.astype(jnp.int32), refine, jnp.ones_like(like))
 
 
-class _Iterate(NamedTuple):
+class ConjugateGradientState(NamedTuple):
+    """The state of `conjugate_gradients`. Lengths are in the metric of the preconditioner."""
+
     solution: Array
     residual: Array
     direction: Array
-    square: Array  # the residual's squared length in the preconditioner's metric
+    residual_square: Array
+    direction_square: Array
+    # The largest and the least curvature along any direction so far.
     stiffest: Array
     softest: Array
-    account: Account
+    is_flat: Array  # the last direction had no curvature
+    num_steps: Array
     running: Array
 
 
-def _conjugate_gradients(
-    product: Product, target: Array, max_products: Array, tolerance: Any
-) -> tuple[Array, Account]:
-    """Unlike `jax.scipy.sparse.linalg.cg`, it stops at a direction with no curvature.
+def conjugate_gradients(
+    product: Product,
+    target: Array,
+    preconditioner: Array,
+    is_unfinished: Callable[[ConjugateGradientState], Array],
+) -> ConjugateGradientState:
+    """Solve `H d = target`, traced or on the host. `preconditioner` approximates `1 / diag(H)`.
 
-    Rounding would send the solution of a singular system along it to infinity.
+    Unlike `jax.scipy.sparse.linalg.cg`, it stops at a direction with no curvature, along which
+    rounding would send the solution of a singular system to infinity.
     """
-    # The probes may take a quarter of the products.
-    rounds = jnp.minimum(max_products // (4 * _PROBES), _ROUNDS)
-    weights, eps = _equilibrate(product, target, rounds) ** 2, epsilon(target)
+    backend, eps = backend_of(target), epsilon(target)
+    xp = backend.xp
 
-    def iterate(state: _Iterate) -> _Iterate:
-        image = product(state.direction)
-        curvature = jnp.sum(state.direction * image)
-        length = jnp.sum(state.direction**2 / weights)
-        stiffest = jnp.maximum(state.stiffest, curvature / length)
-        flat = curvature <= eps * stiffest * length
-        size = jnp.where(flat, 0, state.square / curvature)
-        softest = jnp.where(flat, state.softest, jnp.minimum(state.softest, curvature / length))
-        solution, residual = state.solution + size * state.direction, state.residual - size * image
-        square = jnp.sum(weights * residual**2)
-        direction = weights * residual + square / state.square * state.direction
-        # What is left to add, if the residual lay along the softest direction met so far.
-        left = jnp.nan_to_num(_relative(weights * residual / softest, solution), nan=1)
-        count, relative = state.account.num_products + 1, _relative(residual, target)
-        error = jnp.maximum(left, eps * stiffest / softest)
-        running = ~flat & (jnp.maximum(left, relative) > tolerance) & (count < max_products)
-        account = Account(count, relative, error, flat.astype(count.dtype))
-        return _Iterate(solution, residual, direction, square, stiffest, softest, account, running)
+    def iterate(old: ConjugateGradientState) -> ConjugateGradientState:
+        image = product(old.direction)
+        energy = (old.direction * image).sum()
+        curvature = energy / old.direction_square
+        stiffest = xp.maximum(old.stiffest, curvature)
+        is_flat = curvature <= eps * stiffest
+        softest = xp.where(is_flat, old.softest, xp.minimum(old.softest, curvature))
+        size = xp.where(is_flat, 0, old.residual_square / energy)
+        solution, residual = old.solution + size * old.direction, old.residual - size * image
+        descent = preconditioner * residual
+        square = (descent * residual).sum()
+        ratio = square / old.residual_square
+        vectors = solution, residual, descent + ratio * old.direction
+        # The new residual is orthogonal to the old direction, so their squared lengths add.
+        squares = square, square + ratio**2 * old.direction_square
+        new = ConjugateGradientState(
+            *vectors, *squares, stiffest, softest, is_flat, old.num_steps + 1, old.running
+        )
+        return new._replace(running=~is_flat & is_unfinished(new))
 
-    square = jnp.sum(weights * target**2)
-    zero = jnp.zeros_like(square)
-    account = Account(rounds * _PROBES, zero * square, zero, zero)
-    vectors = jnp.zeros_like(target), target, weights * target
-    start = _Iterate(*vectors, square, zero, zero + jnp.inf, account, square > 0)
-    end = jax.lax.while_loop(lambda state: state.running, iterate, start)
-    return end.solution, end.account
+    vectors = xp.zeros_like(target), target, preconditioner * target
+    square = (vectors[2] * target).sum()
+    zero, no = xp.zeros_like(square), xp.asarray(False)
+    start = ConjugateGradientState(
+        *vectors, square, square, zero, zero + np.inf, no, zero, square > 0
+    )
+    return backend.while_loop(lambda state: state.running, iterate, start)
