@@ -69,6 +69,8 @@ def test_every_public_result_is_in_a_stored_file():
     }
     # These two are abstract, and these two hold nothing but a user's functions.
     records -= {"glm.Design", "supports.Support", "Frame", "Parameterization"}
+    # These are scikit-learn's estimators and no results. It pickles them in its own way.
+    records -= {"sklearn.GLMClassifier", "sklearn.GLMRegressor"}
     assert not [name for name in records if name.encode() not in names]
 
 

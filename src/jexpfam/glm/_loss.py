@@ -68,10 +68,8 @@ def log_loss(
         >>> float(glm.log_loss(glm.binomial(), [0.0, 0.0], [[1.0], [2.0]], [0, 1]))
         0.693147
     """
-    inputs = _read(
-        response, params, X, y, intercept, weights, offset, dispersion, auxiliary, base_measure
-    )
-    return _checked(_log_loss(*inputs), inputs[1])
+    options = intercept, weights, offset, dispersion, auxiliary, base_measure
+    return _read_and_run(response, params, X, y, *options, gradient=False)[0]
 
 
 def log_loss_and_grad(
@@ -92,14 +90,11 @@ def log_loss_and_grad(
     For the canonical link the gradient is `Σ w x (μ − s(y)) / (φ Σ w)`. See `log_loss` for the
     arguments.
     """
-    inputs = _read(
-        response, params, X, y, intercept, weights, offset, dispersion, auxiliary, base_measure
-    )
-    value, gradient = _log_loss_and_grad(*inputs)
-    return _checked(value, inputs[1]), gradient
+    options = intercept, weights, offset, dispersion, auxiliary, base_measure
+    return _read_and_run(response, params, X, y, *options, gradient=True)
 
 
-def _read(
+def _read_and_run(
     response: Likelihood | Family,
     params: Data,
     X: Any,
@@ -110,7 +105,8 @@ def _read(
     dispersion: Data,
     auxiliary: Data | None,
     base_measure: bool,
-) -> tuple[_Options, Batch, Any, Any]:
+    gradient: bool,
+) -> tuple[Array, Any]:
     response = _with_auxiliary(as_likelihood(response), auxiliary)
     if np.ndim(dispersion):
         raise ValueError("`dispersion` must be one number. For one per row, use `weights`.")
@@ -120,12 +116,12 @@ def _read(
         if not 0 < float(dispersion) < np.inf:
             raise ValueError(f"`dispersion` must be positive and finite, not {dispersion}.")
     batch, coefficients = read_batch(response, X, y, intercept, weights, None, offset)
-    return (
-        _Options(coefficients, bool(base_measure)),
-        batch,
-        read_params("params", params, coefficients),
-        dispersion,
-    )
+    params = read_params("params", params, coefficients)
+    options = _Options(coefficients, bool(base_measure))
+    value, slope = _run(options, gradient, batch, params, dispersion)
+    if is_concrete(value, batch) and not np.isfinite(value):
+        explain_invalid(batch)
+    return value, slope
 
 
 def _with_auxiliary(likelihood: Likelihood, auxiliary: Data | None) -> Likelihood:
@@ -133,7 +129,7 @@ def _with_auxiliary(likelihood: Likelihood, auxiliary: Data | None) -> Likelihoo
         if auxiliary is not None:
             raise ValueError(f"{likelihood} estimates nothing auxiliary, so leave `auxiliary` out.")
         return likelihood
-    *fixed, own = likelihood._args
+    own = likelihood._args[-1]
     if auxiliary is None:
         if is_concrete(own) and np.isnan(own).any():
             raise ValueError(
@@ -144,38 +140,24 @@ def _with_auxiliary(likelihood: Likelihood, auxiliary: Data | None) -> Likelihoo
     auxiliary = ranges.require("auxiliary", auxiliary, likelihood._auxiliary_range)
     if np.ndim(own) and np.shape(auxiliary) != np.shape(own):
         raise ValueError(f"`auxiliary` must have shape {np.shape(own)}, not {np.shape(auxiliary)}.")
-    return likelihood._with_args([*fixed, auxiliary])
-
-
-def _checked(value: Array, batch: Batch) -> Array:
-    """Blame the data for a loss that is not finite, if they are at fault."""
-    if is_concrete(value, batch) and not np.isfinite(value):
-        explain_invalid(batch)
-    return value
-
-
-def _row_terms(
-    response: Likelihood, z: Array, y: Array, dispersion: Array, base_measure: bool
-) -> tuple[Array, Array]:
-    """One row's loss, and its gradient in `z` at dispersion 1."""
-    (value, _), residual = jax.value_and_grad(response._loss, has_aux=True)(z, y)
-    if not base_measure:
-        value = value / dispersion if response.estimate_dispersion else value
-    elif not response.estimate_dispersion:
-        value = -response._log_prob(z, y)
-    else:
-        value = response._deviance(z, y) / (2 * dispersion)
-        if response._saturated_log_density is not None:
-            value -= response._saturated_log_density(y, dispersion)
-    return jnp.where(response._is_valid(y), value, jnp.inf), residual
+    return likelihood._with_last_arg(auxiliary)
 
 
 def _sums(batch: Batch, beta: Array, dispersion: Array, base_measure: bool, gradient: bool) -> Any:
-    view = View(batch)
-
     def of_row(response: Likelihood, z: Array, y: Array) -> tuple[Array, Array]:
-        return _row_terms(response, z, y, dispersion, base_measure)
+        """The loss, and its gradient in `z` at dispersion 1."""
+        (value, _), residual = jax.value_and_grad(response._loss, has_aux=True)(z, y)
+        if not base_measure:
+            value = value / dispersion if response.estimate_dispersion else value
+        elif not response.estimate_dispersion:
+            value = -response._log_prob(z, y)
+        else:
+            value = response._deviance(z, y) / (2 * dispersion)
+            if response._saturated_log_density is not None:
+                value -= response._saturated_log_density(y, dispersion)
+        return jnp.where(response._is_valid(y), value, jnp.inf), residual
 
+    view = View(batch)
     values, residuals = batch.map_rows(of_row, view.predictor(beta))
     return *batch.sum(values), view.pull_back(batch.weigh(residuals)) if gradient else None
 
@@ -226,25 +208,13 @@ def _fused_loss_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[Arr
     return jax.jvp(plain, ({i: leaves[i] for i in moved},), (moved,))
 
 
-def _prepared(batch: Batch, params: Array, dispersion: Array) -> tuple[Batch, Array, Array]:
-    dtype = batch.design.dtype
-    return in_working_dtype(batch), jnp.asarray(params, dtype), jnp.asarray(dispersion, dtype)
-
-
-@jax.jit(static_argnums=0)
-def _log_loss(options: _Options, *inputs: Any) -> Array:
-    def run(*inputs: Any) -> Array:
-        batch, params, dispersion = _prepared(*inputs)
-        if np.prod(batch.design.shape) < MIN_FUSED_ENTRIES:
-            return _evaluate(options, batch, params, dispersion, gradient=False, fused=False)[0]
-        return _fused_loss(options, params, (batch, dispersion))
-
-    return with_auto_axes(run)(*inputs)
-
-
-@jax.jit(static_argnums=0)
-def _log_loss_and_grad(options: _Options, *inputs: Any) -> tuple[Array, Array]:
-    def run(*inputs: Any) -> tuple[Array, Array]:
-        return _evaluate(options, *_prepared(*inputs), gradient=True, fused=True)
+@jax.jit(static_argnums=(0, 1))
+def _run(options: _Options, gradient: bool, *inputs: Any) -> tuple[Array, Any]:
+    def run(batch: Batch, *numbers: Array) -> tuple[Array, Any]:
+        params, dispersion = (jnp.asarray(values, batch.design.dtype) for values in numbers)
+        batch = in_working_dtype(batch)
+        if gradient or np.prod(batch.design.shape) < MIN_FUSED_ENTRIES:
+            return _evaluate(options, batch, params, dispersion, gradient, fused=gradient)
+        return _fused_loss(options, params, (batch, dispersion)), None
 
     return with_auto_axes(run)(*inputs)

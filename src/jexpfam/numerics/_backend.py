@@ -67,12 +67,6 @@ def backend_of(*values: Any) -> Backend:
     return HOST
 
 
-def with_ones(columns: Array) -> Array:
-    """Put a column of ones in front."""
-    xp = backend_of(columns).xp
-    return xp.concatenate([xp.ones((len(columns), 1), columns.dtype), columns], axis=1)
-
-
 def _traced_gram(columns: Array, weights: Array) -> Array:
     columns = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1)
     return matmul((columns * weights[:, None]).T, columns)

@@ -98,6 +98,15 @@ def _require_scalars(family: Family) -> None:
         )
 
 
+def _read_sample(family: Family, x: Data, weights: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The observations that have a weight, and their shares of it."""
+    x = np.asarray(as_numbers("x", x), float)
+    check_weights(weights := as_weights(weights, count_rows(family, "x", x)))
+    weights = np.ones(len(x)) if weights is None else np.asarray(weights, float)
+    check_finite("x", x, weights > 0)
+    return x[weights > 0], weights[weights > 0] / weights.sum()
+
+
 def _draw_data(
     ax: Axes,
     family: Family,
@@ -109,12 +118,7 @@ def _draw_data(
     """Draw the histogram, if there are data, and return the points at which to evaluate."""
     support = unbatched.support_of(family)
     if x is not None:
-        x = np.asarray(as_numbers("x", x), float)
-        weights = as_weights(weights, count_rows(family, "x", x))
-        check_weights(weights)
-        weights = np.ones(len(x)) if weights is None else np.asarray(weights, float)
-        check_finite("x", x, weights > 0)
-        x, weights = x[weights > 0], weights[weights > 0] / weights.sum()
+        x, weights = _read_sample(family, x, weights)
     if limits is not None:
         low, high = limits
         if not -np.inf < low < high < np.inf:

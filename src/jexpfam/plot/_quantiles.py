@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from jexpfam.core._density import in_domain
 from jexpfam.core._family import Family, require_family
 from jexpfam.core._tails import quantile
-from jexpfam.core.inputs._rows import as_weights, check_finite, check_weights, count_rows
-from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics._arrays import Data
+from jexpfam.plot._densities import _read_sample
 
 _MAX_POINTS = 2000
 
@@ -46,12 +46,9 @@ def qq(
         )
     if not inside:
         raise ValueError(f"`eta` is outside the domain of the {family.name} family: {eta}.")
-    x = np.asarray(as_numbers("x", x), float)
-    check_weights(weights := as_weights(weights, count_rows(family, "x", x)))
-    weights = np.ones(len(x)) if weights is None else np.asarray(weights, float)
-    check_finite("x", x, weights > 0)
-    order = np.flatnonzero(weights)[np.argsort(x[weights > 0])]
-    levels = (np.cumsum(weights[order]) - weights[order] / 2) / weights.sum()
+    x, weights = _read_sample(family, x, weights)
+    order = np.argsort(x)
+    levels = np.cumsum(weights[order]) - weights[order] / 2
     ranks = np.arange(len(order))
     if len(order) > _MAX_POINTS:  # spaced like a cosine, they are dense in both tails
         shares = (1 - np.cos(np.linspace(0, np.pi, _MAX_POINTS))) / 2

@@ -128,8 +128,7 @@ def penalty_path(
     if not isinstance(path, glm.Path):
         raise TypeError(f"`path` must come from `glm.fit_path`, not be a {type(path).__name__}.")
     coef, kept = np.asarray(path.coef), np.asarray(path.converged)
-    if names is None:
-        names = path._schema.names or [f"x{i}" for i in range(coef.shape[1])]
+    names = path.names[len(path.names) - coef.shape[1] :] if names is None else names
     if len(names) != coef.shape[1]:
         raise ValueError(f"`names` must name all {coef.shape[1]} columns, not {len(names)}.")
     if not kept.any():

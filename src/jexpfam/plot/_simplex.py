@@ -84,12 +84,8 @@ def simplex_density(
             "`simplex_density` draws one valid member of a family of three proportions or counts, "
             f"but {family} has event shape {family.event_shape} and `eta` is {eta}."
         )
-    support, ax, style = (
-        unbatched.support_of(family),
-        _frame(ax, labels),
-        {"cmap": "Blues", **style},
-    )
-    if isinstance(support, Counts):
+    ax, style = _frame(ax, labels), {"cmap": "Blues", **style}
+    if isinstance(support := unbatched.support_of(family), Counts):
         total = max(int(support.total), 1)
         counts = _lattice(total)
         probs, size = np.exp(log_prob(family, eta, counts)), min((150 / total) ** 2, 300)

@@ -1,5 +1,6 @@
 """Thin wrappers of `glm.fit`. They work in float64 and give NumPy's arrays, as their peers do."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax
@@ -16,18 +17,13 @@ from jexpfam.numerics._arrays import Data
 _X_FORMS: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class _Estimator(BaseEstimator):
-    def __init__(
-        self,
-        *,
-        l1: Data = 0.0,
-        l2: Data = 0.0,
-        fit_intercept: bool = True,
-        cov_type: str | None = "auto",
-        max_steps: int = 200,
-    ) -> None:
-        self.l1, self.l2, self.fit_intercept = l1, l2, fit_intercept
-        self.cov_type, self.max_steps = cov_type, max_steps
+    l1: Data = 0.0
+    l2: Data = 0.0
+    fit_intercept: bool = True
+    cov_type: str | None = "auto"
+    max_steps: int = 200
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -53,8 +49,7 @@ class _Estimator(BaseEstimator):
             max_steps=self.max_steps,
         )
         self.n_iter_ = max(int(self.fit_.num_steps), 1)
-        params = np.array(self.fit_._precise.unrounded(self.fit_.params))
-        self._params = params
+        self._params = params = np.array(self.fit_._precise.unrounded(self.fit_.params))
         if len(params) > X.shape[1]:
             return params[0], params[1:].T
         return np.zeros_like(params[0])[()], params.T
@@ -67,6 +62,7 @@ class _Estimator(BaseEstimator):
             return np.array(glm.predict(self.fit_.response, self._params, X, **options))
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class GLMRegressor(RegressorMixin, _Estimator):
     """A GLM that minimises `mean loss + l1·‖coef‖₁ + l2/2·‖coef‖²`.
 
@@ -95,20 +91,7 @@ class GLMRegressor(RegressorMixin, _Estimator):
         [2.0, 6.0]
     """
 
-    def __init__(
-        self,
-        response: glm.Likelihood | Family | None = None,
-        *,
-        l1: Data = 0.0,
-        l2: Data = 0.0,
-        fit_intercept: bool = True,
-        cov_type: str | None = "auto",
-        max_steps: int = 200,
-    ) -> None:
-        self.response = response
-        super().__init__(
-            l1=l1, l2=l2, fit_intercept=fit_intercept, cov_type=cov_type, max_steps=max_steps
-        )
+    response: glm.Likelihood | Family | None = None
 
     def fit(self, X: Any, y: Data, sample_weight: Data | None = None) -> Self:
         """Fit to `X` of shape `(N, D)`, dense or sparse, and `y` of shape `(N,)`."""

@@ -58,6 +58,16 @@ class Batch:
         weights = self.row_weights
         return self.backend.xp.ones(len(self.y), self.y.real.dtype) if weights is None else weights
 
+    def prior_weights(self) -> Array:
+        """`weights` as an array."""
+        return self.replace(frequencies=None).weights_or_ones()
+
+    def repeats(self) -> Array:
+        """How many observations each row stands for: its frequency, or 0 if it has no weight."""
+        weights, xp = self.weights_or_ones(), self.backend.xp
+        repeats = xp.ones_like(weights) if self.frequencies is None else self.frequencies
+        return xp.where(weights != 0, repeats, 0)
+
     def replace(self, **fields: Any) -> "Batch":
         return Batch(**(vars(self) | fields))
 

@@ -38,27 +38,11 @@ def design(X: Data | None, categories: Sequence[tuple[Data, int]] | None = None)
     """
     given = lay_out(X, categories)
     check_design(given)
-    if isinstance(given, Dense) and _is_headed_for_cpu(given.rows):
-        prepared = _on_device(_tile(given))
-    else:
-        prepared = _on_device(given)
+    prepared = jax.tree.map(_to_device, _tile(given) if isinstance(given, Dense) else given)
     leaves = jax.tree.leaves(given)
     if leaves[0].dtype != prepared.dtype and all(isinstance(v, np.ndarray) for v in leaves):
         vars(prepared)["_unrounded"] = jax.tree.map(np.copy, given)
     return prepared
-
-
-def _on_device(laid_out: Design) -> Design:
-    """A copy of what NumPy holds, which the caller may change. Unlike `jnp` it never compiles."""
-
-    def copied(values: Any) -> Any:
-        if not isinstance(values, np.ndarray):
-            return values
-        return jax.device_put(
-            np.array(values, jax.dtypes.canonicalize_dtype(values.dtype), order="C")
-        )
-
-    return jax.tree.map(copied, laid_out)
 
 
 def lay_out(X: Data | None, categories: Sequence[tuple[Data, int]] | None) -> Design:
@@ -139,13 +123,21 @@ def column_names(X: Any) -> tuple[str, ...] | None:
     return None if columns is None else tuple(map(str, columns))
 
 
-def _is_headed_for_cpu(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return jax.default_backend() == "cpu"
-    return is_concrete(value) and is_on_cpu(value)
+def _to_device(values: Any) -> Any:
+    """Copy a NumPy array, which the caller may change later. Unlike `jnp`, this never compiles."""
+    if not isinstance(values, np.ndarray):
+        return values
+    return jax.device_put(np.array(values, jax.dtypes.canonicalize_dtype(values.dtype), order="C"))
 
 
 def _tile(dense: Dense) -> Design:
+    """Cut rows that will be used on a CPU into tiles, if they fill at least two."""
+    if isinstance(dense.rows, np.ndarray):
+        for_cpu = jax.default_backend() == "cpu"
+    else:
+        for_cpu = is_concrete(dense.rows) and is_on_cpu(dense.rows)
+    if not for_cpu:
+        return dense
     rows = np.asarray(dense.rows)
     count = min(rows.nbytes // TILE_BYTES, MAX_TILES, len(rows) // 1024)
     if count < 2:

@@ -29,20 +29,15 @@ def read_design(likelihood: Likelihood, X: Any, intercept: bool) -> tuple[Design
         raise TypeError(
             f"`intercept` must be True or False, and static under `jit`; not {intercept!r}."
         )
-    if (
-        isinstance(X, tuple)
-        and X
-        and all(np.ndim(part) == 2 or isinstance(part, Design) for part in X)
-    ):
+    if isinstance(X, tuple) and X and all(np.ndim(p) == 2 or isinstance(p, Design) for p in X):
         if len(X) != likelihood._num_predictors:
             raise ValueError(
                 f"`X` holds {len(X)} designs, but {likelihood} has {likelihood._num_predictors} "
                 "predictors. Give one design for each, or one for all."
             )
         parts = [as_design(part, f"X[{index}]") for index, part in enumerate(X)]
-        if len({part.shape[0] for part in parts}) > 1 or any(
-            p._num_dense < p.shape[1] for p in parts
-        ):
+        are_dense = all(part._num_dense == part.shape[1] for part in parts)
+        if not are_dense or len({part.shape[0] for part in parts}) > 1:
             shapes = [part.shape for part in parts]
             raise ValueError(f"The designs in `X` must be dense and have the same rows: {shapes}.")
         dense = [(part._on_host() if is_on_host(parts) else part)._dense() for part in parts]
@@ -137,23 +132,8 @@ def read_batch(
     likelihood = as_likelihood(response)
     require_aligned(X=X, y=y, weights=weights, frequencies=frequencies, offset=offset)
     design, coefficients = read_design(likelihood, X, intercept)
-    return rows_on(likelihood, design, coefficients, y, weights, frequencies, offset), coefficients
-
-
-def rows_on(
-    likelihood: Likelihood,
-    design: Design,
-    coefficients: CoefficientMap,
-    y: Any,
-    weights: Any,
-    frequencies: Any,
-    offset: Any,
-) -> Batch:
-    """`read_batch`, for a design that is already read."""
-    y, num_rows = (
-        read_numbers("y", _class_indices(y) if likelihood._is_ordered else y),
-        design.shape[0],
-    )
+    num_rows = design.shape[0]
+    y = read_numbers("y", _class_indices(y) if likelihood._is_ordered else y)
     if np.shape(y)[:1] not in ((), (num_rows,)):
         raise ValueError(f"`X` has {num_rows} rows, but `y` has shape {np.shape(y)}.")
     likelihood = with_row_args(likelihood, num_rows)._for_observations("y", np.shape(y))
@@ -164,7 +144,7 @@ def rows_on(
         for name, values in (("weights", weights), ("frequencies", frequencies))
     )
     offset = read_offset(offset, num_rows, coefficients)
-    return Batch(likelihood, design, y, weights, frequencies, offset)
+    return Batch(likelihood, design, y, weights, frequencies, offset), coefficients
 
 
 def _class_indices(y: Any) -> Any:
@@ -176,21 +156,24 @@ def _class_indices(y: Any) -> Any:
     return np.array([codes.get(label, np.nan) for label in y], float)
 
 
-def _as_sharded(design: Design) -> Design:
+def _as_sharded(design: Any) -> Any:
     if isinstance(design, Coded):
-        return dataclasses.replace(
-            design, columns=dataclasses.replace(design.columns, sharded=True)
-        )
+        return dataclasses.replace(design, columns=_as_sharded(design.columns))
     return dataclasses.replace(design, sharded=True) if isinstance(design, Dense) else design
 
 
-def explain_invalid(batch: Batch) -> None:
-    """Raise with the first bad row of concrete data, if there is one."""
+def used_rows(batch: Batch) -> np.ndarray:
+    """Check concrete weights and frequencies, and mark the rows in which neither is zero."""
     used = np.ones(len(batch.y), bool)
     for name, weights in (("weights", batch.weights), ("frequencies", batch.frequencies)):
         check_weights(weights, name)
         used &= True if weights is None else np.asarray(weights) != 0
-    if not used.any():
+    return used
+
+
+def explain_invalid(batch: Batch) -> None:
+    """Raise with the first bad row of concrete data, if there is one."""
+    if not (used := used_rows(batch)).any():
         raise ValueError("Every row has a zero in `weights` or `frequencies`, so there is no data.")
     check_design(batch.design, used)
     if batch.offset is not None:

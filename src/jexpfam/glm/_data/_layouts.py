@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics._backend import backend_of, with_ones
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._packing import triangle
 from jexpfam.numerics.tracing._static import static
@@ -147,7 +147,7 @@ class Dense(Design):
         if not self.shared:
             return super()._gram(weights)
         # Under `vmap` this is one matrix product for the Hessians of all fits.
-        columns = with_ones(self.rows)
+        columns = backend_of(weights).xp.pad(self.rows, ((0, 0), (1, 0)), constant_values=1)
         first, second, index = triangle(columns.shape[1])
         return backend_of(weights).matmul(weights, columns[:, first] * columns[:, second])[index]
 

@@ -10,18 +10,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._layouts import Design, widened
-from jexpfam.glm._data._sources import HostRows, TracedRows
+from jexpfam.glm._data._sources import HostRows, Source, TracedRows
 from jexpfam.glm._responses._calculus import is_informative
 from jexpfam.numerics._arrays import cast
 from jexpfam.numerics.tracing._jax_version import is_eager
 from jexpfam.numerics.tracing._sharding import with_auto_axes
+from jexpfam.numerics.tracing._static import bind
 
 
 def is_on_host(*trees: Any) -> bool:
@@ -153,6 +153,12 @@ class OnHost:
         with host_precision():
             return function(self.rows, *to_host(operands))
 
+    @classmethod
+    def of(cls, batch: Batch, destination: Destination, prepare: Prepare = for_fitting) -> Self:
+        """For rows that may lie on any device."""
+        with host_precision():
+            return cls(HostRows(prepare(on_host(batch))), destination)
+
     def only(self, chosen: np.ndarray) -> "OnHost":
         """For some of the rows."""
         return OnHost(HostRows(self.rows.whole().take(chosen)), self.destination)
@@ -180,8 +186,7 @@ class Traced:
         return _run_jitted(function, self._prepare, self.batch, operands)
 
     def only(self, chosen: np.ndarray) -> "Traced":
-        repeats = 1.0 if self.batch.frequencies is None else self.batch.frequencies
-        return Traced(self.batch.replace(frequencies=jnp.where(chosen, repeats, 0)), self._prepare)
+        return Traced(self.batch.only(chosen), self._prepare)  # type: ignore[arg-type]
 
     def by_row(self, function: Callable[..., Any], *operands: Any) -> Any:
         return _by_row_jitted(function, self.batch, operands)
@@ -199,9 +204,16 @@ def runner_for(batch: Batch, *operands: Any, prepare: Prepare = for_fitting) -> 
         if is_eager(batch):  # one transfer for all stages; a JAX array may span processes
             batch = jax.tree.map(lambda v: v if isinstance(v, Array) else jax.device_put(v), batch)
         return Traced(batch, prepare)
-    destination = Destination.like(batch.design)
-    with host_precision():
-        return OnHost(HostRows(prepare(on_host(batch))), destination)
+    return OnHost.of(batch, Destination.like(batch.design), prepare)
+
+
+def sum_rows(run: Runner, function: Callable[..., Any], *operands: Any) -> Any:
+    """`Source.total` of a function of a `Batch`, on the rows of a runner."""
+    return run(bind(_total, of=function), *operands)
+
+
+def _total(source: Source, *operands: Any, of: Callable[..., Any]) -> Any:
+    return source.total(of, *operands)
 
 
 def run_traced(function: Callable[..., Any], prepare: Prepare, batch: Batch, operands: Any) -> Any:

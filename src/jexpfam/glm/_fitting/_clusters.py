@@ -48,9 +48,8 @@ def _columns(clusters: Any, num_rows: int) -> list[Any]:
 
 def _codes(labels: Any) -> tuple[Any, int]:
     if not is_concrete(labels):
-        return jnp.unique_inverse(jnp.asarray(labels), size=len(labels)).inverse_indices, len(
-            labels
-        )
+        bound = len(labels)
+        return jnp.unique_inverse(jnp.asarray(labels), size=bound).inverse_indices, bound
     labels = np.asarray(labels)
     if labels.dtype.kind in "fOM" and any(
         v is None or str(v) in ("nan", "<NA>", "NaT") for v in set(labels.tolist())

@@ -129,7 +129,7 @@ def read_specification(
         init = read_params("init", init, coefficients)
         if is_concrete(init) and not np.isfinite(init := np.asarray(init, float)).all():
             raise ValueError("`init` must be finite.")
-        beta = coefficients.from_params(1.0 * init)  # type: ignore[operator]
+        beta = coefficients.from_params(1.0 * init)
     if is_concrete(max_steps):
         max_steps = require_size("max_steps", max_steps)
     if firth and (likelihood.estimate_dispersion or likelihood._candidates):
@@ -158,6 +158,6 @@ def assemble(
     kept = "params", "covariance", "deviance", "log_likelihood"  # whose differences are tested
     twins = [(fields[name], exact[name]) for name in kept if destination]
     if fields["auxiliary"] is not None:
-        likelihood = likelihood._with_args([*likelihood._args[:-1], fields["auxiliary"]])
+        likelihood = likelihood._with_last_arg(fields["auxiliary"])
     precise = Precise(described.internals, destination, twins)
     return Fit(likelihood, **fields, _precise=precise, cov_type=spec.cov_type, _schema=schema)

@@ -12,6 +12,7 @@ from jexpfam.core._family import Family
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._inputs import read_batch
+from jexpfam.glm._data._kernels import map_on_host
 from jexpfam.glm._data._running import is_on_host, on_host
 from jexpfam.glm._fitting._fit import fit, fit_rows, read_specification
 from jexpfam.glm._inference._new_rows import Rows, Schema
@@ -115,11 +116,9 @@ def read_formula(
 def _require_classes(batch: Batch, count: int) -> None:
     """The last class must be an outcome, and the next number none."""
     with host_precision():
-        probe = on_host(batch).select(lambda values: values[[0, 0]], batch.design)
-        probe = Batch(probe.likelihood, batch.design, np.array([count - 1.0, count]))  # type: ignore[arg-type]
-        last, beyond = probe.map_rows(
-            basics, np.zeros((probe.likelihood._num_predictors, 2))
-        ).is_valid  # type: ignore[arg-type]
+        likelihood = on_host(batch).likelihood._map_row_args(lambda arg: arg[[0, 0]])
+        z, y = np.zeros((likelihood._num_predictors, 2)), np.array([count - 1.0, count])
+        last, beyond = map_on_host(basics, likelihood, [z], y).is_valid
     if beyond or not last:
         raise ValueError(
             f"The left of the formula holds {count} classes, which {batch.likelihood} does not "

@@ -15,10 +15,7 @@ from jax.sharding import PartitionSpec
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._layouts import Dense, Design
-from jexpfam.glm._data._running import (
-    for_fitting,
-    run_traced,
-)
+from jexpfam.glm._data._running import for_fitting, run_traced
 from jexpfam.glm._fitting._routes import conditioned, fit_safely
 from jexpfam.glm._inference._statistics import Described
 from jexpfam.glm._solving._objective import Specification
@@ -44,20 +41,17 @@ def fit_traced(batch: Batch, spec: Specification) -> Described:
         if is_concrete(needed):
             return again() if needed else fits
         return jax.lax.cond(needed, again, lambda: fits)
-    chosen = _unfinished(fits)
-    return _put(fits, chosen, _on_devices(select(batch, chosen), spec)) if chosen.size else fits
+    if not (chosen := np.flatnonzero(needs_own_basis(fits))).size:
+        return fits
+    # Repeated up to a power of two, so that few shapes are compiled.
+    chosen = np.resize(chosen, max(2, 1 << (chosen.size - 1).bit_length()))
+    return _put(fits, chosen, _on_devices(select(batch, chosen), spec))
 
 
 def needs_own_basis(fits: Described) -> Any:
     """A fit that runs off is ill conditioned in any basis."""
     runs_off = fits.fields["divergent"].any(axis=tuple(range(1, fits.fields["divergent"].ndim)))
     return fits.ill_conditioned & ~(runs_off & (fits.fields["status"] == Status.BOUNDARY.value))
-
-
-def _unfinished(fits: Described) -> np.ndarray:
-    """Their numbers, repeated up to a power of two so that few shapes are compiled."""
-    chosen = np.flatnonzero(needs_own_basis(fits))
-    return np.resize(chosen, max(2, 1 << (chosen.size - 1).bit_length())) if chosen.size else chosen
 
 
 def map_arrays(function: Callable[[Any], Any], batch: Batch, design: Any) -> Batch:

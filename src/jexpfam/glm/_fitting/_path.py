@@ -11,8 +11,8 @@ from jexpfam.core._family import Family
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._design import column_names, read_numbers
-from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_penalty
-from jexpfam.glm._data._running import Destination, Runner, runner_for
+from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_penalty, used_rows
+from jexpfam.glm._data._running import Destination, Runner, runner_for, sum_rows
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._formula import read_formula
@@ -138,14 +138,14 @@ def fit_path(
             raise ValueError("`penalties` must be a list of finite numbers that are not negative.")
         grid = np.sort(grid)[::-1]
 
-    full = _stacked(_follow(run, spec, grid))
+    full = _follow(run, spec, grid)
     _require_valid(batch, full.status[0])
     report(full.status, "glm.fit_path", ADVICE)
     scores = _cross_validate(run, spec, grid, labels, num_folds) if num_folds else (None, None)
     params = np.stack([coefficients.to_params(beta) for beta in full.beta])
     arrays = grid, params, full.auxiliary, *scores, full.status, full.num_steps
     arrays = (run.destination or Destination(batch.design.dtype)).put(arrays)
-    return Path(batch.likelihood, *arrays, float(l1_ratio), schema)  # type: ignore[call-arg, arg-type]
+    return Path(batch.likelihood, *arrays, float(l1_ratio), schema)  # type: ignore[call-arg]
 
 
 class _Solution(NamedTuple):
@@ -154,10 +154,6 @@ class _Solution(NamedTuple):
     status: Any
     num_steps: Any
     point: Any
-
-
-def _stacked(solutions: list[_Solution]) -> _Solution:
-    return jax.tree.map(lambda *values: np.stack(values), *solutions)
 
 
 def _require_valid(batch: Batch, status: Any) -> None:
@@ -171,9 +167,7 @@ def _assign_folds(batch: Batch, folds: Any, seed: int) -> tuple[Any, int]:
     codes = np.zeros(len(batch.y), np.int32)
     if folds is None:
         return codes, 0
-    used = np.ones(len(codes), bool)
-    for weights in (batch.weights, batch.frequencies):
-        used &= True if weights is None else np.asarray(weights) != 0
+    used = used_rows(batch)
     if not used.any():
         explain_invalid(batch)
     if np.ndim(folds) == 0:
@@ -196,9 +190,10 @@ def _largest_penalty(batch: Batch, run: Runner, spec: Specification, lasso: Any)
     """The least multiple of the factors `lasso` at which no coefficient can move off zero."""
     limits = np.finfo(batch.design.dtype)
     endless = np.array([limits.max ** (0.25 if spec.penalty.is_smooth else 0.5)], float)
-    (null,) = _follow(run, spec, endless)
+    null = jax.tree.map(lambda values: values[0], _follow(run, spec, endless))
     _require_valid(batch, null.status)
-    slopes = abs(np.asarray(run(_gradient, null.point), float))
+    gradient, weight = sum_rows(run, _gradient, null.point)
+    slopes = abs(np.asarray(gradient, float)) / float(weight)
     largest = float((slopes[lasso > 0] / lasso[lasso > 0]).max())
     if null.status != Status.CONVERGED or not largest > 0:
         raise ValueError(
@@ -209,8 +204,8 @@ def _largest_penalty(batch: Batch, run: Runner, spec: Specification, lasso: Any)
     return largest * (1 + float(limits.eps) ** 0.6)  # so that rounding leaves none nonzero
 
 
-def _follow(run: Runner, spec: Specification, grid: np.ndarray) -> list[_Solution]:
-    """Solve for each penalty in turn."""
+def _follow(run: Runner, spec: Specification, grid: np.ndarray) -> _Solution:
+    """Solve for each penalty in turn, and stack the solutions."""
     last = before = np.zeros(spec.coefficients.shape)
     solutions, prepared = [], run(_prepare, spec)
     for i, penalty in enumerate(grid):
@@ -218,20 +213,16 @@ def _follow(run: Runner, spec: Specification, grid: np.ndarray) -> list[_Solutio
         is_known = i > 1 and grid[i - 1] != grid[i - 2]
         reach = (penalty - grid[i - 1]) / (grid[i - 1] - grid[i - 2]) if is_known else 0.0
         guess = last + min(reach, 1) * (last - before)
-        scaled = spec.replace(
-            penalty=spec.penalty.times(penalty), init=np.where(guess * last > 0, guess, 0)
-        )
-        # On the host, skipping the check of a guess costs no second compilation.
-        solution = (
-            run(_solve, scaled.replace(trusts_init=True), *prepared)
-            if i and run.destination
-            else None
-        )
+        guess = np.where(guess * last > 0, guess, 0)
+        scaled, solution = spec.replace(penalty=spec.penalty.times(penalty), init=guess), None
+        # Trusting the guess saves passes over the rows. Traced, it would compile a second solver.
+        if i and run.destination:
+            solution = run(_solve, scaled.replace(trusts_init=True), *prepared)
         if solution is None or solution.status != Status.CONVERGED:
             solution = jax.device_get(run(_solve, scaled, *prepared))
         solutions.append(solution)
         before, last = last, solution.beta
-    return solutions
+    return jax.tree.map(lambda *values: np.stack(values), *solutions)
 
 
 def _cross_validate(
@@ -240,7 +231,7 @@ def _cross_validate(
     """The mean held-out deviance at each penalty, and its standard error over the folds."""
     scores, sizes, num_failed = [], [], 0
     for fold in range(num_folds):
-        solutions = _stacked(_follow(run.only(labels != fold), spec, grid))
+        solutions = _follow(run.only(labels != fold), spec, grid)
         score, size = jax.device_get(run.only(labels == fold)(_held_out, solutions.point))
         # A fit on the boundary still predicts as well as any.
         scores.append(np.where(np.isin(solutions.status, (0, Status.BOUNDARY)), score, np.nan))
@@ -292,14 +283,10 @@ def _moments(batch: Batch, basis: Basis | None) -> tuple[Array, Array]:
     return view.pull_back(weights), view.gram_diagonal(weights)
 
 
-def _gradient(source: Source, point: Iterate) -> Array:
-    """That of the mean loss, in `beta`."""
-    return source.total(_gradient_in_beta, point) / source.batch.weights_or_ones().sum()
-
-
-def _gradient_in_beta(batch: Batch, point: Iterate) -> Array:
+def _gradient(batch: Batch, point: Iterate) -> tuple[Array, Array]:
+    """That of the summed loss in `beta`, and the total weight."""
     residual = point.replace(holds_auxiliary=True).derivatives(batch)[1].residual
-    return View(batch).pull_back(batch.weigh(residual))
+    return View(batch).pull_back(batch.weigh(residual)), batch.weights_or_ones().sum()
 
 
 def _held_out(held: Source, points: Iterate) -> tuple[Array, Array]:

@@ -9,20 +9,20 @@ import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._running import compute
-from jexpfam.glm._inference._estimates import split_params
+from jexpfam.glm._inference._estimates import HasCoefficients
 from jexpfam.glm._inference._new_rows import Rows, Schema
 from jexpfam.glm._inference._predict import explain_non_finite, predict_rows
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
-from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status
+from jexpfam.numerics.solvers._status import Status, describe_status
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import static
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Path(HasStatus):
+class Path(HasCoefficients):
     """Fits to all rows along a sequence of penalties, which is the leading axis of every array.
 
     Attributes:
@@ -48,21 +48,6 @@ class Path(HasStatus):
     num_steps: Array
     l1_ratio: float = static()
     _schema: Schema = static()
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """As `Fit.names`."""
-        return self._schema.parameter_names
-
-    @property
-    def intercept(self) -> Array:
-        """As `Fit.intercept`."""
-        return split_params(self.params, 1, self._schema)[0]
-
-    @property
-    def coef(self) -> Array:
-        """As `Fit.coef`."""
-        return split_params(self.params, 1, self._schema)[1]
 
     @property
     def num_nonzero(self) -> Array:
@@ -104,7 +89,7 @@ class Path(HasStatus):
         params, auxiliary = compute(_member, (self.params, self.auxiliary), index, like=self.params)
         likelihood = self.response if response is None else as_likelihood(response)
         if response is None and auxiliary is not None:
-            likelihood = likelihood._with_args([*likelihood._args[:-1], auxiliary])
+            likelihood = likelihood._with_last_arg(auxiliary)
         rows = self._schema.read(self.response, Rows(X, offset=offset))
         result = predict_rows(
             likelihood, self._schema.coefficients, params, rows.X, rows.offset, kind

@@ -12,7 +12,7 @@ from jexpfam.glm._data._sources import Source
 from jexpfam.glm._inference._statistics import Described, describe
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._shortcut import has_shortcut, try_shortcut
-from jexpfam.glm._solving._solver import Optimum, solve
+from jexpfam.glm._solving._solver import solve
 from jexpfam.glm._solving._start import Totals, survey
 from jexpfam.numerics._sizes import MAX_EXPANDED_COLUMNS, MAX_EXPANDED_ENTRIES
 from jexpfam.numerics.solvers._status import Status
@@ -37,16 +37,11 @@ def _fit_by_size(run: Runner, spec: Specification) -> Described:
     if not has_shortcut(run.batch, spec):
         return run(fit_safely, spec)
     totals = run(survey)
-    optimum = run(_try_shortcut, spec, totals)
+    optimum = run(try_shortcut, spec, totals)
     routes = lambda: run(describe, spec, totals, optimum), lambda: run(fit_safely, spec, totals)
     if is_concrete(optimum.status):
         return routes[int(optimum.status) != Status.CONVERGED]()  # the other is never compiled
     return jax.lax.cond(optimum.status == Status.CONVERGED.value, *routes)
-
-
-def _try_shortcut(source: Source, *others: object) -> Optimum:
-    still = source.backend.stop_gradient
-    return still(try_shortcut(source.frozen(), *still(others)))
 
 
 def fit_safely(source: Source, spec: Specification, totals: Totals | None = None) -> Described:
@@ -70,13 +65,9 @@ def _can_expand(batch: Batch) -> bool:
 
 def conditioned(batch: Batch) -> Batch:
     """Expand a few indicator or sparse columns in float32, which needs a basis to mix them."""
-    design = batch.design
-    if (
-        batch.y.real.dtype == np.float32
-        and design.shape[1] <= MAX_EXPANDED_COLUMNS
-        and _can_expand(batch)
-    ):
-        batch = batch.replace(design=design._expanded())
+    is_narrow = batch.design.shape[1] <= MAX_EXPANDED_COLUMNS
+    if batch.y.real.dtype == np.float32 and is_narrow and _can_expand(batch):
+        batch = batch.replace(design=batch.design._expanded())
     return for_fitting(batch)
 
 

@@ -100,12 +100,8 @@ class _Stream(HostRows):
         intercept: bool,
         bar: Any,
     ) -> None:
-        self._likelihood, self._batches, self._intercept, self._bar = (
-            likelihood,
-            batches,
-            intercept,
-            bar,
-        )
+        self._likelihood, self._batches = likelihood, batches
+        self._intercept, self._bar = intercept, bar
         self._settings = jax.config.jax_enable_x64, jax.config.jax_default_device, np.geterr()  # type: ignore[attr-defined]
         self._num_rows: int | None = None
         self._num_passes = 0

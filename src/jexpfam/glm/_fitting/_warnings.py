@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jexpfam.glm._data._running import Runner
+from jexpfam.glm._data._running import Runner, sum_rows
 from jexpfam.glm._inference._divergence import count_exact_rows
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import list_names
@@ -50,7 +50,7 @@ def report_fit(fit: Fit, caller: str, run: Runner | None = None) -> None:
         fit.response._explain_no_start()
     if run is not None and status == Status.BOUNDARY and (names := list_names(fit, fit.divergent)):
         operands = fit._internals.point, fit.dispersion, fit.num_observations
-        rows = int(run(count_exact_rows, *operands))
+        rows = int(sum_rows(run, count_exact_rows, *operands))
         advice = ADVICE | {
             Status.BOUNDARY: (
                 f"The coefficients of {names} have no finite estimate: they separate the outcomes, "

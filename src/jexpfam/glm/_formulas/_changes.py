@@ -111,12 +111,8 @@ class Variables:
 
         def difference(step: np.ndarray) -> tuple[Any, Any, np.ndarray]:
             # A spline ends with the range.
-            ends = [np.clip(end, low, high) if low < high else end for end in (x - step, x + step)]
-            return (
-                self._with(name, ends[0], users),
-                self._with(name, ends[1], users),
-                ends[1] - ends[0],
-            )
+            down, up = (np.clip(v, low, high) if low < high else v for v in (x - step, x + step))
+            return self._with(name, down, users), self._with(name, up, users), up - down
 
         both = difference(step), difference(4 * step)
         for expression in users:

@@ -15,7 +15,7 @@ from jexpfam.glm._data._design import lay_out, read_numbers
 from jexpfam.glm._formulas import _parsing
 from jexpfam.glm._formulas._changes import Variables
 from jexpfam.glm._formulas._frames import Frame
-from jexpfam.glm._formulas._parsing import as_expression, columns_in, shown
+from jexpfam.glm._formulas._parsing import alias, as_expression, columns_in, shown
 from jexpfam.glm._formulas._terms import Block, Coding, Columns, Levels, build_columns, find_blocks
 from jexpfam.glm._formulas._values import Evaluator, Labels, Value, checksum
 from jexpfam.glm._inference._new_rows import Change, Rows
@@ -55,7 +55,7 @@ class Encoding:
         self._named = _named_in(given, frame)
         self._needs_offset = given.offset is not None and "offset" not in self._named
         named = [expression for ways in self._named.values() for expression in ways]
-        free = [name for name in frame.names if not {*named} & _as_a_role(name)]
+        free = [name for name in frame.names if not {*named} & {alias(name), f"C({alias(name)})"}]
         self._outcomes, parts = _parsing.parse(formula, free)
         offsets = [(k, t) for k, part in enumerate(parts) for t in part if _is_offset(t)]
         self._offsets = [term.factors[0].expr for _, term in offsets]
@@ -210,7 +210,9 @@ class Encoding:
             part = build_columns(blocks, values, self._levels, num_kept, len(self._blocks) == 1)
             factors = [(codes[source], count) for codes, count in part.factors]
             parts.append(dataclasses.replace(part, dense=part.dense[source], factors=factors))
-        return Rows(_as_design(parts), **fields, kept=None if kept.all() else kept), parts
+        dense = tuple(part.dense for part in parts)
+        X = dense if len(parts) > 1 else lay_out(dense[0], parts[0].factors)
+        return Rows(X, **fields, kept=None if kept.all() else kept), parts
 
     def _to_plain(self) -> dict[str, Any]:
         """Builtins and NumPy's arrays; and what the formula uses of `context`, as it is."""
@@ -278,17 +280,6 @@ def _named_in(given: Rows, frame: Frame) -> dict[str, list[str]]:
         elif isinstance(texts, str):
             named[role] = [as_expression(texts, frame.names)]
     return named
-
-
-def _as_a_role(column: str) -> set[str]:
-    return {_parsing.alias(column), f"C({_parsing.alias(column)})"}
-
-
-def _as_design(parts: list[Columns]) -> Any:
-    """The `X` for `glm.fit`."""
-    if len(parts) > 1:
-        return tuple(part.dense for part in parts)
-    return lay_out(parts[0].dense, parts[0].factors)
 
 
 def _is_offset(term: Term) -> bool:

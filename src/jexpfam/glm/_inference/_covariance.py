@@ -68,15 +68,18 @@ def sandwich(root: Array, filling: Array) -> Array:
     return matmul(matmul(root, filling) if filling.ndim else root * filling, root.T)
 
 
-def held_auxiliary_variances(objective: Objective, point: Iterate) -> Array:
-    """From the observed information at fixed coefficients, as R gives that of `θ`."""
-    return 1 / objective.source.total(_auxiliary_information, point.replace(holds_auxiliary=False))
+def auxiliary_errors(objective: Objective, point: Iterate, covariance: Array) -> Array:
+    """If `covariance` leaves them out, from the observed information alone, as R's are for `θ`."""
+    backend = objective.source.backend
+    if not point.holds_auxiliary:
+        return backend.xp.sqrt(backend.diagonal(covariance)[point.gamma.size :])
 
+    def summed(batch: Batch) -> Array:
+        rows = point.replace(holds_auxiliary=False).derivatives(batch)[1]
+        own = backend.xp.diagonal(rows.expected if rows.observed is None else rows.observed).T
+        return batch.sum(own[point.gamma.shape[1] :])[0]
 
-def _auxiliary_information(batch: Batch, point: Iterate) -> Array:
-    rows = point.derivatives(batch)[1]
-    own = batch.backend.xp.diagonal(rows.expected if rows.observed is None else rows.observed).T
-    return batch.sum(own[point.gamma.shape[1] :])[0]
+    return objective.source.total(summed) ** -0.5
 
 
 def _meat(batch: Batch, point: Iterate, root: Array, power: float) -> Array:
@@ -105,10 +108,8 @@ def _inflate(scores: Array, weights: Array, spread: Array, power: float) -> Arra
     weights, spread = (xp.moveaxis(xp.nan_to_num(matrix), -1, 0) for matrix in (weights, spread))
     # A predictor that no parameter moves has no spread, and a failed fit no finite one.
     moved = xp.diagonal(spread, axis1=1, axis2=2) > 0
-    both, identity = (
-        moved[:, None] & moved[:, :, None],
-        xp.eye(len(scores), dtype=scores.dtype)[None],
-    )
+    both = moved[:, None] & moved[:, :, None]
+    identity = xp.eye(len(scores), dtype=scores.dtype)[None]
     sizes, axes = xp.linalg.eigh(xp.where(both, spread, identity))
     root, inverse = axes * sizes[:, None] ** 0.5, axes * sizes[:, None] ** -0.5
     hat = matmul(root.swapaxes(1, 2), matmul(weights * both, root))
@@ -133,9 +134,8 @@ def _cluster_meat(
 
         sums = backend.map(by_cluster, chunks).swapaxes(0, 1).reshape(bound, -1)[:, :size]
         count = (backend.sum_by(batch.weights_or_ones(), groups, bound) > 0).sum(dtype=sums.dtype)
-        return backend.matmul(sums.T, sums) * xp.where(
-            count > 1, count / (count - 1), np.nan
-        ), count
+        correction = xp.where(count > 1, count / (count - 1), np.nan)
+        return backend.matmul(sums.T, sums) * correction, count
 
     parts = [term(batch.groups[:, i], bound) for i, (bound, _) in enumerate(terms)]
     meat = sum(sign * part for (_, sign), (part, _) in zip(terms, parts, strict=True))

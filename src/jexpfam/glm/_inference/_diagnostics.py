@@ -101,14 +101,13 @@ def _diagnose(
     objective = Objective(source, spec, weights.sum(), fit.free[: point.gamma.size])
     root, rank, _ = invert_information(objective, point, may_be_singular=divergent.any())
     view, z = point.on(batch)
-    used, ones = weights != 0, xp.ones_like(weights)
-    prior = ones if batch.weights is None else batch.weights
+    used, prior = weights != 0, batch.prior_weights()
     sign, pearson, leverage, influence = view.batch.map_rows(_of_row, z, view.spread(root), prior)
 
     def misfit(with_deviance: bool) -> Array:
         rows = row_measures(batch, point, with_deviance)
         values = rows.deviance if with_deviance else rows.log_prob
-        return ones * np.nan if values is None else values
+        return weights * np.nan if values is None else values
 
     known, has_deviance = batch.likelihood._has_deviance, ~xp.isnan(deviance)
     if known is None:
@@ -126,8 +125,7 @@ def _diagnose(
     view, z = point.on(batch.replace(weights=None, frequencies=None))
     fitted = xp.moveaxis(view.batch.map_rows(basics, z).mean, -1, 0)
     result = Diagnostics(fitted, *(xp.where(used, values, 0) for values in per_row))
-    count = xp.where(used, ones if batch.frequencies is None else batch.frequencies, 0).sum()
-    return result, (count, batch.sum(misfits)[0])
+    return result, (batch.repeats().sum(), batch.sum(misfits)[0])
 
 
 def _of_row(
@@ -143,10 +141,8 @@ def _of_row(
         determinant, shift = remainder[0, 0], prior * residual / remainder[0]
     else:
         sign = jnp.ones_like(z[0])
-        determinant, shift = (
-            jnp.linalg.det(remainder),
-            jnp.linalg.solve(remainder, prior * residual),
-        )
+        determinant = jnp.linalg.det(remainder)
+        shift = jnp.linalg.solve(remainder, prior * residual)
     influence = total(shift[:, None] * spread * shift[None])
     influence = jnp.where(determinant > 256 * epsilon(z), influence, jnp.nan)
     return sign, pearson_square(likelihood, z, y), jnp.trace(hat), influence

@@ -1,6 +1,7 @@
 """Average effects of variables on the mean, with errors by the delta method."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ from jexpfam.glm._inference._report import Tabular
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._tails import two_sided_tail
 from jexpfam.glm._inference._training import require_one_fit
-from jexpfam.glm._responses._calculus import extend, split
+from jexpfam.glm._responses._calculus import extend, mean_at
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.numerics._arrays import Data
@@ -207,10 +208,6 @@ def _with_gradient(source: Source, point: Iterate, along: Any) -> tuple[Any, Any
 def _of_row(likelihood: Likelihood, z: Array, change: Array, _: Any) -> Any:
     """The prediction and its Jacobian, and the derivatives of both along `change`."""
 
-    def mean(values: Array) -> Array:
-        moved, z = split(likelihood, values)
-        return moved._mean(z)
-
-    values = extend(likelihood, z)
+    mean, values = functools.partial(mean_at, likelihood), extend(likelihood, z)
     change = jnp.pad(change, (0, len(values) - len(z)))
     return jax.jvp(lambda v: (mean(v), jax.jacfwd(mean)(v)), (values,), (change,))

@@ -44,8 +44,36 @@ class Term(NamedTuple):
     rows: np.ndarray
 
 
+class HasCoefficients(HasStatus):
+    """Names and splits the `params` of a result. They have the leading axes of its `status`."""
+
+    params: Array
+    _schema: Schema
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """A name for each row of `params`: a data frame's columns, or else `x0`, `x1`, ..."""
+        coefficients = self._schema.coefficients
+        columns = self._schema.names or tuple(f"x{i}" for i in range(max(coefficients.widths)))
+        return ("Intercept",) * coefficients.intercept + columns
+
+    @property
+    def intercept(self) -> Array:
+        """The first row of `params`; zeros for a model without an intercept."""
+        return self._split_params()[0]
+
+    @property
+    def coef(self) -> Array:
+        """`params` without the intercept."""
+        return self._split_params()[1]
+
+    def _split_params(self) -> tuple[Array, Array]:
+        split = bind(_split, axis=self.status.ndim, intercept=self._schema.coefficients.intercept)
+        return compute(split, self.params, like=self.params)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Estimates(HasStatus):
+class Estimates(HasCoefficients):
     """The fields of a `Fit`, which describes them."""
 
     response: Likelihood
@@ -59,7 +87,9 @@ class Estimates(HasStatus):
     dispersion: Array
     df_residual: Array
     aliased: Array
+    divergent: Array
     auxiliary: Array | None
+    auxiliary_std_errors: Array | None
     num_observations: Array
     is_penalized: Array
     status: Array
@@ -67,17 +97,10 @@ class Estimates(HasStatus):
     _precise: Precise
     cov_type: str | None = static()
     _schema: Schema = static()
-    divergent: Array
-    auxiliary_std_errors: Array | None
 
     @property
     def _internals(self) -> Internals:
         return self._precise.value
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """A name for each row of `params`: a data frame's columns, or else `x0`, `x1`, ..."""
-        return self._schema.parameter_names
 
     @property
     def terms(self) -> dict[str, np.ndarray]:
@@ -117,16 +140,6 @@ class Estimates(HasStatus):
     def route(self) -> str:
         """How the fit ran: `"host"` or `"traced"`, and then any `", from a sample"`."""
         return _ROUTES[np.asarray(self._internals.route).flat[0]]
-
-    @property
-    def intercept(self) -> Array:
-        """The first row of `params`; zeros for a model without an intercept."""
-        return split_params(self.params, self.status.ndim, self._schema)[0]
-
-    @property
-    def coef(self) -> Array:
-        """`params` without the intercept."""
-        return split_params(self.params, self.status.ndim, self._schema)[1]
 
     @property
     def std_errors(self) -> Array | None:
@@ -179,12 +192,6 @@ def degrees_of_freedom(residual: Array, is_penalized: Array, is_estimated: bool)
     """Those of Student's t: infinite for a known dispersion, and NaN if a penalty voids tests."""
     xp = backend_of(residual).xp
     return xp.where(is_penalized, np.nan, xp.where(is_estimated, residual, np.inf))
-
-
-def split_params(params: Array, axis: int, schema: Schema) -> tuple[Array, Array]:
-    """The intercept and the other coefficients, along `axis`."""
-    split = bind(_split, axis=axis, intercept=schema.coefficients.intercept)
-    return compute(split, params, like=params)
 
 
 def _split(params: Array, axis: int, intercept: bool) -> tuple[Array, Array]:

@@ -12,15 +12,14 @@ import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._data._running import Runner
-from jexpfam.glm._data._sources import Largest, Source
+from jexpfam.glm._data._running import Runner, sum_rows
+from jexpfam.glm._data._sources import Largest
 from jexpfam.glm._inference._divergence import least_information
 from jexpfam.glm._inference._estimates import Estimates
 from jexpfam.glm._inference._predict import predict_rows
 from jexpfam.glm._inference._summary import list_names
-from jexpfam.glm._solving._basis import View
+from jexpfam.glm._solving._basis import View, column_squares, weighted_gram
 from jexpfam.glm._solving._iterate import Iterate, information
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -45,13 +44,17 @@ def find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
         return {}
     point = fit._internals.point
     probes: dict[str, Any] = {}
-    squares, gram, hessian = jax.device_get(run(_moments, point))
-    basis, sizes = jax.device_get(point.basis), np.sqrt(np.where(squares > 0, squares, 1)).T
+    weight, *sums = jax.device_get(sum_rows(run, _moments, point))
+    squares, gram, hessian = (values / weight for values in sums)
+    basis, sizes = jax.device_get(point.basis), np.sqrt(np.where(squares > 0, squares, 1))
     aliased = aliased & basis.aliased[:, None]  # not a whole predictor, which no prediction needs
     if aliased.any():
         probe = aliased * _generic(len(aliased))[:, None] / sizes
-        probe = probe - basis.expand(_explained(run, point, probe, gram, coefficients))
-        residual = float(run(_largest_movement, probe))
+        # Less what the other columns explain of it, it leaves every training row's predictor alone.
+        products = np.asarray(sum_rows(run, _products, point, probe)) / weight
+        usable = coefficients.free() & ~basis.aliased[:, None]
+        probe = probe - basis.expand(_least_squares(gram, products, usable))
+        residual = float(sum_rows(run, _largest_movement, probe).value)
         probe = np.where(abs(probe) * sizes > 1e-4 * _ROUNDING, probe, 0)
         probes["aliased"] = probe / max(_ROUNDING, 16 * residual)
     if divergent.any():
@@ -65,44 +68,29 @@ def _generic(size: int) -> np.ndarray:
     return np.random.default_rng(0).uniform(1, 2, size)
 
 
-def _moments(source: Source, point: Iterate) -> Any:
-    """Means over the rows: of the squared columns, and in the basis of `x xᵀ` and the Hessian."""
-    sums = source.total(_sums, point)
-    return [values / sums[0] for values in sums[1:]]
+def _moments(batch: Batch, point: Iterate) -> tuple[Array, ...]:
+    """Sums of the weights and the squared columns, and in the basis of `x xᵀ` and the Hessian."""
+    in_basis = weighted_gram(batch, point.basis), information(batch, point)
+    return batch.weights_or_ones().sum(), column_squares(batch), *in_basis
 
 
-def _sums(batch: Batch, point: Iterate) -> tuple[Array, ...]:
-    weights = batch.weights_or_ones()
-    squares = View(batch).gram_diagonal(weights[None]).T
-    return weights.sum(), squares, View(batch, point.basis).gram(weights), information(batch, point)
+def _products(batch: Batch, point: Iterate, beta: Array) -> Array:
+    """`Σ w x (x·beta)`, with the first `x` in the basis."""
+    return View(batch, point.basis).pull_back(batch.weigh(View(batch).product(beta)))
 
 
-def _explained(
-    run: Runner, point: Iterate, beta: Any, gram: np.ndarray, coefficients: CoefficientMap
-) -> Any:
-    """The least-squares fit of `X beta` by the columns that are not aliased, in the basis."""
-    products, gamma = np.asarray(run(_mean_products, point, beta)), np.zeros(beta.shape)
-    for k, own in enumerate(coefficients.free().T & ~np.asarray(point.basis.aliased)):
+def _least_squares(gram: np.ndarray, products: np.ndarray, usable: np.ndarray) -> Any:
+    """Solve the normal equations of each predictor in the columns that are `usable` for it."""
+    gamma = np.zeros(products.shape)
+    for k, own in enumerate(usable.T):
         scale = np.diagonal(gram)[own] ** -0.5
         unit = gram[own][:, own] * scale * scale[:, None]
         gamma[own, k] = scale * np.linalg.lstsq(unit, scale * products[own, k])[0]
     return gamma
 
 
-def _mean_products(source: Source, point: Iterate, beta: Array) -> Array:
-    def sums(batch: Batch) -> tuple[Array, Array]:
-        z = batch.weigh(View(batch).product(beta))
-        return View(batch, point.basis).pull_back(z), batch.weights_or_ones().sum()
-
-    products, weight = source.total(sums)
-    return products / weight
-
-
-def _largest_movement(source: Source, beta: Array) -> Array:
-    def largest(batch: Batch) -> Largest:
-        return Largest(abs(View(batch).product(beta) * (batch.weights_or_ones() != 0)[None]).max())
-
-    return source.total(largest).value
+def _largest_movement(batch: Batch, beta: Array) -> Largest:
+    return Largest(abs(View(batch).product(beta) * (batch.weights_or_ones() != 0)[None]).max())
 
 
 def _flattest(point: Iterate, free: Any, gram: Any, hessian: Any, least: float) -> Any:

@@ -1,5 +1,6 @@
 """Confidence intervals for predictions."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._inference._estimates import Internals, degrees_of_freedom
 from jexpfam.glm._inference._predict import with_blank_outcomes
 from jexpfam.glm._inference._tails import critical_value
-from jexpfam.glm._responses._calculus import extend, split
+from jexpfam.glm._responses._calculus import extend, mean_at
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import total
@@ -32,11 +33,7 @@ def prediction_intervals(batch: Batch, fit: Internals, df: Any, tail: Array, kin
 
 
 def _delta_method(likelihood: Likelihood, z: Array, spread: Array, _: Any) -> Array:
-    def mean(values: Array) -> Array:
-        moved, z = split(likelihood, values)
-        return moved._mean(z)
-
-    values = extend(likelihood, z)[: len(spread)]
+    mean, values = functools.partial(mean_at, likelihood), extend(likelihood, z)[: len(spread)]
     slopes = jax.jacfwd(mean)(values)
     products = slopes[..., None] * slopes[..., None, :]
     variance = jnp.sum(products * jnp.broadcast_to(spread, products.shape), axis=(-2, -1))

@@ -11,10 +11,8 @@ from jexpfam.glm._responses import _calculus
 from jexpfam.glm._solving._basis import null_basis
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Objective
-from jexpfam.glm._solving._sensitivity import attach_derivatives
-from jexpfam.glm._solving._solver import null_specification, solve_null
+from jexpfam.glm._solving._solver import solve_null
 from jexpfam.glm._solving._start import Totals
-from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._static import bind
 
 
@@ -82,30 +80,26 @@ def _first_row_has_deviance(batch: Batch) -> Largest:
         chosen = is_first.reshape(-1, *[1] * (values.ndim - 1))
         return xp.where(chosen, values, 0).sum(axis=0, keepdims=True)
 
-    found = batch.select(first_row, batch.design).map_rows(_calculus.has_saturated_model)
+    first = batch.select(first_row, batch.design)
+    found = first.map_rows(type(batch.likelihood)._has_saturated_model)
     return Largest(found[0] & used.any())
 
 
 def _null_point(objective: Objective, totals: Totals, fitted: Iterate) -> Iterate:
     """The null model: the intercept if there is one, and the offset."""
-    source, spec, pooled = objective.source, objective.spec, totals.start.pooled
-    backend, batch = source.backend, source.batch
-    point = fitted.replace(
-        basis=null_basis(fitted.gamma), gamma=backend.xp.zeros_like(fitted.gamma[:1])
-    )
-    if not point.num_auxiliary and not spec.coefficients.intercept:
-        return point
+    source, pooled, gamma = objective.source, totals.start.pooled, fitted.gamma
+    zero = fitted.replace(basis=null_basis(gamma), gamma=source.backend.xp.zeros_like(gamma[:1]))
+    if not zero.num_auxiliary and not objective.spec.coefficients.intercept:
+        return zero
+    batch = source.batch
     if pooled is not None and batch.offset is None and not any(batch.likelihood._per_row):
-        return point.replace(gamma=pooled[None])
-    optimum = solve_null(source.frozen(), *backend.stop_gradient((spec, totals, fitted)))
-    null = Objective(source, null_specification(spec), totals.weight, optimum.free)
-    point = attach_derivatives(null, point.moved_to(optimum.point.vector))
-    found = (optimum.status == Status.CONVERGED.value) | (optimum.status == Status.BOUNDARY.value)
-    return point.replace(gamma=backend.xp.where(found, point.gamma, np.nan))
+        return zero.replace(gamma=pooled[None])
+    return solve_null(source, objective.spec, totals, zero)
 
 
 def _saturated_log_likelihood(batch: Batch, dispersion: Array) -> Array:
-    xp, used = batch.backend.xp, batch.weights_or_ones() != 0
-    prior = xp.ones(len(used), dispersion.dtype) if batch.weights is None else batch.weights
-    values = batch.map_rows(_calculus.saturated_log_density, dispersion / xp.where(used, prior, 1))
-    return xp.where(used, values * (1 if batch.frequencies is None else batch.frequencies), 0).sum()
+    xp, repeats = batch.backend.xp, batch.repeats()
+    own = dispersion / xp.where(repeats != 0, batch.prior_weights(), 1)
+    return xp.where(
+        repeats != 0, batch.map_rows(_calculus.saturated_log_density, own) * repeats, 0
+    ).sum()

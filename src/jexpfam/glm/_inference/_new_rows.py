@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import column_names, read_numbers
-from jexpfam.glm._data._inputs import read_design, rows_on
+from jexpfam.glm._data._inputs import read_design
 from jexpfam.glm._data._running import compute
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._arrays import Data, require_aligned
@@ -29,12 +28,6 @@ class Rows:
     clusters: Any = None
     trials: Data | None = None
     kept: np.ndarray | None = None
-
-    def as_batch(self, likelihood: Likelihood, coefficients: CoefficientMap) -> Batch:
-        """For rows whose `X` is already a design."""
-        return rows_on(
-            likelihood, self.X, coefficients, self.y, self.weights, self.frequencies, self.offset
-        )
 
     def blank_dropped(self, values: Array, axis: int = 0) -> Array:
         """Put NaN in the results of dropped rows."""
@@ -81,11 +74,6 @@ class Schema:
     encoding: Encoder | None = None
     # See `find_probes`. They only ever warn, so fits that differ in them share compiled code.
     probes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
-
-    @property
-    def parameter_names(self) -> tuple[str, ...]:
-        columns = self.names or tuple(f"x{i}" for i in range(max(self.coefficients.widths)))
-        return ("Intercept",) * self.coefficients.intercept + columns
 
     def read(self, likelihood: Likelihood, rows: Rows, observed: bool = False) -> Rows:
         """Bring `rows.X` to the training columns; a formula also reads `y` if it is `observed`."""

@@ -120,10 +120,8 @@ def _predictions(batch: Batch, params: Array, coefficients: CoefficientMap, kind
 
 def explain_non_finite(result: Array, design: Design, offset: Any) -> None:
     """Blame concrete rows for predictions that are not finite, if they are at fault."""
-    if (
-        not is_concrete(result, offset)
-        or (np if is_on_host(result) else jnp).isfinite(result).all()
-    ):
+    xp = np if is_on_host(result) else jnp
+    if not is_concrete(result, offset) or xp.isfinite(result).all():
         return
     check_design(design)
     if offset is not None:

@@ -14,7 +14,7 @@ from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import list_names
 from jexpfam.glm._inference._tails import critical_value
 from jexpfam.glm._inference._training import require_one_fit, training_runner
-from jexpfam.glm._solving._basis import View
+from jexpfam.glm._solving._basis import column_squares
 from jexpfam.glm._solving._factor import factorize, factorize_any
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Objective, Specification
@@ -56,7 +56,7 @@ def profile_intervals(
     require_one_fit(fit, "profile_intervals")
     require_testable(fit, "profile_intervals")
     if fit._schema.encoding is not None and isinstance(y, float):
-        level, y = y, None  # type: ignore[assignment]  # with no `y`, the level comes third
+        level, y = y, None  # a formula needs no `y`, so the third argument may be the level
     run = training_runner(fit, Rows(X, y, weights, frequencies, offset))
     warn_if_robust("glm.profile_intervals", "`Fit.conf_int`", fit)
     profile = bind(_all_limits, coefficients=fit._schema.coefficients)
@@ -156,10 +156,10 @@ def _all_limits(
         source, Specification(fit.penalty, None, 0, coefficients), weight, fit.free
     )
     critical, places = critical_value(tail, degrees_of_freedom(*df)), coefficients.flat_index()
-    squares = source.total(lambda rows: View(rows).gram_diagonal(rows.weights_or_ones()[None]))
+    squares = source.total(column_squares)
     limits, tried = np.full((len(places), 2), np.nan), (places >= 0) & fit.free[places]
     for index, place in zip(np.flatnonzero(tried), places[tried], strict=True):
-        chosen = point.coefficients(1.0 * (np.arange(len(fit.free)) == place))  # type: ignore[arg-type]
+        chosen = point.coefficients(1.0 * (np.arange(len(fit.free)) == place))
         row = point.flat(point.basis.pull_back(chosen)) * fit.free
         profile, reach = _Profile(objective, 2 * weight / dispersion, row), None
         if divergent.flat[index]:

@@ -16,25 +16,23 @@ class Tabular:
         """The title, the names, and columns that broadcast to have those on their last axis."""
         raise NotImplementedError
 
-    def _broadcast(self) -> dict[str, np.ndarray]:
-        columns = self._table()[2]
-        return dict(zip(columns, np.broadcast_arrays(*columns.values()), strict=True))
-
     def summary(self) -> Report:
         """The table, as a string that a notebook renders."""
-        (title, names, _), columns = self._table(), self._broadcast()
-        if (shape := next(iter(columns.values())).shape)[:-1]:
+        title, names, columns = self._table()
+        values = np.broadcast_arrays(*columns.values())
+        if (shape := values[0].shape)[:-1]:
             return Report.of(title, [], [[f"{math.prod(shape[:-1])} fits; see `to_frame()`."]])
-        lines = [[name, *(number(c[i]) for c in columns.values())] for i, name in enumerate(names)]
+        lines = [[name, *(number(c[i]) for c in values)] for i, name in enumerate(names)]
         return Report.of(title, [], [["", *columns], *lines])
 
     def to_frame(self) -> Any:
         """The table as a pandas data frame, indexed by any `fit` and then the `name`."""
         import pandas
 
-        names, columns = self._table()[1], self._broadcast()
-        frame = pandas.DataFrame({key: values.ravel() for key, values in columns.items()})
-        if next(iter(columns.values())).ndim == 1:
+        _, names, columns = self._table()
+        values = np.broadcast_arrays(*columns.values())
+        frame = pandas.DataFrame(dict(zip(columns, map(np.ravel, values), strict=True)))
+        if values[0].ndim == 1:
             return frame.set_axis(pandas.Index(names, name="name"))
         levels = range(len(frame) // len(names)), names
         return frame.set_axis(pandas.MultiIndex.from_product(levels, names=("fit", "name")))

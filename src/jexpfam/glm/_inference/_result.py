@@ -149,10 +149,8 @@ class Fit(Estimates):
         only_identified: bool = False,
     ) -> Array:
         """Read new rows, and apply `of_one(fit, likelihood, design, offset)` to each fit."""
-        batch_shape, rows = (
-            self.status.shape,
-            self._schema.read(self.response, Rows(X, offset=offset)),
-        )
+        batch_shape = self.status.shape
+        rows = self._schema.read(self.response, Rows(X, offset=offset))
 
         def mapped(fit: Fit, offset: Array | None) -> Array:
             likelihood = fit.response if response is None else as_likelihood(response)

@@ -9,8 +9,7 @@ from jexpfam.glm._data._sources import Source
 from jexpfam.glm._inference import _covariance
 from jexpfam.glm._inference._divergence import divergent_parameters
 from jexpfam.glm._inference._estimates import Internals
-from jexpfam.glm._inference._measures import Measured, measure
-from jexpfam.glm._solving._iterate import Iterate
+from jexpfam.glm._inference._measures import measure
 from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.glm._solving._sensitivity import attach_derivatives
 from jexpfam.glm._solving._solver import Optimum
@@ -37,16 +36,16 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
     size = len(point.vector)
     objective = objective.replace(free=penalty.active(point, optimum.free[:size]))
     measured = measure(objective, totals, point)
-    status = _with_limits(optimum.status, measured, xp)
-    divergent = _divergent(
-        source, optimum, (status == Status.BOUNDARY.value) & ~measured.is_on_limit
-    )
+    ends_on_limit = (optimum.status == Status.CONVERGED.value) & measured.is_on_limit
+    status = xp.where(ends_on_limit, np.int32(Status.BOUNDARY), optimum.status)
+    runs_off = (status == Status.BOUNDARY.value) & ~measured.is_on_limit
+    divergent = divergent_parameters(optimum, runs_off)
 
     rank, restrained = objective.free.sum(dtype=count.dtype), penalty.restrained(coefficients.shape)
-    if not coefficients.is_wide and (spec.cov_type is not None or penalty.has_curvature):
+    if not coefficients.is_wide and (spec.cov_type is not None or penalty.l2 is not None):
         observed = spec.cov_type == "observed"
         inverse = _covariance.invert_information(objective, point, observed, divergent.any())
-        rank = inverse.effective_rank if penalty.has_curvature else rank
+        rank = rank if penalty.l2 is None else inverse.effective_rank
         if spec.cov_type is not None:
             is_spoiled = (
                 inverse.is_spoiled & (status == Status.CONVERGED.value) & ~penalty.selects()
@@ -102,38 +101,12 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
         fields["covariance"] = coefficients.covariance_of_params(of_beta)
         if point.auxiliary is not None:
             known = holds & (optimum.free & ~divergent)[point.gamma.size :]
-            errors = (
-                _auxiliary_errors(objective, point, covariance) * likelihood._auxiliary_slopes()
-            )
-            fields["auxiliary_std_errors"] = xp.where(known, errors, np.nan).reshape(
-                fields["auxiliary"].shape
-            )
+            errors = _covariance.auxiliary_errors(objective, point, covariance)
+            errors = xp.where(known, errors * likelihood._auxiliary_slopes(), np.nan)
+            fields["auxiliary_std_errors"] = errors.reshape(fields["auxiliary"].shape)
 
     route = xp.int32(2 * (backend is not HOST) + (point.basis.kind == "lazy"))
     # Later users have the raw rows, and all routes then give one pytree.
     point = point.replace(basis=point.basis.of_kind("exact"))
     internals = Internals(point, objective.free, covariance, clusters, penalty, route)
     return Described(fields, internals, optimum.ill_conditioned)
-
-
-def _with_limits(status: Array, measured: Measured, xp: Any) -> Array:
-    is_on_limit = (status == Status.CONVERGED.value) & measured.is_on_limit
-    return xp.where(is_on_limit, np.int32(Status.BOUNDARY), status)
-
-
-def _divergent(source: Source, optimum: Optimum, runs_off: Array) -> Array:
-    none, hessians = source.backend.xp.zeros_like(optimum.free), optimum.hessians
-    if hessians is None:
-        return none
-    return source.backend.cond_any(
-        runs_off,
-        lambda: divergent_parameters(optimum.point, optimum.free, hessians) & runs_off,
-        lambda: none,
-    )
-
-
-def _auxiliary_errors(objective: Objective, point: Iterate, covariance: Array) -> Array:
-    backend = objective.source.backend
-    if point.holds_auxiliary:
-        return backend.xp.sqrt(_covariance.held_auxiliary_variances(objective, point))
-    return backend.xp.sqrt(backend.diagonal(covariance)[point.gamma.size :])

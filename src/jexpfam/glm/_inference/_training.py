@@ -1,22 +1,15 @@
 """The rows that a model was fitted to, given again. A fit keeps none, but can tell them apart."""
 
+from typing import Any
+
 import numpy as np
-from jax import Array
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._inputs import explain_invalid
-from jexpfam.glm._data._running import (
-    Destination,
-    OnHost,
-    for_fitting,
-    host_precision,
-    on_host,
-)
-from jexpfam.glm._data._sources import HostRows, Source
+from jexpfam.glm._data._inputs import explain_invalid, read_batch
+from jexpfam.glm._data._running import Destination, OnHost, sum_rows
 from jexpfam.glm._inference._measures import summed_measures
 from jexpfam.glm._inference._new_rows import Rows
 from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._sizes import MAX_DENSE_COEFFICIENTS
 from jexpfam.numerics.tracing._static import bind
@@ -43,46 +36,32 @@ def read_again(fit: Fit, given: Rows) -> tuple[Rows, Batch]:
             "data frame."
         )
     rows = fit._schema.read(fit.response, given, observed=True)
-    return rows, rows.as_batch(fit.response, fit._schema.coefficients)
+    intercept = fit._schema.coefficients.intercept
+    per_row = rows.weights, rows.frequencies, rows.offset
+    return rows, read_batch(fit.response, rows.X, rows.y, intercept, *per_row)[0]
 
 
 def training_runner(fit: Fit, given: Rows) -> OnHost:
     """On the training rows, after checking that they are. It uses NumPy wherever they lie."""
-    batch, has_deviance = read_again(fit, given)[1], not np.isnan(float(fit.deviance))
-    with host_precision():
-        run = OnHost(HostRows(for_fitting(on_host(batch))), Destination.like(fit.params))
-    totals = run(bind(_totals, with_deviance=has_deviance), fit._internals.point)
-    require_training_rows(fit, run.batch, *totals)
+    run = OnHost.of(read_again(fit, given)[1], Destination.like(fit.params))
+    has_deviance = not np.isnan(float(fit.deviance))
+    sums = sum_rows(run, bind(summed_measures, with_deviance=has_deviance), fit._internals.point)
+    misfit = sums.deviance if has_deviance else sums.log_prob
+    count = run.batch.repeats().sum()
+    require_training_rows(fit, run.batch, count, np.nan if misfit is None else misfit)
     return run
 
 
-def _totals(source: Source, point: Iterate, with_deviance: bool) -> tuple[Array, Array]:
-    batch, sums = (
-        source.batch,
-        source.total(bind(summed_measures, with_deviance=with_deviance), point),
-    )
-    repeats = 1 if batch.frequencies is None else batch.frequencies
-    misfit = sums.deviance if with_deviance else sums.log_prob
-    return ((batch.weights_or_ones() != 0) * repeats).sum(), np.nan if misfit is None else misfit  # type: ignore[return-value]
-
-
-def require_training_rows(fit: Fit, batch: Batch, count: Array, misfit: Array) -> None:
+def require_training_rows(fit: Fit, batch: Batch, count: Any, misfit: Any) -> None:
     """Compare their `count`, and their deviance or else log-likelihood, with the fit's."""
-    eps, has_deviance = epsilon(fit.params), not np.isnan(float(fit.deviance))
-    name = "deviance" if has_deviance else "log_likelihood"
-    expected = float(getattr(fit, name))
-    # A perfect fit leaves only rounding, whose size depends on that of the data.
-    floor = (
-        eps * np.nansum([float(count), float(fit.null_deviance)]) if has_deviance else float(count)
-    )
-    for what, got, want, slack in (
-        ("num_observations", float(count), float(fit.num_observations), 0.0),
-        (name, float(misfit), expected, floor),
-    ):
-        if (
-            np.isfinite(want)
-            and not abs(got - want) <= eps**0.4 * (abs(want) + slack) + eps * slack
-        ):
+    eps, name, floor = epsilon(fit.params), "log_likelihood", float(count)
+    if not np.isnan(float(fit.deviance)):
+        # A perfect fit leaves only rounding, whose size depends on that of the data.
+        name, floor = "deviance", eps * np.nansum([float(count), float(fit.null_deviance)])
+    for what, got, slack in (("num_observations", float(count), 0.0), (name, float(misfit), floor)):
+        want = float(getattr(fit, what))
+        agrees = abs(got - want) <= eps**0.4 * (abs(want) + slack) + eps * slack
+        if np.isfinite(want) and not agrees:
             explain_invalid(batch)
             raise ValueError(
                 f"These rows give a `{what}` of {got:.8g}, but the fit's is {want:.8g}. Pass the "

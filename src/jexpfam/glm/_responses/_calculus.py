@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._arrays import nan_unless
 from jexpfam.numerics._backend import TRACED
 from jexpfam.numerics._linalg import generalized_inverse, total
@@ -50,16 +50,6 @@ def basics(likelihood: Likelihood, z: Array, y: Array) -> Basics:
     return Basics(likelihood._is_valid(y), likelihood._statistic(y), *predictions)
 
 
-def start(likelihood: Likelihood, mean: Array) -> Start:
-    """From the mean of `Basics.statistic`."""
-    return likelihood._start(mean)
-
-
-def has_saturated_model(likelihood: Likelihood, y: Array) -> Array:
-    """Whether the row has a deviance."""
-    return likelihood._has_saturated_model(y)
-
-
 def extend(likelihood: Likelihood, z: Array) -> Array:
     """The predictors, followed by any auxiliary parameters."""
     return jnp.concatenate([z, likelihood._auxiliary]) if likelihood._candidates else z
@@ -71,6 +61,12 @@ def split(likelihood: Likelihood, values: Array) -> tuple[Likelihood, Array]:
     if len(values) == size:
         return likelihood, values
     return likelihood._with_auxiliary(values[size:]), values[:size]
+
+
+def mean_at(likelihood: Likelihood, values: Array) -> Array:
+    """The prediction as a function of what `extend` returns."""
+    moved, z = split(likelihood, values)
+    return moved._mean(z)
 
 
 @jax.jit  # so that a fit traces it once
@@ -135,11 +131,6 @@ def information_slopes(
 def is_informative(likelihood: Likelihood, y: Array) -> tuple[Array, Array]:
     """Whether the row says anything about the predictor, and whether it is valid."""
     return likelihood._is_informative(y), likelihood._is_valid(y)
-
-
-def step_limit(likelihood: Likelihood, z: Array, change: Array, y: Array) -> Array:
-    """The largest multiple of a change in `z` that cannot cross a pole."""
-    return likelihood._step_limit(z, change, y)
 
 
 def saturated_log_density(likelihood: Likelihood, dispersion: Array, y: Array) -> Array:

@@ -31,7 +31,7 @@ from jexpfam.numerics.special._elementary import (
 from jexpfam.numerics.special._gamma import gamma_excess
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
-_IDENTITY, _LOG, _LOGIT = as_link("identity"), as_link("log"), as_link("logit")
+_LOG = as_link("log")
 # These tests use only operators, so that they run in NumPy too.
 _NON_NEGATIVE = ranges.NON_NEGATIVE._replace(test=lambda n: (n >= 0) & (n < jnp.inf))
 _COUNT = ranges.COUNT._replace(test=lambda n: (n >= 0) & (n % 1 == 0))
@@ -82,16 +82,14 @@ def quasi_poisson(link: LinkLike = "log") -> Response:
 
 def gamma(link: LinkLike = "inverse") -> Response:
     """Positive `y` with variance `φ μ²`."""
-    scale = _MeanScale(_negative_inverse, _negative_inverse, as_link("inverse"), -1.0)
     advice = "`y` must be positive. `glm.tweedie(1.5)` allows zeros."
-    return _scalar("gamma", unit.GAMMA, link, scale, **_dispersed(_gamma_peak), _advice=advice)
+    return _scalar("gamma", unit.GAMMA, link, _GAMMA, **_dispersed(_gamma_peak), _advice=advice)
 
 
 def inverse_gaussian(link: LinkLike = "inverse_squared") -> Response:
     """Positive `y` with variance `φ μ³`."""
-    maps = unit.inverse_gaussian_natural, _inverse_gaussian_mean
-    scale, fields = _MeanScale(*maps, as_link("inverse_squared"), -0.5), _dispersed(_inverse_peak)
-    return _scalar("inverse_gaussian", unit.INVERSE_GAUSSIAN, link, scale, **fields)
+    fields = _dispersed(_inverse_gaussian_peak)
+    return _scalar("inverse_gaussian", unit.INVERSE_GAUSSIAN, link, _INVERSE_GAUSSIAN, **fields)
 
 
 def tweedie(power: Data, link: LinkLike = "log") -> Response:
@@ -281,32 +279,8 @@ _LOG_ODDS: dict[Link, Function] = {
 }
 
 
-def _ignoring_args(function: Function) -> Function:
-    return lambda value, *_: function(value)
-
-
-_same, _log, _exp = _ignoring_args(jnp.asarray), _ignoring_args(jnp.log), _ignoring_args(jnp.exp)
-_logit, _sigmoid = _ignoring_args(logit), _ignoring_args(sigmoid)
-
-
-def _negative_inverse(value: Array) -> Array:
-    return -1 / value
-
-
-def _inverse_gaussian_mean(eta: Array) -> Array:
-    return jax.lax.rsqrt(-2 * eta)
-
-
 def _negative_binomial_of_log(log_mean: Array, theta: Array) -> Array:
     return -softplus(jnp.log(unit.finite_theta(theta)) - log_mean)
-
-
-def _negative_binomial_natural(mu: Array, theta: Array) -> Array:
-    return _negative_binomial_of_log(jnp.log(mu), theta)
-
-
-def _negative_binomial_mean(eta: Array, theta: Array) -> Array:
-    return unit.finite_theta(theta) / jnp.expm1(-eta)
 
 
 def _normal_peak(y: Array, dispersion: Array) -> Array:
@@ -317,13 +291,28 @@ def _gamma_peak(y: Array, dispersion: Array) -> Array:
     return -gamma_excess(1 / dispersion) - jnp.log(y)
 
 
-def _inverse_peak(y: Array, dispersion: Array) -> Array:
+def _inverse_gaussian_peak(y: Array, dispersion: Array) -> Array:
     return _normal_peak(y, dispersion) - 1.5 * jnp.log(y)
 
 
-_NORMAL = _MeanScale(_same, _same, _IDENTITY)
-_POISSON = _MeanScale(_log, _exp, _LOG)
-_BINOMIAL = _MeanScale(_logit, _sigmoid, _LOGIT, direct=_LOG_ODDS, recentre=_count_the_rarer)
+_NORMAL = _MeanScale(jnp.asarray, jnp.asarray, as_link("identity"))
+_POISSON = _MeanScale(jnp.log, jnp.exp, _LOG)
+_GAMMA = _MeanScale(lambda mu: -1 / mu, lambda eta: -1 / eta, as_link("inverse"), -1.0)
+_INVERSE_GAUSSIAN = _MeanScale(
+    unit.inverse_gaussian_natural,
+    lambda eta: jax.lax.rsqrt(-2 * eta),
+    as_link("inverse_squared"),
+    -0.5,
+)
+_BINOMIAL = _MeanScale(
+    lambda p, *_: logit(p),
+    lambda eta, *_: sigmoid(eta),
+    as_link("logit"),
+    direct=_LOG_ODDS,
+    recentre=_count_the_rarer,
+)
 _NEGATIVE_BINOMIAL = _MeanScale(
-    _negative_binomial_natural, _negative_binomial_mean, direct={_LOG: _negative_binomial_of_log}
+    lambda mu, theta: _negative_binomial_of_log(jnp.log(mu), theta),
+    lambda eta, theta: unit.finite_theta(theta) / jnp.expm1(-eta),
+    direct={_LOG: _negative_binomial_of_log},
 )

@@ -212,6 +212,10 @@ class Likelihood:
         return self._args[-1]
 
     def _with_auxiliary(self, values: Array) -> Self:
+        return self._with_last_arg(values)
+
+    def _with_last_arg(self, values: Any) -> Self:
+        """Set the auxiliary parameters as users see them, such as `θ` and not `log θ`."""
         return self._with_args([*self._args[:-1], values])
 
     def _auxiliary_slopes(self) -> Array | float:

@@ -87,9 +87,6 @@ class Response(FamilyRow):
     def _title(self) -> str:
         return f"{self.name}, {'canonical' if self.link is None else self.link.name} link"
 
-    def __hash__(self) -> int:
-        return hash((self.name, self.family))
-
     @property
     def predictor_shape(self) -> Shape:  # type: ignore[override]
         """The shape of one row's linear predictor: `()` or `(K,)`."""

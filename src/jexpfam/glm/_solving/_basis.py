@@ -220,6 +220,16 @@ class View:
         return self.backend.fori_loop(0, len(chunks[0]), add_chunk, start)
 
 
+def column_squares(batch: Batch, basis: Basis | None = None) -> Array:
+    """The weighted sum of squares of the intercept and of each column, of shape `(P, 1)`."""
+    return View(batch, basis).gram_diagonal(batch.weights_or_ones()[None])
+
+
+def weighted_gram(batch: Batch, basis: Basis) -> Array:
+    """`Σ w x xᵀ` in a basis, for the weights of the rows."""
+    return View(batch, basis).gram(batch.weights_or_ones())
+
+
 def column_chunks(matrix: Array) -> Array:
     """Groups of columns along a new leading axis, padded with zero columns."""
     width = min(COLUMNS_AT_ONCE, matrix.shape[1])

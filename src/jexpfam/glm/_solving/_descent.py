@@ -8,7 +8,6 @@ from jax import Array
 from jexpfam.glm._solving._directions import dense_direction, shortest_limit, wide_direction
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Objective
-from jexpfam.glm._solving._penalty import restrained_share
 from jexpfam.glm._solving._progress import Progress, assess, scales_at, verdict
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics.solvers import _newton
@@ -71,8 +70,8 @@ def descend(
         if is_wide:
             direction = wide_direction(objective, point, terms)
         else:
-            history = before.last_gain(scales), before.log_determinant
-            direction = dense_direction(objective, point, terms, *history)
+            last_gain = xp.where(before.drifting, 1, before.decrement / scales.unit)
+            direction = dense_direction(objective, point, terms, last_gain, before.log_determinant)
             hessians = xp.where(is_first, terms.expected, hessians[1]), terms.expected
         step = direction.step
         decrement = -(terms.gradient * step).sum() - penalty.nonsmooth_change(point, step)
@@ -112,5 +111,6 @@ def _may_run_off(objective: Objective, point: Iterate, step: Array) -> Any:
     penalty = objective.spec.penalty
     if not penalty.is_convex or not penalty.sizes():
         return np.bool_(penalty.is_convex)
-    restrained = penalty.restrained(point.gamma.shape)
-    return ~(restrained_share(restrained, point.basis, point.coefficients(step)) > 1e-3)
+    xp, basis, step = objective.source.backend.xp, point.basis, point.coefficients(step)
+    restrained = basis.unmix(xp.where(penalty.restrained(step.shape), basis.mix(step), 0))
+    return ~((restrained**2).sum() / (step**2).sum() > 1e-3)

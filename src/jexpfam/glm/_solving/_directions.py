@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._sources import Largest
-from jexpfam.glm._responses._calculus import step_limit
 from jexpfam.glm._solving._factor import factorize, factorize_any, least_lift
 from jexpfam.glm._solving._iterate import Iterate, Terms
 from jexpfam.glm._solving._objective import Objective
@@ -41,9 +41,7 @@ def dense_direction(
         blend = share * terms.expected + (1 - share) * terms.observed
         blended = factorize(blend, free)
         hessian = xp.where(blended.failed, hessian, blend)
-        solver = type(factor)(
-            *(xp.where(blended.failed, *two) for two in zip(factor, blended, strict=True))
-        )
+        solver = jax.tree.map(lambda *both: xp.where(blended.failed, *both), factor, blended)
     step, own = penalty.step(point, terms.gradient, hessian, solver, free), factor.log_determinant()
     is_definite = factor.lift < max(200 * least_lift(hessian), 1e-8)
     return Direction(step, own, abs((own - log_determinant).sum()), factor.condition(), is_definite)
@@ -82,5 +80,6 @@ def wide_direction(objective: Objective, point: Iterate, terms: Terms) -> Direct
 def shortest_limit(batch: Batch, point: Iterate, step: Array) -> Largest:
     """The reciprocal of the largest multiple of `step` at which no row crosses a pole."""
     view, z = point.on(batch)
-    limits = view.batch.map_rows(step_limit, z, view.product(point.coefficients(step)))
+    change = view.product(point.coefficients(step))
+    limits = view.batch.map_rows(type(batch.likelihood)._step_limit, z, change)
     return Largest(batch.backend.xp.where(batch.weights_or_ones() > 0, 1 / limits, 0).max())

@@ -34,10 +34,8 @@ def lasso_step(hessian: Array, gradient: Array, start: Array, kinks: Array, free
         point, slope, waiting = state
         j = xp.where(waiting, (abs(slope) - kinks) ** 2 / diagonal, -1).argmax()
         value = backend.entry((xp.sign(slope) * kinks - slope) / diagonal, j)
-        point, slope = (
-            backend.with_entry(point, j, value),
-            slope + value * backend.entry(hessian, j),
-        )
+        point = backend.with_entry(point, j, value)
+        slope = slope + value * backend.entry(hessian, j)
         return point, slope, backend.with_entry(waiting, j, False) & wants_to_leave(point, slope)
 
     def with_slope(point: Array) -> tuple[Array, Array, Array]:

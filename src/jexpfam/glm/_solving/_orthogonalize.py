@@ -6,13 +6,14 @@ and streamed data, and each round resolves what the last one's rounding hid.
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._layouts import Dense
 from jexpfam.glm._data._sources import Source
-from jexpfam.glm._solving._basis import Basis, View
+from jexpfam.glm._solving._basis import Basis, View, column_squares, weighted_gram
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.numerics._arrays import epsilon
@@ -47,7 +48,7 @@ def scale_columns(source: Source, spec: Specification, weight: Array) -> Columns
     centre = sums if coefficients.intercept else xp.zeros_like(sums)
     if spec.mixes_columns:
         return Columns(Basis(centre, xp.diag(transform), aliased), sizes)
-    spread = xp.sqrt(source.total(_squares, Basis(centre, transform, aliased))[:, 0] / weight)
+    spread = xp.sqrt(source.total(column_squares, Basis(centre, transform, aliased))[:, 0] / weight)
     is_dense = np.arange(len(spread)) < size
     least = (is_dense * max(_ALIAS_TOLERANCE, 4 * epsilon(spread))).astype(spread.dtype)
     aliased = ~(spread > least)
@@ -80,9 +81,13 @@ def orthogonalize(
         basis, _, count = state
         gram = xp.where(related, source.total(_dense_gram, basis, fitted, is_first) / weight, 0)
         gram = spec.penalty.add_to_gram(gram, basis.transform, free)
-        transform, aliased, unfinished = _refine(
-            gram, basis.transform, basis.aliased[:size], sizes, rounding
+        transform, kept, aliased = _eliminate(
+            gram, basis.transform, basis.aliased[:size], sizes, 10 * epsilon(gram) ** 0.5, rounding
         )
+        transform = xp.where(aliased[None], 0, transform)
+        # Later columns may have been built on one that only now turns out to be aliased.
+        unfinished = (aliased[:, None] & (transform != 0)).any() | (~kept & ~aliased).any()
+        transform = xp.where(aliased[:, None], 0, transform)
         basis = Basis(basis.centre, transform, xp.concatenate([aliased, basis.aliased[size:]]))
         return basis, unfinished & (count < _MAX_ROUNDS), count + 1
 
@@ -92,7 +97,7 @@ def orthogonalize(
 
     def with_indicators() -> Basis:
         """Columns of factors or of a sparse matrix are judged from one Gram matrix."""
-        gram = source.total(_gram, basis) / weight
+        gram = source.total(weighted_gram, basis) / weight
         gram = spec.penalty.add_to_gram(
             gram, basis.expand(xp.eye(len(gram), dtype=gram.dtype)), free
         )
@@ -108,11 +113,9 @@ def orthogonalize(
     basis = refined(columns.basis if point is None else point.basis)
     if size == len(free):
         return basis
-    return (
-        with_indicators()
-        if is_first is True
-        else backend.cond(is_first, with_indicators, lambda: basis)
-    )
+    if is_first is True:
+        return with_indicators()
+    return backend.cond(is_first, with_indicators, lambda: basis)
 
 
 def dependent_columns(gram: Array, known: Array) -> Array:
@@ -133,32 +136,12 @@ def _column_sums(batch: Batch, weight: Array) -> tuple[Array, Array]:
     return backend.matmul(shares, columns), sizes
 
 
-def _squares(batch: Batch, basis: Basis) -> Array:
-    return View(batch, basis).gram_diagonal(batch.weights_or_ones()[None])
-
-
-def _gram(batch: Batch, basis: Basis) -> Array:
-    return View(batch, basis).gram(batch.weights_or_ones())
-
-
 def _dense_gram(batch: Batch, basis: Basis, fitted: Iterate | None, is_first: Array) -> Array:
     weights = batch.weights_or_ones()
     if fitted is not None:
         information = abs(fitted.derivatives(batch)[1].expected[0, 0])
         weights = weights * batch.backend.xp.where(is_first, 1, information)
     return View(batch.replace(design=Dense(batch.design._dense())), basis).gram(weights)
-
-
-def _refine(
-    gram: Array, transform: Array, aliased: Array, sizes: Array, rounding: float
-) -> tuple[Array, ...]:
-    """One round: the new transform, the aliased columns, and whether another round is needed."""
-    xp, tolerance = backend_of(gram).xp, 10 * epsilon(gram) ** 0.5
-    transform, kept, aliased = _eliminate(gram, transform, aliased, sizes, tolerance, rounding)
-    transform = xp.where(aliased[None], 0, transform)
-    # Later columns may have been built on one that only now turns out to be aliased.
-    tainted = (aliased[:, None] & (transform != 0)).any()
-    return xp.where(aliased[:, None], 0, transform), aliased, tainted | (~kept & ~aliased).any()
 
 
 def _eliminate(
@@ -196,9 +179,7 @@ def _eliminate(
         pivot = (combination * matmul(unit, combination)).sum()
         keep, is_aliased = (flag[0] for flag in judge(j, combination[:, None], pivot))
         values = combination * xp.where(keep, pivot, 1) ** -0.5, keep, is_aliased
-        return tuple(
-            backend.with_entry(old, j, new) for old, new in zip(state, values, strict=True)
-        )  # type: ignore[return-value]
+        return jax.tree.map(lambda old, new: backend.with_entry(old, j, new), state, values)
 
     def by_columns() -> tuple[Array, Array, Array]:
         start = identity, xp.zeros_like(aliased), aliased

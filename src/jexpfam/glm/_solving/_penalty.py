@@ -9,7 +9,6 @@ from jax import Array
 
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._responses._calculus import derivatives, information_slopes
-from jexpfam.glm._solving._basis import Basis
 from jexpfam.glm._solving._factor import Factor, factorize
 from jexpfam.glm._solving._iterate import Iterate, Terms
 from jexpfam.glm._solving._lasso import lasso_step
@@ -32,10 +31,6 @@ class Penalty:
     def is_smooth(self) -> bool:
         """Whether a basis may combine columns, and a step be longer than Newton's."""
         return self.l1 is None
-
-    @property
-    def has_curvature(self) -> bool:
-        return self.l2 is not None
 
     def times(self, factor: Array) -> Self:
         return jax.tree.map(lambda values: factor * values, self)
@@ -130,9 +125,6 @@ class Penalty:
         kinks = backend_of(gradient).xp.where(free, self._kinks(point), 0)
         return lasso_step(hessian, gradient, point.vector, kinks, free)
 
-    def convex_part(self) -> "Penalty":
-        return Penalty(self.l1, self.l2)
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -178,9 +170,3 @@ class Jeffreys(Penalty):
         second = backend.map(through_inverse, xp.eye(len(free), dtype=z.dtype))
         base = terms.expected if terms.observed is None else terms.observed
         return terms._replace(observed=base + (second - view.hessian(bends)) / (2 * weight))
-
-
-def restrained_share(restrained: Array, basis: Basis, step: Array) -> Array:
-    """The squared length of a `(P, K)` step's part on `restrained` coefficients, over its own."""
-    part = basis.unmix(backend_of(step).xp.where(restrained, basis.mix(step), 0))
-    return (part**2).sum() / (step**2).sum()

@@ -53,9 +53,6 @@ class Progress(NamedTuple):
         flags = no, no, no, no, no, no, no | was_regular
         return cls(unknown, unknown, xp.full_like(vector, np.nan), *flags)
 
-    def last_gain(self, scales: Scales) -> Array:
-        return backend_of(self.decrement).xp.where(self.drifting, 1, self.decrement / scales.unit)
-
 
 def scales_at(
     terms: Terms, before: Progress, count: Array, power: float, has_dispersion: bool

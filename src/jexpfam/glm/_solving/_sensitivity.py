@@ -1,6 +1,6 @@
 """Derivatives of a fit in its data, weights and penalties, by the implicit function theorem."""
 
-from collections.abc import Callable
+import functools
 
 import jax.numpy as jnp
 from jax import Array
@@ -29,9 +29,6 @@ def attach_derivatives(objective: Objective, point: Iterate) -> Iterate:
         return jnp.where(moving, gradient + spec.penalty.nonsmooth(point)[1], x - root)
 
     if spec.coefficients.is_wide:
-        return point.moved_to(implicit_root(equations, root, _matrix_free_solve))
+        solve = functools.partial(cg, tol=epsilon(root) ** 0.6)
+        return point.moved_to(implicit_root(equations, root, lambda *system: solve(*system)[0]))
     return point.moved_to(implicit_root(equations, root))
-
-
-def _matrix_free_solve(product: Callable[[Array], Array], vector: Array) -> Array:
-    return cg(product, vector, tol=epsilon(vector) ** 0.6)[0]

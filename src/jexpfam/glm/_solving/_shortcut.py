@@ -54,6 +54,7 @@ def _stride(batch: Batch, spec: Specification, rows_per_coefficient: int) -> int
 def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum:
     """Return an optimum whose status is `CONVERGED` only if it is certified."""
     backend, eps = source.backend, epsilon(totals.weight)
+    source, (spec, totals) = source.frozen(), backend.stop_gradient((spec, totals))
     xp, has_dispersion = backend.xp, source.batch.likelihood.estimate_dispersion
 
     def sample(rows_per_coefficient: int) -> Source | None:
@@ -111,7 +112,8 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
     solution = _newton.minimize(evaluate, propose, vector, steering, max_steps, backend)
     status = first_status((~solution.step.done | solution.blocked, Status.MAX_STEPS), xp=xp)
     point = start.moved_to(solution.x + solution.step.direction)
-    return Optimum(point, first.free, status, solution.num_steps + 1, None, xp.asarray(False))
+    optimum = Optimum(point, first.free, status, solution.num_steps + 1, None, xp.asarray(False))
+    return backend.stop_gradient(optimum)
 
 
 def _is_promising(sample: Optimum, spec: Specification) -> Array:

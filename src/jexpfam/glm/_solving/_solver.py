@@ -8,7 +8,7 @@ from jax import Array
 
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._sources import Source
-from jexpfam.glm._solving._basis import View, null_basis
+from jexpfam.glm._solving._basis import View
 from jexpfam.glm._solving._descent import Descent, descend
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Objective, Specification
@@ -19,6 +19,7 @@ from jexpfam.glm._solving._orthogonalize import (
     scale_columns,
 )
 from jexpfam.glm._solving._penalty import Penalty
+from jexpfam.glm._solving._sensitivity import attach_derivatives
 from jexpfam.glm._solving._start import Totals, first_auxiliary, starting_point
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics.solvers._status import Status
@@ -92,7 +93,9 @@ def solve(
     def one_round(state: _Round) -> _Round:
         point, descent, moves_auxiliary, num_bases, _ = state
         if spec.reweights:
-            is_first = _plain(num_bases == 0)
+            is_first: Any = num_bases == 0
+            if isinstance(is_first, np.bool_):  # known now, so `is True` can skip needless work
+                is_first = bool(is_first)
             renews = descent.needs_basis | is_first
             point = backend.cond(renews, lambda: prepare(point, is_first), lambda: point)
             num_bases = num_bases + renews
@@ -134,11 +137,6 @@ def solve(
     return Optimum(*found, descent.hessians, descent.ill_conditioned)
 
 
-def _plain(flag: Any) -> Any:
-    """A flag on the host as Python's, so that what it rules out is skipped."""
-    return bool(flag) if isinstance(flag, np.bool_) else flag
-
-
 def _applied(objective: Objective, point: Iterate) -> tuple[Objective, Iterate]:
     """Transform the rows once for all steps, if they are so few that a copy costs nothing."""
     basis = point.basis
@@ -159,9 +157,8 @@ def _best_candidate(objective: Objective, point: Iterate) -> tuple[Iterate, Arra
     candidates = xp.asarray(likelihood._candidates, point.gamma.dtype)
     values, sizes = backend.map(value_at, candidates).T
     beaten = values.min() < values[0] - 16 * epsilon(values) * sizes[0]
-    return point.replace(
-        auxiliary=backend.entry(candidates, xp.where(beaten, values.argmin(), 0))
-    ), beaten
+    best = backend.entry(candidates, xp.where(beaten, values.argmin(), 0))
+    return point.replace(auxiliary=best), beaten
 
 
 def _from_second_start(
@@ -169,7 +166,7 @@ def _from_second_start(
 ) -> Descent:
     """Come back from the side of the unpenalised optimum, and keep the better of the two."""
     spec, xp = objective.spec, objective.source.backend.xp
-    convex = objective.replace(spec=spec.replace(penalty=spec.penalty.convex_part()))
+    convex = objective.replace(spec=spec.replace(penalty=Penalty(spec.penalty.l1, spec.penalty.l2)))
     outside = descend(convex, point, count, _STEPS_TO_SECOND_START)
     second = descend(objective, point.moved_to(outside.vector), count, spec.max_steps, False, first)
     margin = epsilon(first.value) ** 0.75 * (1 + abs(first.value))
@@ -177,25 +174,21 @@ def _from_second_start(
     return jax.tree.map(lambda new, old: xp.where(is_better, new, old), second, first)
 
 
-def solve_null(source: Source, spec: Specification, totals: Totals, like: Iterate) -> Optimum:
-    """Fit the intercept and the auxiliary parameters that `like` moves, with offset and weights."""
-    xp, null = source.backend.xp, null_specification(spec)
-    gamma = xp.zeros(null.coefficients.shape, like.gamma.dtype)
-    point = like.replace(basis=null_basis(gamma), gamma=gamma)
-    free = xp.asarray(True) & point.flat(
-        ~_redundant(null, totals) & spec.coefficients.intercept, True
-    )
-    objective = Objective(source, null, totals.weight, free)
-    point = point.moved_to(starting_point(objective, point, totals.start.valid))
-    descent = descend(objective, point, totals.observations, xp.maximum(spec.max_steps, 100))
-    found = point.moved_to(descent.vector), free, descent.status, descent.num_steps
-    return Optimum(*found, None, descent.ill_conditioned)
-
-
-def null_specification(spec: Specification) -> Specification:
-    """That of the model with no columns."""
+def solve_null(source: Source, spec: Specification, totals: Totals, zero: Iterate) -> Iterate:
+    """Fit only the intercept and the auxiliary parameters that `zero` moves; NaN if that fails."""
+    xp, freeze = source.backend.xp, source.backend.stop_gradient
     coefficients = CoefficientMap(True, (0,), spec.coefficients.predictor_shape)
-    return Specification(Penalty(), None, 0, coefficients, differentiable=spec.differentiable)
+    null = Specification(Penalty(), None, 0, coefficients, differentiable=spec.differentiable)
+    fixed, start, max_steps = freeze((totals, zero, xp.maximum(spec.max_steps, 100)))
+    movable = ~_redundant(null, fixed) & spec.coefficients.intercept
+    free = xp.asarray(True) & start.flat(movable, True)
+    objective = Objective(source.frozen(), null, fixed.weight, free)
+    start = start.moved_to(starting_point(objective, start, fixed.start.valid))
+    descent = descend(objective, start, fixed.observations, max_steps)
+    optimum = zero.moved_to(descent.vector)
+    point = attach_derivatives(Objective(source, null, totals.weight, free), optimum)
+    found = (descent.status == Status.CONVERGED.value) | (descent.status == Status.BOUNDARY.value)
+    return point.replace(gamma=xp.where(found, point.gamma, np.nan))
 
 
 def _redundant(spec: Specification, totals: Totals) -> Any:

@@ -1,5 +1,6 @@
 """A first look at the rows: their totals, their validity, and where the solver starts."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,8 @@ def survey(source: Source) -> Totals:
     is_valid = (bad == 0) & (weight > 0) & xp.isfinite(weight) & xp.isfinite(statistic).all()
     for arg in typical._args:
         is_valid &= ~xp.isnan(arg).any()
-    return Totals(weight, count, is_valid, call_once(_calculus.start, typical, statistic / weight))
+    start = call_once(type(typical)._start, typical, statistic / weight)
+    return Totals(weight, count, is_valid, start)
 
 
 def _row_totals(batch: Batch) -> tuple[Array, ...]:
@@ -60,14 +62,11 @@ def _row_totals(batch: Batch) -> tuple[Array, ...]:
     for given in (batch.weights, batch.frequencies):
         if given is not None:
             bad |= ~(given >= 0)
-    count = xp.where(used, 1 if batch.frequencies is None else batch.frequencies, 0)
-    own = (
-        arg for arg, per_row in zip(likelihood._args, likelihood._per_row, strict=True) if per_row
-    )
+    own = itertools.compress(likelihood._args, likelihood._per_row)
     args = [xp.moveaxis(arg, 0, -1) for arg in own]
     args = [xp.where(xp.broadcast_to(used, arg.shape), arg, 0) for arg in args]
     # The first two are summed apart, so that under `vmap` over `y` they stay shared.
-    shared = weights.sum(), count.sum(dtype=weights.dtype)
+    shared = weights.sum(), batch.repeats().sum()
     return *shared, bad.sum(dtype=weights.dtype), *batch.sum(rows.statistic, *args)
 
 
@@ -106,8 +105,9 @@ def _approach(objective: Objective, zero: Iterate, target: Array) -> Array:
 
     def correct(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         gamma, _, count = state
-        aim = zero.replace(gamma=gamma), target, count == 0
-        direction = xp.where(movable, source.total(_misfit, *aim), 0) / objective.total_weight
+        aim = zero.replace(gamma=gamma), count == 0
+        pull = source.total(_misfit, *aim, target)
+        direction = xp.where(movable, pull, 0) / objective.total_weight
         length = source.backend.cond(
             (direction != 0).any(),
             lambda: source.total(_misfit_curvature, *aim, direction) / objective.total_weight,
@@ -131,13 +131,11 @@ def _chosen(batch: Batch, point: Iterate, every_row: Array) -> tuple[Any, Array,
     return view, z, xp.where(chosen, batch.weights_or_ones(), 0)[None]
 
 
-def _misfit(batch: Batch, point: Iterate, target: Array, every_row: Array) -> Array:
+def _misfit(batch: Batch, point: Iterate, every_row: Array, target: Array) -> Array:
     view, z, weights = _chosen(batch, point, every_row)
     return view.pull_back(batch.backend.xp.where(weights > 0, weights * (target[:, None] - z), 0))
 
 
-def _misfit_curvature(
-    batch: Batch, point: Iterate, _: Array, every_row: Array, step: Array
-) -> Array:
+def _misfit_curvature(batch: Batch, point: Iterate, every_row: Array, step: Array) -> Array:
     view, _, weights = _chosen(batch, point, every_row)
     return (weights * view.product(step) ** 2).sum(axis=1)

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import pkgutil
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics.saving._functions import find_function, public_name, refusal
+from jexpfam.numerics.saving._functions import public_name, refusal
 from jexpfam.numerics.tracing._jax_version import eagerly
 from jexpfam.numerics.tracing._static import Origin, origin
 
@@ -28,7 +29,7 @@ _T = TypeVar("_T", bound=type)
 _F = TypeVar("_F", bound=Callable[..., Any])
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "tuple": lambda items: tuple(items),
-    "function": find_function,
+    "function": lambda module, name: pkgutil.resolve_name(f"{module}:{name}"),
     "partial": lambda function, args, keywords: functools.partial(function, *args, **keywords),
     "key": lambda data, impl: jax.random.wrap_key_data(data, impl=impl),
     "pytree": lambda outline, children: jax.tree.unflatten(jax.tree.structure(outline), children),

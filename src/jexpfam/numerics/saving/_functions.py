@@ -3,7 +3,6 @@
 import inspect
 import os
 import pickle
-import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -24,11 +23,6 @@ def public_name(function: Callable[..., Any]) -> dict[str, str] | None:
         if getattr(sys.modules.get(place), "__dict__", {}).get(name) is function:
             return {"module": place, "name": name}
     return None
-
-
-def find_function(module: str, name: str) -> Any:
-    """Invert `public_name`."""
-    return pkgutil.resolve_name(f"{module}:{name}")
 
 
 class _Refusal(type):
