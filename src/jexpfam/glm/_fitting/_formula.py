@@ -15,7 +15,7 @@ from jexpfam.glm._data._inputs import read_batch
 from jexpfam.glm._data._kernels import map_on_host
 from jexpfam.glm._data._running import is_on_host, on_host
 from jexpfam.glm._fitting._fit import fit, fit_rows, read_specification
-from jexpfam.glm._inference._new_rows import Rows, Schema
+from jexpfam.glm._inference._new_rows import RowArguments, Schema
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._calculus import basics
 from jexpfam.glm._responses._likelihood import Likelihood
@@ -68,7 +68,7 @@ def fit_formula(
     if "intercept" in options:
         raise TypeError('The formula sets the intercept: "y ~ 0 + x" leaves it out.')
     inspect.signature(fit).bind_partial(**options)
-    given = Rows(frame, None, weights, frequencies, offset, clusters, trials)
+    given = RowArguments(frame, None, weights, frequencies, offset, clusters, trials)
     batch, schema, clusters = read_formula(response, formula, given, missing, context)
     spec = read_specification(batch.likelihood, schema.coefficients, **options)
     return fit_rows(batch, spec, schema, clusters, "glm.fit_formula")
@@ -77,7 +77,7 @@ def fit_formula(
 def read_formula(
     response: Likelihood | Family,
     formula: str,
-    given: Rows,
+    given: RowArguments,
     missing: str,
     context: Mapping[str, Any] | None,
 ) -> tuple[Batch, Schema, Any]:

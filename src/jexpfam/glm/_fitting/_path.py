@@ -19,12 +19,12 @@ from jexpfam.glm._fitting._formula import read_formula
 from jexpfam.glm._fitting._path_result import Path
 from jexpfam.glm._fitting._warnings import ADVICE, warn_if_rounded
 from jexpfam.glm._inference._measures import summed_measures
-from jexpfam.glm._inference._new_rows import Rows, Schema
+from jexpfam.glm._inference._new_rows import RowArguments, Schema
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._basis import Basis, View
 from jexpfam.glm._solving._iterate import Iterate, summed_terms
 from jexpfam.glm._solving._objective import Specification
-from jexpfam.glm._solving._orthogonalize import Columns
+from jexpfam.glm._solving._orthogonalize import InitialBasis
 from jexpfam.glm._solving._penalty import Penalty
 from jexpfam.glm._solving._solver import fixed_basis, solve
 from jexpfam.glm._solving._start import Totals, survey
@@ -91,7 +91,7 @@ def fit_path(
     if isinstance(X, str):
         if not intercept:
             raise TypeError('The formula sets the intercept: "y ~ 0 + x" leaves it out.')
-        given = Rows(y, None, weights, frequencies, offset, None, trials)
+        given = RowArguments(y, None, weights, frequencies, offset, None, trials)
         batch, schema, _ = read_formula(response, X, given, missing, context)
     elif trials is not None or missing != "raise" or context is not None:
         raise TypeError("`trials`, `missing` and `context` go with a formula in the place of `X`.")
@@ -249,16 +249,16 @@ def _cross_validate(
     return mean, np.sqrt(variance / (num_folds - 1))
 
 
-def _prepare(source: Source, spec: Specification) -> tuple[Totals, Columns | None]:
+def _prepare(source: Source, spec: Specification) -> tuple[Totals, InitialBasis | None]:
     """What all penalties share. A basis that mixes columns depends on the ridge."""
     totals = survey(source)
     return totals, None if spec.mixes_columns else fixed_basis(source, spec, totals.weight)
 
 
 def _solve(
-    source: Source, spec: Specification, totals: Totals, columns: Columns | None
+    source: Source, spec: Specification, totals: Totals, initial: InitialBasis | None
 ) -> _Solution:
-    optimum, likelihood = solve(source, spec, totals, columns), source.batch.likelihood
+    optimum, likelihood = solve(source, spec, totals, initial), source.batch.likelihood
     point, status = optimum.point, optimum.status
     has_answer = (status != Status.INVALID_DATA.value) & (status != Status.NON_FINITE.value)
     auxiliary = (

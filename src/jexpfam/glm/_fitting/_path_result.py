@@ -10,7 +10,7 @@ from jax import Array
 
 from jexpfam.glm._data._running import compute
 from jexpfam.glm._inference._estimates import HasCoefficients
-from jexpfam.glm._inference._new_rows import Rows, Schema
+from jexpfam.glm._inference._new_rows import RowArguments, Schema
 from jexpfam.glm._inference._predict import explain_non_finite, predict_rows
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
@@ -90,7 +90,7 @@ class Path(HasCoefficients):
         likelihood = self.response if response is None else as_likelihood(response)
         if response is None and auxiliary is not None:
             likelihood = likelihood._with_last_arg(auxiliary)
-        rows = self._schema.read(self.response, Rows(X, offset=offset))
+        rows = self._schema.read(self.response, RowArguments(X, offset=offset))
         result = predict_rows(
             likelihood, self._schema.coefficients, params, rows.X, rows.offset, kind
         )

@@ -14,7 +14,7 @@ from jexpfam.glm._data._structured import Coded
 from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._routes import fit_batch
 from jexpfam.glm._inference._anova import require_testable, warn_if_robust
-from jexpfam.glm._inference._new_rows import Rows
+from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._report import Tabular
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._training import training_runner
@@ -93,7 +93,7 @@ def term_tests(
     elif fit.status.ndim:
         raise ValueError('For a batch of fits use `test="wald"`, or `glm.anova` of two batches.')
     else:
-        batch = training_runner(fit, Rows(X, y, weights, frequencies, offset)).batch
+        batch = training_runner(fit, RowArguments(X, y, weights, frequencies, offset)).batch
         warn_if_robust("glm.term_tests", '`test="wald"`', fit)
         chi2, df = _by_likelihood(fit, batch, pairs)
     names = tuple(term.name for term in terms)

@@ -14,11 +14,18 @@ from formulaic.parser.types import Term
 from jexpfam.glm._data._design import lay_out, read_numbers
 from jexpfam.glm._formulas import _parsing
 from jexpfam.glm._formulas._changes import Variables
-from jexpfam.glm._formulas._frames import Frame
+from jexpfam.glm._formulas._frames import FrameReader
 from jexpfam.glm._formulas._parsing import alias, as_expression, columns_in, shown
-from jexpfam.glm._formulas._terms import Block, Coding, Columns, Levels, build_columns, find_blocks
+from jexpfam.glm._formulas._terms import (
+    Coding,
+    EncodedDesign,
+    Levels,
+    TermBlock,
+    build_columns,
+    find_blocks,
+)
 from jexpfam.glm._formulas._values import Evaluator, Labels, Value, checksum
-from jexpfam.glm._inference._new_rows import Change, Rows
+from jexpfam.glm._inference._new_rows import Change, RowArguments
 from jexpfam.numerics.solvers._status import warn
 
 _ROLES = ("weights", "frequencies", "offset", "clusters", "trials")
@@ -48,9 +55,11 @@ class Encoding:
     terms: tuple[tuple[tuple[str, ...], ...], ...]
     classes: list[Any] | None = None
 
-    def __init__(self, formula: str, given: Rows, context: Mapping[str, Any], drop: bool) -> None:
+    def __init__(
+        self, formula: str, given: RowArguments, context: Mapping[str, Any], drop: bool
+    ) -> None:
         """Parse `formula` for the frame `given.X`. Strings in `given` name its columns."""
-        frame = Frame(given.X)
+        frame = FrameReader(given.X)
         self.formula, self._drop, self._evaluator = formula, drop, Evaluator(dict(context), {})
         self._named = _named_in(given, frame)
         self._needs_offset = given.offset is not None and "offset" not in self._named
@@ -69,7 +78,7 @@ class Encoding:
         expressions, columns = [*self._outcomes, *self._predictors, *self._offsets], {*frame.names}
         self._columns = {e: columns_in(e, columns) for e in (*expressions, *named)}
 
-    def learn(self, given: Rows, ordered: bool = False) -> Rows:
+    def learn(self, given: RowArguments, ordered: bool = False) -> RowArguments:
         """Fix the encoding on the training rows and read them, with classes that are `ordered`."""
         values, columns, kept, _ = found = self._evaluate(given, True, self._named)
         self.num_dropped = int(np.sum(~kept))
@@ -108,16 +117,18 @@ class Encoding:
         }
         return rows
 
-    def read(self, given: Rows, observed: bool) -> Rows:
+    def read(self, given: RowArguments, observed: bool) -> RowArguments:
         """Encode the frame `given.X`, with its response and weights if they are `observed`."""
         return self._assemble(given, self._evaluate_new(given, observed), observed)[0]
 
-    def changes(self, given: Rows) -> tuple[Rows, Iterator[Change]]:
+    def changes(self, given: RowArguments) -> tuple[RowArguments, Iterator[Change]]:
         """The rows, and the same with each variable changed in turn.
 
         A frame that has all the training columns is read as the training rows were.
         """
-        observed = {*Frame(given.X).names} >= {n for read in self._columns.values() for n in read}
+        observed = {*FrameReader(given.X).names} >= {
+            n for read in self._columns.values() for n in read
+        }
         observed &= all(self._columns[outcome] for outcome in self._outcomes)
         found = self._evaluate_new(given, observed)
         used = *self._predictors, *self._offsets, *found.named.get("offset", ())
@@ -126,7 +137,7 @@ class Encoding:
         variables = Variables(found.values, found.columns, int(found.kept.sum()), reads, *fixed)
         source = np.maximum(np.cumsum(found.kept) - 1, 0)
 
-        def rows(values: dict[str, Value]) -> Rows:
+        def rows(values: dict[str, Value]) -> RowArguments:
             return self._assemble(given, found._replace(values=found.values | values), observed)[0]
 
         return rows({}), (
@@ -134,7 +145,7 @@ class Encoding:
             for name, low, high, width in variables.differences(self._predictors)
         )
 
-    def _evaluate_new(self, given: Rows, observed: bool) -> Evaluated:
+    def _evaluate_new(self, given: RowArguments, observed: bool) -> Evaluated:
         if self._needs_offset and given.offset is None:
             raise ValueError("This model was fitted with an `offset` array, so pass one here too.")
         had_one = self._needs_offset or "offset" in self._named
@@ -157,8 +168,10 @@ class Encoding:
                 )
         return found
 
-    def _evaluate(self, given: Rows, observed: bool, named: dict[str, list[str]]) -> Evaluated:
-        frame = Frame(given.X)
+    def _evaluate(
+        self, given: RowArguments, observed: bool, named: dict[str, list[str]]
+    ) -> Evaluated:
+        frame = FrameReader(given.X)
         if named is not self._named:
             named = named | _named_in(given, frame)
         outcomes = self._outcomes if observed and given.y is None else []
@@ -170,8 +183,8 @@ class Encoding:
         return Evaluated(*self._evaluator.values(frame, expressions, self._drop), named)
 
     def _assemble(
-        self, given: Rows, found: Evaluated, observed: bool
-    ) -> tuple[Rows, list[Columns]]:
+        self, given: RowArguments, found: Evaluated, observed: bool
+    ) -> tuple[RowArguments, list[EncodedDesign]]:
         # A dropped row becomes a copy of a kept one, with frequency 0. So row numbers in messages,
         # and arrays such as `trials`, still match the frame.
         values, _, kept, named = found
@@ -212,7 +225,7 @@ class Encoding:
             parts.append(dataclasses.replace(part, dense=part.dense[source], factors=factors))
         dense = tuple(part.dense for part in parts)
         X = dense if len(parts) > 1 else lay_out(dense[0], parts[0].factors)
-        return Rows(X, **fields, kept=None if kept.all() else kept), parts
+        return RowArguments(X, **fields, kept=None if kept.all() else kept), parts
 
     def _to_plain(self) -> dict[str, Any]:
         """Builtins and NumPy's arrays; and what the formula uses of `context`, as it is."""
@@ -236,7 +249,7 @@ class Encoding:
         self, fields = object.__new__(cls), dict(data)
         modules = {name: importlib.import_module(m) for name, m in fields.pop("modules").items()}
         fields["evaluator"] = Evaluator(fields.pop("context") | modules, fields.pop("states"))
-        fields["blocks"] = [[Block(*block) for block in part] for part in fields["blocks"]]
+        fields["blocks"] = [[TermBlock(*block) for block in part] for part in fields["blocks"]]
         fields["levels"] = {
             name: Levels(labels, reference, {r: Coding(*coding) for r, coding in codings.items()})
             for name, (labels, reference, codings) in fields["levels"].items()
@@ -262,7 +275,7 @@ def _without_classes(value: Any) -> Any:
     return value
 
 
-def _named_in(given: Rows, frame: Frame) -> dict[str, list[str]]:
+def _named_in(given: RowArguments, frame: FrameReader) -> dict[str, list[str]]:
     """The expressions for each role that is given as text."""
     named = {}
     for role in _ROLES:

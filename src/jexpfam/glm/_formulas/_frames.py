@@ -11,7 +11,7 @@ import pandas as pd
 from jexpfam.numerics._arrays import require_aligned
 
 
-class Frame:
+class FrameReader:
     """The columns of a pandas, polars or other data frame, or of a mapping."""
 
     def __init__(self, frame: Any) -> None:

@@ -83,7 +83,7 @@ def plain(label: Any) -> Any:
     return label if isinstance(label, str | int | float) else str(label).removesuffix(" 00:00:00")
 
 
-class Block(NamedTuple):
+class TermBlock(NamedTuple):
     """All products of the columns of `(expression, whether its reference level is left out)`.
 
     `term` holds the expressions of the term that it codes, which may take several blocks.
@@ -94,7 +94,7 @@ class Block(NamedTuple):
     term: tuple[str, ...]
 
 
-def find_blocks(terms: Sequence[Term], values: Mapping[str, Value]) -> list[Block]:
+def find_blocks(terms: Sequence[Term], values: Mapping[str, Value]) -> list[TermBlock]:
     """Let formulaic choose a full-rank coding of the terms, on two stand-in rows."""
 
     def stand_in(value: Value) -> Any:
@@ -107,7 +107,7 @@ def find_blocks(terms: Sequence[Term], values: Mapping[str, Value]) -> list[Bloc
     frame = pd.DataFrame({name: stand_in(value) for name, value in values.items()}, index=[0, 1])
     formula = SimpleFormula([Term(map(looked_up, t.factors)) for t in terms], _ordering="none")
     return [
-        Block(
+        TermBlock(
             tuple((part.factor.expr, bool(part.reduced)) for part in scoped.factors),
             float(scoped.scale),
             tuple(factor.expr for factor in term.term.factors if factor.expr in values),
@@ -118,11 +118,11 @@ def find_blocks(terms: Sequence[Term], values: Mapping[str, Value]) -> list[Bloc
 
 
 @dataclasses.dataclass
-class Columns:
+class EncodedDesign:
     """A design on the host: dense columns, and factors whose level 0 has no column.
 
-    `names` are in the formula's order, `terms` holds the `Block.term` of each, and `order` their
-    places in the design.
+    `names` are in the formula's order, `terms` holds the `TermBlock.term` of each, and `order`
+    their places in the design.
     """
 
     dense: np.ndarray
@@ -133,12 +133,12 @@ class Columns:
 
 
 def build_columns(
-    blocks: Sequence[Block],
+    blocks: Sequence[TermBlock],
     values: Mapping[str, Value],
     levels: Mapping[str, Levels],
     num_rows: int,
     keep_codes: bool,
-) -> Columns:
+) -> EncodedDesign:
     """The columns of all blocks but the intercept's. In a block the first factor runs fastest."""
     used = dict.fromkeys(name for block in blocks for name, _ in block.factors)
     codes = {name: levels[name].codes(name, values[name]) for name in used if name in levels}
@@ -181,7 +181,7 @@ def build_columns(
     dtype = np.result_type(np.float32, *floats) if floats else np.float64
     matrix = np.stack(dense, dtype=dtype).T if dense else np.zeros((num_rows, 0), dtype)
     order = np.argsort(np.argsort(is_coded, kind="stable"))
-    return Columns(matrix, factors, tuple(names), terms, order)
+    return EncodedDesign(matrix, factors, tuple(names), terms, order)
 
 
 def _numbers(expression: str, value: Value) -> dict[str, np.ndarray]:
@@ -199,7 +199,7 @@ def _numbers(expression: str, value: Value) -> dict[str, np.ndarray]:
 
 
 def _cells(
-    block: Block, codes: Mapping[str, np.ndarray], levels: Mapping[str, Levels]
+    block: TermBlock, codes: Mapping[str, np.ndarray], levels: Mapping[str, Levels]
 ) -> np.ndarray:
     """The one column of a block of indicators in which each row is 1; −1 if there is none."""
     cells: Any = None
@@ -213,7 +213,7 @@ def _cells(
 
 
 def _products(
-    block: Block,
+    block: TermBlock,
     numbers: Mapping[str, dict[str, np.ndarray]],
     codes: Mapping[str, np.ndarray],
     levels: Mapping[str, Levels],

@@ -10,7 +10,7 @@ import pandas as pd
 from formulaic.utils.cast import as_columns
 
 from jexpfam.glm._formulas._code import run
-from jexpfam.glm._formulas._frames import Frame, with_plain_numbers
+from jexpfam.glm._formulas._frames import FrameReader, with_plain_numbers
 from jexpfam.glm._formulas._parsing import shown
 from jexpfam.numerics.solvers._status import warn
 
@@ -48,7 +48,7 @@ class Evaluator:
         return _as_value(shown(expression), result, num_rows)
 
     def values(
-        self, frame: Frame, expressions: Mapping[str, Iterable[str]], drop: bool
+        self, frame: FrameReader, expressions: Mapping[str, Iterable[str]], drop: bool
     ) -> tuple[dict[str, Value], dict[str, pd.Series], np.ndarray]:
         """Those of expressions, given with their columns; those columns; and the rows kept."""
         names = dict.fromkeys(name for used in expressions.values() for name in used)

@@ -14,7 +14,7 @@ from jexpfam.glm._data._sources import Source
 from jexpfam.glm._inference._covariance import invert_information
 from jexpfam.glm._inference._estimates import Internals
 from jexpfam.glm._inference._measures import row_measures
-from jexpfam.glm._inference._new_rows import Rows
+from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._training import read_again, require_one_fit, require_training_rows
 from jexpfam.glm._responses._calculus import basics, derivatives, pearson_square
@@ -78,7 +78,7 @@ def diagnostics(
         [0.5, 0.5, 0.5, 0.5]
     """
     require_one_fit(fit, "diagnostics")
-    rows, batch = read_again(fit, Rows(X, y, weights, frequencies, offset))
+    rows, batch = read_again(fit, RowArguments(X, y, weights, frequencies, offset))
     operands = fit._internals, fit.deviance, fit.dispersion, fit.divergent
     run = runner_for(batch, operands)
     result, totals = run(bind(_diagnose, coefficients=fit._schema.coefficients), *operands)

@@ -19,7 +19,7 @@ from jexpfam.glm._data._sources import HostRows, Source
 from jexpfam.glm._inference._anova import has_maximum
 from jexpfam.glm._inference._estimates import degrees_of_freedom
 from jexpfam.glm._inference._identification import movements
-from jexpfam.glm._inference._new_rows import Change, Rows
+from jexpfam.glm._inference._new_rows import Change, RowArguments
 from jexpfam.glm._inference._predict import runner_for_new_rows, with_blank_outcomes
 from jexpfam.glm._inference._report import Tabular
 from jexpfam.glm._inference._result import Fit
@@ -90,7 +90,7 @@ def marginal_effects(
     require_one_fit(fit, "marginal_effects")
     if not is_concrete(fit.status) or not has_maximum(fit):
         raise ValueError("`marginal_effects` takes a fit that has converged, outside `jit`.")
-    given, encoding = Rows(X, frequencies=frequencies, offset=offset), fit._schema.encoding
+    given, encoding = RowArguments(X, frequencies=frequencies, offset=offset), fit._schema.encoding
     if encoding is None:
         base = fit._schema.read(fit.response, given)
         found = _of_columns(fit, _batch(fit, base, base))
@@ -126,7 +126,7 @@ def marginal_effects(
 _Effect = tuple[str, np.ndarray, np.ndarray, list[str]]
 
 
-def _batch(fit: Fit, rows: Rows, base: Rows) -> Batch:
+def _batch(fit: Fit, rows: RowArguments, base: RowArguments) -> Batch:
     """`rows` on the host, with frequencies that sum to 1."""
     coefficients = fit._schema.coefficients
     design = read_design(fit.response, rows.X, coefficients.intercept)[0]
@@ -155,7 +155,7 @@ def _of_columns(fit: Fit, batch: Batch) -> Iterator[_Effect]:
         yield name, *_slope(fit, batch, np.array([column]), np.ones((len(batch.y), 1)), 0)
 
 
-def _of_changes(fit: Fit, base: Rows, changes: Iterator[Change]) -> Iterator[_Effect]:
+def _of_changes(fit: Fit, base: RowArguments, changes: Iterator[Change]) -> Iterator[_Effect]:
     for name, low, high, width in changes:
         before, after = (_batch(fit, rows, base) for rows in (low, high))
         if width is None:

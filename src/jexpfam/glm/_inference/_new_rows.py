@@ -17,7 +17,7 @@ from jexpfam.numerics._backend import backend_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class RowArguments:
     """The arguments of `fit` that differ per row. `kept` is false where a formula dropped a row."""
 
     X: Any
@@ -45,13 +45,13 @@ class Change(NamedTuple):
     """Rows at two levels of a factor, or at two values of a number that are `width` apart."""
 
     name: str
-    low: Rows
-    high: Rows
+    low: RowArguments
+    high: RowArguments
     width: np.ndarray | None
 
 
 class Encoder(Protocol):
-    """What turns a data frame into `Rows`: a formula that has seen its training rows."""
+    """What turns a data frame into `RowArguments`: a formula that has seen its training rows."""
 
     formula: str
     names: tuple[tuple[str, ...], ...]
@@ -59,9 +59,9 @@ class Encoder(Protocol):
     classes: list[Any] | None
     num_dropped: int
 
-    def read(self, given: Rows, observed: bool) -> Rows: ...
+    def read(self, given: RowArguments, observed: bool) -> RowArguments: ...
 
-    def changes(self, given: Rows) -> tuple[Rows, Iterator[Change]]: ...
+    def changes(self, given: RowArguments) -> tuple[RowArguments, Iterator[Change]]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,9 @@ class Schema:
     # See `find_probes`. They only ever warn, so fits that differ in them share compiled code.
     probes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
-    def read(self, likelihood: Likelihood, rows: Rows, observed: bool = False) -> Rows:
+    def read(
+        self, likelihood: Likelihood, rows: RowArguments, observed: bool = False
+    ) -> RowArguments:
         """Bring `rows.X` to the training columns; a formula also reads `y` if it is `observed`."""
         require_aligned(**vars(rows))
         if self.encoding is not None:

@@ -9,7 +9,7 @@ from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._inference._anova import require_testable, warn_if_robust
 from jexpfam.glm._inference._estimates import Internals, degrees_of_freedom, tail_of
-from jexpfam.glm._inference._new_rows import Rows
+from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import list_names
 from jexpfam.glm._inference._tails import critical_value
@@ -57,7 +57,7 @@ def profile_intervals(
     require_testable(fit, "profile_intervals")
     if fit._schema.encoding is not None and isinstance(y, float):
         level, y = y, None  # a formula needs no `y`, so the third argument may be the level
-    run = training_runner(fit, Rows(X, y, weights, frequencies, offset))
+    run = training_runner(fit, RowArguments(X, y, weights, frequencies, offset))
     warn_if_robust("glm.profile_intervals", "`Fit.conf_int`", fit)
     profile = bind(_all_limits, coefficients=fit._schema.coefficients)
     operands = fit._internals, fit.dispersion, fit._test_df(), tail_of(level), fit.divergent

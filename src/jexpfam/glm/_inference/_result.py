@@ -14,7 +14,7 @@ from jexpfam.glm._inference import _summary
 from jexpfam.glm._inference._estimates import Estimates, tail_of
 from jexpfam.glm._inference._identification import identified_rows
 from jexpfam.glm._inference._intervals import prediction_intervals
-from jexpfam.glm._inference._new_rows import Rows
+from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._predict import explain_non_finite, predict_rows, runner_for_new_rows
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
@@ -150,7 +150,7 @@ class Fit(Estimates):
     ) -> Array:
         """Read new rows, and apply `of_one(fit, likelihood, design, offset)` to each fit."""
         batch_shape = self.status.shape
-        rows = self._schema.read(self.response, Rows(X, offset=offset))
+        rows = self._schema.read(self.response, RowArguments(X, offset=offset))
 
         def mapped(fit: Fit, offset: Array | None) -> Array:
             likelihood = fit.response if response is None else as_likelihood(response)

@@ -8,7 +8,7 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._inputs import explain_invalid, read_batch
 from jexpfam.glm._data._running import Destination, OnHost, sum_rows
 from jexpfam.glm._inference._measures import summed_measures
-from jexpfam.glm._inference._new_rows import Rows
+from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._sizes import MAX_DENSE_COEFFICIENTS
@@ -28,7 +28,7 @@ def require_one_fit(fit: Fit, caller: str) -> None:
         )
 
 
-def read_again(fit: Fit, given: Rows) -> tuple[Rows, Batch]:
+def read_again(fit: Fit, given: RowArguments) -> tuple[RowArguments, Batch]:
     """The arguments of the fit, which a formula takes from its data frame."""
     if given.X is None or (given.y is None and fit._schema.encoding is None):
         raise ValueError(
@@ -41,7 +41,7 @@ def read_again(fit: Fit, given: Rows) -> tuple[Rows, Batch]:
     return rows, read_batch(fit.response, rows.X, rows.y, intercept, *per_row)[0]
 
 
-def training_runner(fit: Fit, given: Rows) -> OnHost:
+def training_runner(fit: Fit, given: RowArguments) -> OnHost:
     """On the training rows, after checking that they are. It uses NumPy wherever they lie."""
     run = OnHost.of(read_again(fit, given)[1], Destination.like(fit.params))
     has_deviance = not np.isnan(float(fit.deviance))

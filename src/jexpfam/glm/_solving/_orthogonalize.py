@@ -25,7 +25,7 @@ _ALIAS_TOLERANCE = 1e-11
 _MAX_ROUNDS = 24
 
 
-class Columns(NamedTuple):
+class InitialBasis(NamedTuple):
     """A first basis, and the mean absolute value of the intercept and of each dense column.
 
     The sizes are finite only if the design is.
@@ -35,7 +35,7 @@ class Columns(NamedTuple):
     sizes: Array
 
 
-def scale_columns(source: Source, spec: Specification, weight: Array) -> Columns:
+def scale_columns(source: Source, spec: Specification, weight: Array) -> InitialBasis:
     """Centre the dense columns and bring them to a size at which squares cannot overflow.
 
     If columns may not mix that is final, so they get unit variance, and constant ones are aliased.
@@ -47,19 +47,19 @@ def scale_columns(source: Source, spec: Specification, weight: Array) -> Columns
     transform = xp.where(aliased[:size], 0, 1 / xp.where(sizes > 0, sizes, 1))
     centre = sums if coefficients.intercept else xp.zeros_like(sums)
     if spec.mixes_columns:
-        return Columns(Basis(centre, xp.diag(transform), aliased), sizes)
+        return InitialBasis(Basis(centre, xp.diag(transform), aliased), sizes)
     spread = xp.sqrt(source.total(column_squares, Basis(centre, transform, aliased))[:, 0] / weight)
     is_dense = np.arange(len(spread)) < size
     least = (is_dense * max(_ALIAS_TOLERANCE, 4 * epsilon(spread))).astype(spread.dtype)
     aliased = ~(spread > least)
     transform = xp.where(aliased[:size], 0, transform / spread[:size])
-    return Columns(Basis(centre, transform, aliased), sizes)
+    return InitialBasis(Basis(centre, transform, aliased), sizes)
 
 
 def orthogonalize(
     source: Source,
     spec: Specification,
-    columns: Columns,
+    initial: InitialBasis,
     weight: Array,
     point: Iterate | None = None,
     is_first: Any = True,
@@ -69,9 +69,9 @@ def orthogonalize(
     The first time, this finds the aliased columns from their raw sizes. Later it uses the Fisher
     weights at `point`, which may span many orders of magnitude.
     """
-    backend, size, free = source.backend, len(columns.sizes), spec.coefficients.free()
+    backend, size, free = source.backend, len(initial.sizes), spec.coefficients.free()
     xp, groups = backend.xp, spec.coefficients.column_groups()[:size]
-    sizes = xp.where(is_first, columns.sizes, 0)
+    sizes = xp.where(is_first, initial.sizes, 0)
     rounding = max(spec.coefficients.rounding, epsilon(sizes))
     fitted = None if is_first is True else point
     # Each design of a tuple serves its own predictor, so their columns must not mix.
@@ -110,7 +110,7 @@ def orthogonalize(
         found = Basis(basis.centre, basis.transform, aliased)
         return backend.cond((aliased != basis.aliased)[:size].any(), refined, lambda b: b, found)
 
-    basis = refined(columns.basis if point is None else point.basis)
+    basis = refined(initial.basis if point is None else point.basis)
     if size == len(free):
         return basis
     if is_first is True:

@@ -13,7 +13,7 @@ from jexpfam.glm._solving._descent import Descent, descend
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.glm._solving._orthogonalize import (
-    Columns,
+    InitialBasis,
     dependent_columns,
     orthogonalize,
     scale_columns,
@@ -47,26 +47,26 @@ class _Round(NamedTuple):
     running: Array
 
 
-def fixed_basis(source: Source, spec: Specification, weight: Array) -> Columns:
+def fixed_basis(source: Source, spec: Specification, weight: Array) -> InitialBasis:
     """The basis from the design alone, for a fit that keeps one."""
-    columns = scale_columns(source, spec, weight)
+    initial = scale_columns(source, spec, weight)
     if not spec.mixes_columns:
-        return columns
-    return columns._replace(basis=orthogonalize(source, spec, columns, weight))
+        return initial
+    return initial._replace(basis=orthogonalize(source, spec, initial, weight))
 
 
 def solve(
-    source: Source, spec: Specification, totals: Totals, columns: Columns | None = None
+    source: Source, spec: Specification, totals: Totals, initial: InitialBasis | None = None
 ) -> Optimum:
     """Minimise the objective. Rounds renew the basis, or free the auxiliary parameters.
 
-    `columns` spares finding the `fixed_basis` again. If `spec.shares_basis`, an optimum that is
+    `initial` spares finding the `fixed_basis` again. If `spec.shares_basis`, an optimum that is
     `ill_conditioned` may be unfinished.
     """
     backend, weight, candidates = source.backend, totals.weight, source.batch.likelihood._candidates
     xp, possible = backend.xp, spec.coefficients.free() & ~_redundant(spec, totals)
     target = xp.where(totals.is_valid, totals.start.valid, np.nan)
-    columns = columns or (scale_columns if spec.reweights else fixed_basis)(source, spec, weight)
+    initial = initial or (scale_columns if spec.reweights else fixed_basis)(source, spec, weight)
 
     def objective_at(point: Iterate, moves_auxiliary: Any) -> Objective:
         free = point.flat(possible & ~point.basis.aliased[:, None], moves_auxiliary)
@@ -77,7 +77,7 @@ def solve(
         old = point.basis
         if spec.reweights:
             point = point.replace(
-                basis=orthogonalize(source, spec, columns, weight, point, is_first)
+                basis=orthogonalize(source, spec, initial, weight, point, is_first)
             )
 
         def start() -> Array:
@@ -117,7 +117,7 @@ def solve(
         return _Round(point, descent, moves_auxiliary, num_bases, running)
 
     gamma = xp.zeros(possible.shape, weight.dtype)
-    point = Iterate(columns.basis, gamma, first_auxiliary(source.batch.likelihood, weight))
+    point = Iterate(initial.basis, gamma, first_auxiliary(source.batch.likelihood, weight))
     if not spec.reweights:
         point = prepare(point, True)  # outside the loop, so that fits under `vmap` share a basis
     descent = Descent.at_start(objective_at(point, False), point.vector)
@@ -131,7 +131,7 @@ def solve(
     objective = objective_at(point, state.moves_auxiliary)
     if not spec.penalty.is_convex:
         descent = _from_second_start(*_applied(objective, point), totals.observations, descent)
-    is_valid = totals.is_valid & xp.isfinite(columns.sizes).all()
+    is_valid = totals.is_valid & xp.isfinite(initial.sizes).all()
     status = xp.where(is_valid, descent.status, np.int32(Status.INVALID_DATA))
     found = point.moved_to(descent.vector), objective.free, status, descent.num_steps
     return Optimum(*found, descent.hessians, descent.ill_conditioned)
