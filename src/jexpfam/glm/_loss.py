@@ -190,7 +190,7 @@ def _fused_loss(options: _Options, params: Array, data: tuple[Batch, Array]) -> 
 
 @functools.partial(_fused_loss.defjvp, symbolic_zeros=True)
 def _fused_loss_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Reverse mode through the blocks would store them all, so `params` get the fused gradient."""
+    """The fused gradient, if only `params` move. Autodiff of the loop would store every block."""
     leaves, structure = jax.tree.flatten(primals)
     dots = jax.tree.leaves(tangents)
     moved = {i: dot for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)}

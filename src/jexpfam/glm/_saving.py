@@ -107,7 +107,8 @@ def _schema(schema: Schema) -> Origin:
 
 @builds("formula")
 def _encoding(data: dict[str, Any]) -> Any:
-    from jexpfam.glm._formulas._encoding import Encoding  # which needs the extra `formula`
+    # Imported late, since it needs the extra `formula`.
+    from jexpfam.glm._formulas._encoding import Encoding
 
     return Encoding._from_plain(data)
 

@@ -73,7 +73,7 @@ def _traced_gram(columns: Array, weights: Array) -> Array:
 
 
 def _traced_sum_by(values: Array, groups: Array, count: int) -> Array:
-    """In float32 by way of partial sums, since a long running sum drifts."""
+    """Sum rows by group. A long float32 sum gathers rounding, so it is done in parts."""
     parts = min(len(values) // RUNNING_SUM_LENGTH, MAX_PARTIAL_SUMS // count)
     if values.dtype != jnp.float32 or parts < 2:
         return jax.ops.segment_sum(values, groups, count)
@@ -83,7 +83,7 @@ def _traced_sum_by(values: Array, groups: Array, count: int) -> Array:
 
 
 def _strided_diagonal(matrix: Array) -> Array:
-    """XLA fuses a slice, and `jnp.diagonal` is a gather."""
+    """The diagonal as a slice, which XLA can fuse. `jnp.diagonal` is a gather, which is slower."""
     return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
@@ -178,7 +178,7 @@ def _host_cholesky(matrix: Any) -> Any:
 
 
 def _host_solve_triangular(matrix: Any, right: Any, lower: bool = False, trans: int = 0) -> Any:
-    """Not scipy's, which is slow to import and brings a second pool of BLAS threads."""
+    """In NumPy, since scipy is slow to import and starts a second pool of BLAS threads."""
     if trans:
         matrix, lower = matrix.T, not lower
     if lower:
@@ -190,7 +190,8 @@ def _host_solve_triangular(matrix: Any, right: Any, lower: bool = False, trans: 
 def _solve_upper(matrix: Any, right: Any) -> Any:
     if len(matrix) <= MAX_DIRECT_TRIANGLE:
         try:
-            return np.linalg.solve(matrix, right)  # which has no rows to swap in an upper triangle
+            # An upper triangle needs no pivoting, so this is back substitution.
+            return np.linalg.solve(matrix, right)
         except np.linalg.LinAlgError:
             return np.full_like(right, np.nan)
     half = len(matrix) // 2

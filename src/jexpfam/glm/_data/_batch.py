@@ -40,14 +40,14 @@ class Batch:
 
     @property
     def row_weights(self) -> Array | None:
-        """What each row counts for in the loss; `None` for all ones."""
+        """`weights` times `frequencies`, by which each row enters the loss; `None` for all ones."""
         if self.weights is None or self.frequencies is None:
             return self.frequencies if self.weights is None else self.weights
         return self.weights * self.frequencies
 
     @property
     def used(self) -> Array | None:
-        """Which rows have a weight; `None` if all are known to."""
+        """Which rows have a nonzero weight; `None` if all are known to."""
         weights = self.row_weights
         if weights is None or (isinstance(weights, np.ndarray) and weights.all()):
             return None
@@ -89,7 +89,7 @@ class Batch:
         """`function(likelihood, *columns, y)` for each row, with rows on the last axis throughout.
 
         A row of weight zero keeps its results where they are finite and gets zeros elsewhere, and
-        no NaN flows back from it in a derivative. `function` must not be a new closure.
+        no NaN flows back from it in a derivative. On the host a new closure would compile again.
         """
         used = self.used
         if self.backend is HOST:

@@ -46,7 +46,7 @@ def design(X: Data | None, categories: Sequence[tuple[Data, int]] | None = None)
 
 
 def lay_out(X: Data | None, categories: Sequence[tuple[Data, int]] | None) -> Design:
-    """`design`, for one use: nothing is copied, or moved to a device."""
+    """Like `design`, but for a single call: nothing is copied or moved to a device."""
     factors = [_read_factor(index, factor) for index, factor in enumerate(categories or ())]
     if not factors:
         return as_design(X)
@@ -110,7 +110,8 @@ def check_design(laid_out: Design, used: Any = True) -> None:
     elif isinstance(laid_out, Coded):
         check_design(laid_out.columns, used)
     elif isinstance(laid_out, Dense) and laid_out.shape[1]:
-        # A sum is cheap, and it is all that can be read of rows on other hosts.
+        # The sum is finite if all entries are. It is cheap, and works on rows that are sharded over
+        # several processes, which NumPy cannot read.
         rows = np.asarray(laid_out.rows) if is_on_host(laid_out.rows) else laid_out.rows
         with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
             if not np.isfinite(rows.sum()):
@@ -170,7 +171,7 @@ def _read_factor(index: int, factor: tuple[Data, int]) -> tuple[Any, int]:
     if not isinstance(factor, tuple | list) or len(factor) != 2:
         raise TypeError(f"`{name}` must be a pair `(codes, num_levels)`.")
     codes, levels = factor[0], require_size("num_levels", factor[1])
-    # Integer codes are read as they are; a detour through floats would take as long as a pass.
+    # Integer codes skip `read_numbers`, whose conversion to floats costs a pass over the rows.
     if not (isinstance(codes, np.ndarray) and codes.dtype.kind in "iu"):
         codes = read_numbers(name, codes)
         codes = np.asarray(codes) if is_on_host(codes) else codes

@@ -21,24 +21,25 @@ _libraries = functools.cache(ThreadpoolController)
 
 @contextlib.contextmanager
 def host_precision() -> Iterator[None]:
-    """Float64 on the CPU, where as in JAX an overflow or a NaN is a value and not a warning."""
+    """Compute in float64 on the CPU, with NumPy as silent about overflow and NaN as JAX is."""
     with jax.enable_x64(True), jax.default_device(_cpu()), np.errstate(all="ignore"):
         yield
 
 
 @functools.cache
 def _cpu() -> Any:
-    """`None` if JAX was told to leave the CPU out."""
+    """The CPU device; `None` if `jax_platforms` leaves it out."""
     platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
     return jax.local_devices(backend="cpu")[0] if not platforms or "cpu" in platforms else None
 
 
 def map_on_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """`function` of each item, in threads. NumPy and XLA release the interpreter's lock."""
-    function = host_precision()(function)  # which is local to a thread
+    function = host_precision()(function)  # each thread must enter these settings itself
     if len(items) == 1 or _cores.locked():  # another call is using every core
         return list(map(function, items))
-    # BLAS's own threads would compete with these. Its limit is the whole process's, hence the lock.
+    # BLAS's own threads would compete with the pool, so they are switched off. That setting belongs
+    # to the whole process, so a lock lets only one call change it at a time.
     with _cores, _libraries().limit(limits=1, user_api="blas"):
         pool = ThreadPoolExecutor(NUM_THREADS)
         try:

@@ -40,7 +40,7 @@ def map_traced(
 def map_on_host(
     function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Any], y: Any
 ) -> Any:
-    """The same for NumPy arrays, in chunks of one of two sizes, whatever the number of rows."""
+    """`map_traced` for NumPy arrays. Chunks have one of two sizes, so few shapes compile."""
     small, large = (max(n // (1 + likelihood._row_entries // 16), 4) for n in KERNEL_ROWS)
     if not (lanes := count_lanes(y, *columns, *likelihood._args)):
         return _in_chunks(function, likelihood, columns, y, large if 2 * len(y) > large else small)
@@ -73,7 +73,7 @@ def _in_chunks(
 
 
 def call_once(function: Callable[..., Any], likelihood: Likelihood, value: Array) -> Any:
-    """`function(likelihood, value)`, where nothing depends on the number of rows."""
+    """`function(likelihood, value)` for one value and not for each row, on either backend."""
     if backend_of(value) is not HOST:
         with jax.default_matmul_precision("highest"):
             return function(likelihood, value)
@@ -114,7 +114,11 @@ class _Form:
 def _kernel(
     function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Array], y: Array
 ) -> tuple[list[Array], _Form]:
-    """One array of results compiles sooner than several, but repeats the work that they share."""
+    """The compiled function of a chunk of rows. Its results are rows of a table of floats.
+
+    A small chunk returns them as one array, which compiles faster. A large one returns several,
+    which runs faster, since XLA would repeat their shared work for each part of one array.
+    """
     leaves, structure = jax.tree.flatten(map_traced(function, likelihood, columns, y))
     form = _Form(structure, tuple((leaf.shape[:-1], leaf.dtype == bool) for leaf in leaves))
     rows = [leaf.real.astype(y.real.dtype).reshape(-1, len(y)) for leaf in leaves]

@@ -1,7 +1,7 @@
 """How a design matrix is stored, and its products. None holds a column for the intercept.
 
 The arrays are JAX's in a traced fit and NumPy's on the host. Per-row results keep the rows on their
-last axis, where vector units want them.
+last axis, so that arithmetic on them vectorises.
 """
 
 import dataclasses
@@ -82,7 +82,7 @@ class Design:
         return self._unrounded or jax.tree.map(np.asarray, self)
 
     def _rows(self, rows: Any) -> "Design":
-        """A slice of the rows, in float64 on the host. That result also takes a mask."""
+        """A slice of the rows. On the host it is in float64, and a mask may stand for the slice."""
         raise NotImplementedError
 
     @property
@@ -91,7 +91,7 @@ class Design:
         return False
 
     def _block_rows(self, wanted: int | None) -> int:
-        """The rows in one block of a traced pass. `None` marks one that needs no scratch space."""
+        """How many rows a block of a traced pass gets. `wanted=None` sets no limit."""
         return self.shape[0]
 
     def _block(self, index: Array, start: Array, size: int) -> "Design":
@@ -153,7 +153,7 @@ class Dense(Design):
 
     def _rows(self, rows: Any) -> "Dense":
         chosen = widened(self.rows[rows])
-        # A sample is read many times, and BLAS wants its rows side by side.
+        # A strided sample is read many times, so it pays to make it contiguous for BLAS.
         return Dense(chosen.copy() if getattr(rows, "step", None) else chosen)
 
     @property

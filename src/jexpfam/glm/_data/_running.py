@@ -61,9 +61,10 @@ class Destination(NamedTuple):
 
 @jax.tree_util.register_pytree_node_class
 class Precise:
-    """Arrays that keep their float64 from the host, and are JAX's to whoever flattens them.
+    """Float64 arrays from the host, which become rounded JAX arrays only when flattened.
 
-    `twins` pairs arrays that were delivered with what they were rounded from.
+    So later work on the host keeps every digit, and `jit` still sees ordinary leaves. `twins` pairs
+    each rounded field of a result with the float64 array that it came from.
     """
 
     def __init__(self, value: Any, destination: Destination | None = None, twins: Any = ()) -> None:
@@ -116,7 +117,8 @@ def for_fitting(batch: Batch) -> Batch:
         return batch
     backend = batch.backend
     informative, valid = backend.stop_gradient(batch).map_rows(is_informative)
-    # A bad `y` there must still show, but not in the weights, which fits under `vmap` share.
+    # An invalid `y` in such a row must still fail the fit. It is marked by NaN in `y`, and not by
+    # keeping the row's weight, so that fits under `vmap` over `y` still share their weights.
     hides_fault = (~informative & ~valid & (batch.weights_or_ones() != 0)).any()
     return batch.only(informative).replace(y=backend.xp.where(hides_fault, np.nan, batch.y))
 
@@ -160,7 +162,7 @@ class OnHost:
             return cls(HostRows(prepare(on_host(batch))), destination)
 
     def only(self, chosen: np.ndarray) -> "OnHost":
-        """For some of the rows."""
+        """The same runner on the chosen rows."""
         return OnHost(HostRows(self.rows.whole().take(chosen)), self.destination)
 
     def by_row(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -175,7 +177,7 @@ class OnHost:
 
 
 class Traced:
-    """Runs functions of a `Source` under `jit`. They must not be new closures."""
+    """Runs functions of a `Source` under `jit`. A new closure compiles again, so use `bind`."""
 
     destination = None
 
@@ -201,7 +203,8 @@ Runner = OnHost | Traced
 def runner_for(batch: Batch, *operands: Any, prepare: Prepare = for_fitting) -> Runner:
     """The way to run functions of these rows and operands."""
     if not is_on_host(batch, operands):
-        if is_eager(batch):  # one transfer for all stages; a JAX array may span processes
+        # Move NumPy data once, and not in each stage. JAX arrays stay, as they may span processes..
+        if is_eager(batch):
             batch = jax.tree.map(lambda v: v if isinstance(v, Array) else jax.device_put(v), batch)
         return Traced(batch, prepare)
     return OnHost.of(batch, Destination.like(batch.design), prepare)
@@ -231,7 +234,7 @@ def _like(batch: Batch, operands: Any) -> Any:
 
 @jax.jit(static_argnums=0)
 def _by_row_jitted(function: Callable[..., Any], batch: Batch, operands: Any) -> Any:
-    """The result keeps the sharding of the rows."""
+    """Without `with_auto_axes`, so that the result keeps the sharding of the rows."""
     return function(in_working_dtype(batch), *_like(batch, operands))
 
 

@@ -43,13 +43,16 @@ def _combine(first: Any, second: Any) -> Any:
 
 
 class Source:
-    """The rows of a fit. `batch` holds them all, or for a stream just one, to show their form."""
+    """The rows of a fit. `batch` holds them all; a stream keeps just one there, for its shapes."""
 
     backend: Backend
     batch: Batch
 
     def total(self, function: Callable[..., Any], *operands: Any, light: bool = False) -> Any:
-        """Combine `function(batch, *operands)` over all rows; `light` if it needs no scratch."""
+        """Sum `function(batch, *operands)` over blocks of rows.
+
+        A `light` function needs little memory for each row, so it may get all rows at once.
+        """
         raise NotImplementedError
 
     def whole(self) -> Batch:
@@ -71,7 +74,7 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class TracedRows(Source):
-    """For passes that only multiply by `X` and its transpose, `vectors` says by how many."""
+    """Rows in JAX arrays. If passes only multiply `X` by vectors, `vectors` says how many."""
 
     batch: Batch
     vectors: int | None = None
@@ -87,7 +90,7 @@ class TracedRows(Source):
         def of_block(block: Block) -> Any:
             rows = _rows_of(block, batch)
             if (self.vectors or 1) > 1 and rows.design._block_rows(wanted) < block.size == on_cpu:
-                # A tile fits the cache, but not with so many values for each of its rows.
+                # A tile is sized for one vector. With several it overflows the cache, so cut it.
                 return TracedRows(rows, self.vectors).total(function, *operands)
             return function(rows, *operands)
 
@@ -113,7 +116,7 @@ class TracedRows(Source):
 
 
 def _block_rows(width: int, entries: int = DESIGN_BLOCK_ENTRIES, least: int = 2048) -> int:
-    """The rows in a dense block: a power of two, by default enough to amortise a Gram matrix."""
+    """How many rows of this `width` fill a block of `entries`, as a power of two."""
     return max(least, 1 << (entries // max(width, 16)).bit_length() - 1)
 
 
@@ -133,7 +136,7 @@ class HostRows(Source):
         (count, width), dense = batch.design.shape, batch.design._num_dense
         entries = max(dense, batch.likelihood._row_entries)
         self._size = min(KERNEL_ROWS[1], max(HOST_BLOCK_ENTRIES // entries, KERNEL_ROWS[0]))
-        if dense < width:  # each block pays for a Gram matrix of its own
+        if dense < width:  # each block makes a full Gram matrix, so a wide design needs long blocks
             self._size *= max(1, width**2 // (4 * self._size))
         self.batch = batch.take(slice(None)) if count <= self._size else batch
         self._last: tuple[object, Source | None] = None, None
@@ -141,7 +144,7 @@ class HostRows(Source):
     def _slices(self) -> list[slice]:
         count = len(self.batch.y)
         edges = [*range(0, count, self._size), count]
-        if len(edges) > 2:  # a short last block would need a kernel of its own
+        if len(edges) > 2:  # even out the last two, since a short block would compile another size
             edges[-2] = (edges[-3] + count) // 2
         return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
@@ -170,7 +173,7 @@ class HostRows(Source):
         return self.batch.take(slice(None))
 
     def transformed(self, key: object, design_of: Callable[[Batch], Design]) -> Source | None:
-        """The last is kept, since a path solves many times in one basis."""
+        """The latest result is cached, since a path solves many times in one basis."""
         design = self.batch.design
         if key is not self._last[0] and design.shape[0] * design._num_dense <= HOST_BLOCK_ENTRIES:
             self._last = key, self.of((whole := self.whole()).replace(design=design_of(whole)))

@@ -38,7 +38,7 @@ class Coded(Design):
         for count, codes in zip(self.levels, self.codes, strict=True):
             effects = coef[start : start + count - 1].T
             table = backend.xp.concatenate([backend.xp.zeros_like(coef[:1].T), effects], axis=1)
-            # A code out of range, which only `jit` lets through, gives NaN.
+            # Under `jit` the codes are unchecked, and one that is out of range gives NaN.
             z, start = z + backend.look_up(table, codes), start + count - 1
         return z
 
@@ -165,7 +165,7 @@ class Sparse(_NoDenseColumns):
         return dataclasses.replace(self, values=values)
 
     def _on_host(self) -> Design:
-        from scipy.sparse import csr_array  # slow to import, but loaded by whoever made this
+        from scipy.sparse import csr_array  # slow to import, so only users of sparse matrices do
 
         values, rows, columns = jax.tree.leaves(super()._on_host())
         starts = np.searchsorted(rows, np.arange(self.size[0] + 1, dtype=rows.dtype))

@@ -51,7 +51,7 @@ class Tiled(Design):
         return self._join(list(self.tiles)).T
 
     def _without_junk(self, used: Array) -> Self:
-        return self  # `design` lets none in
+        return self  # `glm.design` has checked that all entries are finite
 
     def _block_rows(self, wanted: int | None) -> int:
         return self.tiles[0].shape[1]
@@ -78,7 +78,7 @@ class Tiled(Design):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Tile(Design):
-    """The tile with a traced number. A `switch` reads it in place."""
+    """The tile at a traced `index`. A product is a `switch` over the tiles, so none is copied."""
 
     tiles: tuple[Array, ...]
     index: Array

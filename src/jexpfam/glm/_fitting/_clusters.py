@@ -60,7 +60,7 @@ def _codes(labels: Any) -> tuple[Any, int]:
     )
     if len(names) < 2:
         raise ValueError("`clusters` must name at least two clusters.")
-    return codes, 1 << (len(names) - 1).bit_length()  # so that few bounds are ever compiled
+    return codes, 1 << (len(names) - 1).bit_length()  # a power of two, so that few sizes compile
 
 
 def _intersect(first: Any, second: Any, levels: int) -> tuple[Any, int]:

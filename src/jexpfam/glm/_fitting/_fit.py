@@ -155,7 +155,8 @@ def assemble(
     """The `Fit`. Numbers from the host are rounded here, and only here."""
     exact = described.fields
     fields = exact if destination is None else destination.put(exact)
-    kept = "params", "covariance", "deviance", "log_likelihood"  # whose differences are tested
+    # Tests subtract these, so their float64 is kept too.
+    kept = "params", "covariance", "deviance", "log_likelihood"
     twins = [(fields[name], exact[name]) for name in kept if destination]
     if fields["auxiliary"] is not None:
         likelihood = likelihood._with_last_arg(fields["auxiliary"])

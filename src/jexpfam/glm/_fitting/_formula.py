@@ -114,7 +114,7 @@ def read_formula(
 
 
 def _require_classes(batch: Batch, count: int) -> None:
-    """The last class must be an outcome, and the next number none."""
+    """Require a response with exactly `count` classes: it accepts `count − 1`, but not `count`."""
     with host_precision():
         likelihood = on_host(batch).likelihood._map_row_args(lambda arg: arg[[0, 0]])
         z, y = np.zeros((likelihood._num_predictors, 2)), np.array([count - 1.0, count])

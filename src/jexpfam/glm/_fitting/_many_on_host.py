@@ -95,7 +95,7 @@ def _as_lanes(values: np.ndarray) -> Any:
 
 
 def _shared_if_equal(lanes: Lanes) -> Any:
-    """Rows of zero trials, for one, are the same in all responses, which then share a basis."""
+    """A plain array if all lanes are equal, as for zero trials, so that they can share a basis."""
     first = lanes.values[..., :1]
     return first[..., 0] if (lanes.values == first).all() else lanes
 

@@ -49,7 +49,7 @@ def fit_traced(batch: Batch, spec: Specification) -> Described:
 
 
 def needs_own_basis(fits: Described) -> Any:
-    """A fit that runs off is ill conditioned in any basis."""
+    """Which fits another basis may help. One that diverges is ill conditioned in any basis."""
     runs_off = fits.fields["divergent"].any(axis=tuple(range(1, fits.fields["divergent"].ndim)))
     return fits.ill_conditioned & ~(runs_off & (fits.fields["status"] == Status.BOUNDARY.value))
 

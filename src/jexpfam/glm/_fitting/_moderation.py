@@ -54,7 +54,7 @@ def moderated_theta(
     """
     if not is_eager(X, Y, offset):
         raise TypeError("`moderated_theta` runs outside `jit`, `grad` and `vmap`.")
-    # With a θ for each response, the fits that follow use the same compiled row.
+    # A θ for each response compiles the same kernel that the user's next `fit_many` will need.
     rough = negative_binomial(np.full((len(Y), 1), 10.0))
     design, coefficients = read_design(rough, X, intercept)
     batch = on_host(read_lanes(rough, design, Y, None, None, offset))
@@ -83,11 +83,11 @@ def moderated_theta(
 
 def _profile(source: Source, spec: Specification) -> tuple[Any, Any, Any]:
     """The adjusted log-likelihood at each node, the rank, and whether the response is valid."""
-    from scipy.special import gammaln  # which JAX requires
+    from scipy.special import gammaln  # slow to import
 
     optimum = solve(source, spec, totals := survey(source))
     view, z = optimum.point.on(source.whole())
-    # The floor keeps a group of zeros from making the determinant noise.
+    # In a group of all zeros the mean tends to 0. Without a floor the determinant would be noise.
     mean: Any = np.exp(np.maximum(z[0], -18))
     y = view.batch.y
 

@@ -233,7 +233,7 @@ def _cross_validate(
     for fold in range(num_folds):
         solutions = _follow(run.only(labels != fold), spec, grid)
         score, size = jax.device_get(run.only(labels == fold)(_held_out, solutions.point))
-        # A fit on the boundary still predicts as well as any.
+        # A fit on the boundary has no finite coefficients, but its predictions are valid.
         scores.append(np.where(np.isin(solutions.status, (0, Status.BOUNDARY)), score, np.nan))
         sizes.append(size)
         num_failed += int(np.count_nonzero(solutions.status))
@@ -284,7 +284,7 @@ def _moments(batch: Batch, basis: Basis | None) -> tuple[Array, Array]:
 
 
 def _gradient(batch: Batch, point: Iterate) -> tuple[Array, Array]:
-    """That of the summed loss in `beta`, and the total weight."""
+    """The gradient of the summed loss in `beta`, and the total weight."""
     residual = point.replace(holds_auxiliary=True).derivatives(batch)[1].residual
     return View(batch).pull_back(batch.weigh(residual)), batch.weights_or_ones().sum()
 

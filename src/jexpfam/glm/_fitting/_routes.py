@@ -1,4 +1,4 @@
-"""The routes from rows to a fit. Each quick one either certifies its answer or hands over."""
+"""The routes from rows to a fit. A fast one falls back on the safe one if its checks fail."""
 
 import math
 from typing import Any
@@ -23,7 +23,7 @@ from jexpfam.numerics.tracing._lanes import compute_in_blocks
 def fit_batch(batch: Batch, spec: Specification) -> tuple[Runner, Described]:
     """Fit on the host or traced, whichever the data call for."""
     spec = spec.replace(differentiable=not is_eager(batch, spec))
-    # A basis keeps the order of the columns, which decides the aliased ones.
+    # Once dense, columns are aliased in the order of the design, so not if a formula's differs.
     may_expand = spec.mixes_columns and spec.coefficients.order is None
     run = runner_for(batch, spec, prepare=conditioned if may_expand else for_fitting)
     described = _fit_by_size(run, spec)
@@ -64,7 +64,7 @@ def _can_expand(batch: Batch) -> bool:
 
 
 def conditioned(batch: Batch) -> Batch:
-    """Expand a few indicator or sparse columns in float32, which needs a basis to mix them."""
+    """In float32, make a few indicator or sparse columns dense, so a basis can condition them."""
     is_narrow = batch.design.shape[1] <= MAX_EXPANDED_COLUMNS
     if batch.y.real.dtype == np.float32 and is_narrow and _can_expand(batch):
         batch = batch.replace(design=batch.design._expanded())

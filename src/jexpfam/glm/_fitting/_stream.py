@@ -68,7 +68,7 @@ def fit_stream(
     likelihood = as_likelihood(response)
     if any(likelihood._per_row):
         raise ValueError('A stream has no per-row `args`. Put `"trials"` in each batch instead.')
-    # The automatic kind warns on import in a notebook without widgets, so it is loaded on demand.
+    # `tqdm.auto` warns on import in a notebook without widgets, so it is loaded only if needed.
     tqdm = importlib.import_module("tqdm.auto" if progress else "tqdm").tqdm
     with tqdm(unit=" rows", unit_scale=True, disable=not progress) as bar:
         stream = _Stream(likelihood, batches, intercept, bar)
@@ -177,7 +177,8 @@ class _Stream(HostRows):
         )
         if not isinstance(batch.design, Dense):
             raise ValueError("`X` must be a dense array or a data frame.")
-        if columns[3] is not None:  # one row's value would count as shared
+        # `read_batch` takes the trials of a one-row batch for a shared value.
+        if columns[3] is not None:
             batch = batch.replace(likelihood=likelihood)
         schema = Schema(coefficients, batch.offset is not None, column_names(item["X"]))
         form = schema, [column is None for column in columns], batch.design._dense().dtype

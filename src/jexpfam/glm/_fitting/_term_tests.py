@@ -137,7 +137,8 @@ def _by_likelihood(
         keep[coefficients.flat_index()[list(places)] // coefficients.shape[1]] = False
         groups, design = coefficients.column_groups()[keep], _only(batch.design, keep[1:])
         widths = tuple(int(np.sum(groups == k)) for k in range(len(coefficients.widths)))
-        if not design.shape[1] and not coefficients.intercept:  # an aliased column stands for none
+        # A model needs a column, so give it one of zeros.
+        if not design.shape[1] and not coefficients.intercept:
             design, widths = Dense(np.zeros((len(batch.y), 1))), (1,)  # type: ignore[arg-type]
         smaller = CoefficientMap(coefficients.intercept, widths, coefficients.predictor_shape)
         spec = read_specification(batch.likelihood, smaller, cov_type=None)

@@ -88,7 +88,8 @@ class Variables:
 
     def _of_factor(self, name: str, levels: Levels, users: list[str]) -> Iterator[Difference]:
         column = self.columns[name]
-        # A row that has the level keeps its type, such as a date or a place in an order.
+        # Copy a level from a row that has it, to keep its dtype, such as a date or ordered
+        # category.
         rows = {plain(label): row for row, label in column.drop_duplicates().items()}
 
         def at(label: Any) -> dict[str, Value]:
@@ -110,7 +111,7 @@ class Variables:
         step = np.maximum(step, 4 * np.spacing(abs(x)))
 
         def difference(step: np.ndarray) -> tuple[Any, Any, np.ndarray]:
-            # A spline ends with the range.
+            # A spline is not defined beyond the range of the data.
             down, up = (np.clip(v, low, high) if low < high else v for v in (x - step, x + step))
             return self._with(name, down, users), self._with(name, up, users), up - down
 

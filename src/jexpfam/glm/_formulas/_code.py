@@ -48,7 +48,7 @@ class _Route(ast.NodeTransformer):
         return ast.Call(ast.Name("__call__", ast.Load()), head + node.args, node.keywords)
 
     def _as_it_is(self, node: ast.expr) -> ast.expr:
-        return node  # its calls run many times, so they have no one state
+        return node  # calls in here run many times, so no one result can be remembered
 
     visit_Lambda = visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _as_it_is
 
@@ -73,7 +73,7 @@ def run(
     """
     code, is_first = _compiled(expression), expression not in states
     state = states.setdefault(expression, {})
-    # formulaic's own `exp10` is the tenth power.
+    # formulaic's own `exp10` computes `x ** 10`.
     others = {**vars(builtins), **TRANSFORMS, "exp10": lambda x: 10.0**x, **context}
     lengths = [(len(column),) for column in columns.values()]
 
@@ -83,7 +83,7 @@ def run(
         function = others[name] if function is None else function
         if getattr(function, "__is_stateful_transform__", False):
             scope = LayeredMapping(LayeredMapping(columns, name="data"), others)
-            if name in ("poly", "scale"):  # which take powers
+            if name in ("poly", "scale"):  # their powers would overflow an integer column
                 args = tuple(1.0 * arg if _is_integers(arg) else arg for arg in args)
             return function(*args, _state=state.setdefault(place, {}), _context=scope, **keywords)
         if place in state:
@@ -140,7 +140,7 @@ def _arithmetic(name: str, left: Any, right: Any) -> Any:
 
 
 def _without_overflow(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-    """Integers stay integers, as levels and indices need them, unless they wrap around."""
+    """Call `function`. Use floats only if integers overflow, as levels and indices need them."""
     result, owner = function(*args, **keywords), getattr(function, "__self__", None)
     given: list[Any] = [owner, *args]
     integers = [value for value in given if _is_integers(value)]
@@ -163,7 +163,8 @@ def _without_overflow(function: Callable[..., Any], /, *args: Any, **keywords: A
 
     if (wide := redone(float)) is None or agrees(wide):
         return result
-    # Floats also differ as text, or by rounding. Python's own integers never wrap, but are slow.
+    # The float result may also differ by rounding, or if the function formats it as text. Python's
+    # own integers never overflow, so they settle it, slowly.
     if (exact := redone(object)) is not None:
         return result if agrees(exact) else wide
     return wide if all(np.max(np.abs(value)) < 2**53 for value in integers) else result

@@ -215,7 +215,8 @@ class Encoding:
             fields["offset"] = before + (own if size == 1 else np.outer(own, np.eye(size)[k]))
         if observed and not kept.all():
             repeats = fields["frequencies"]
-            if repeats is None or np.shape(repeats) == kept.shape:  # or else `fit` objects
+            # A wrong shape is left for `fit` to report.
+            if repeats is None or np.shape(repeats) == kept.shape:
                 fields["frequencies"] = np.where(kept, 1.0 if repeats is None else repeats, 0)
 
         parts = []
@@ -228,7 +229,7 @@ class Encoding:
         return RowArguments(X, **fields, kept=None if kept.all() else kept), parts
 
     def _to_plain(self) -> dict[str, Any]:
-        """Builtins and NumPy's arrays; and what the formula uses of `context`, as it is."""
+        """The stored form: builtins and NumPy arrays, and the parts of `context` that are used."""
         trees = map(_parsing.syntax_tree, self._columns)
         words = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
         called = {word for word in words if callable(self._evaluator.context.get(word))}

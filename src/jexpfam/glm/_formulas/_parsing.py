@@ -46,7 +46,7 @@ def as_expression(text: str, columns: Collection[str] = ()) -> str:
 
 
 def syntax_tree(expression: str) -> ast.expr:
-    """That of one expression."""
+    """Parse one expression as Python."""
     try:
         return ast.parse(expression, mode="eval").body
     except SyntaxError:

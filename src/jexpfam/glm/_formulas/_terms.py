@@ -19,9 +19,10 @@ from jexpfam.numerics._sizes import MAX_FORMULA_ENTRIES
 
 
 class Coding(NamedTuple):
-    """The columns of a factor, and their `table`, which has an entry for each level.
+    """The names of a factor's columns, and a `table` with an entry for each level.
 
-    For indicators that is the one column in which the level is 1, or −1. Else it is a row.
+    For indicators the entry is the number of the one column in which that level is 1, or −1. For
+    other contrasts it is the level's row of the contrast matrix.
     """
 
     names: list[str]
@@ -29,7 +30,7 @@ class Coding(NamedTuple):
 
 
 class Levels(NamedTuple):
-    """A factor as the training rows fixed it, with its `Coding` for each value of `reduced`."""
+    """A factor's training levels. `codings[True]` omits the reference level; `[False]` keeps it."""
 
     labels: list[Any]
     reference: int
@@ -75,7 +76,7 @@ class Levels(NamedTuple):
 
 
 def plain(label: Any) -> Any:
-    """A level as a number or as text, which is how dates and intervals are told apart."""
+    """A level as a number or as text, so that dates and intervals can be compared and stored."""
     if isinstance(label, np.number | np.bool_ | np.str_):
         return label.item()
     if isinstance(label, enum.Enum):
@@ -84,9 +85,10 @@ def plain(label: Any) -> Any:
 
 
 class TermBlock(NamedTuple):
-    """All products of the columns of `(expression, whether its reference level is left out)`.
+    """Columns of one term: all products of a column from each of the `factors`, times `scale`.
 
-    `term` holds the expressions of the term that it codes, which may take several blocks.
+    A factor is an expression, and whether its reference level is left out. `term` holds the
+    expressions of the whole term, which may need several blocks for full rank.
     """
 
     factors: tuple[tuple[str, bool], ...]

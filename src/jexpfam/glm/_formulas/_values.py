@@ -39,7 +39,7 @@ class Evaluator:
     states: dict[str, Any]
 
     def value(self, expression: str, columns: Mapping[str, pd.Series], num_rows: int) -> Value:
-        """That of one expression, from the columns that it reads."""
+        """Evaluate one expression on the columns that it reads."""
         if expression.isidentifier() and columns:
             (result,) = columns.values()
         else:
@@ -50,7 +50,7 @@ class Evaluator:
     def values(
         self, frame: FrameReader, expressions: Mapping[str, Iterable[str]], drop: bool
     ) -> tuple[dict[str, Value], dict[str, pd.Series], np.ndarray]:
-        """Those of expressions, given with their columns; those columns; and the rows kept."""
+        """The values on the complete rows, the columns that were read, and the rows kept."""
         names = dict.fromkeys(name for used in expressions.values() for name in used)
         columns, kept = {name: frame.column(name) for name in names}, np.ones(frame.num_rows, bool)
         every_row = np.arange(frame.num_rows)
@@ -73,7 +73,7 @@ class Evaluator:
     def reads_other_rows(
         self, expression: str, columns: Mapping[str, pd.Series], value: Value
     ) -> bool:
-        """Whether the rows with the least and the largest value get another one on their own."""
+        """Whether a row's value depends on other rows, judged by evaluating two rows alone."""
         first = value.data.codes if isinstance(value, Labels) else next(iter(value.values()))
         for row in (first.argmin(), first.argmax()):
             alone = {name: c.iloc[[row]].reset_index(drop=True) for name, c in columns.items()}
@@ -145,7 +145,7 @@ def _as_value(expression: str, result: Any, num_rows: int) -> Value:
 
 
 def _from_objects(expression: str, objects: Any) -> Any:
-    """Text is a factor, and numbers are numbers however they are held."""
+    """Read a column of Python objects: text as a factor, and numbers as numbers."""
     kind = pd.api.types.infer_dtype(objects)
     if kind in ("string", "categorical"):
         return Labels(objects)

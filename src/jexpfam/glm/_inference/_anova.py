@@ -124,7 +124,7 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
     misfit = np.where(
         by_likelihood | (fits[0].auxiliary is not None), -2 * log_likelihood, deviance
     )
-    # Not from `df_residual`, which in float32 loses the rank beside a large count.
+    # `df_residual` is a count less the rank, and in float32 a large count rounds the rank away.
     ranks = np.stack([np.asarray(fit._internals.free).sum(axis=-1) for fit in fits], axis=-1)
     largest = ranks.argmax(axis=-1)[..., None]
     dispersion, spare = (np.take_along_axis(v, largest, -1) for v in (dispersion, df_residual))
@@ -145,7 +145,7 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
             ]
         both = usable[..., i] & usable[..., j]
         for fault, where in faults:
-            # What holds for most responses is the caller's mistake, and not that of a few fits.
+            # A fault in most responses means that the wrong fits were passed, so it raises.
             if 2 * (count := np.sum(where & both)) > both.sum():
                 raise ValueError(f"Fits {i} and {j} {fault}")
             if count:
@@ -162,7 +162,7 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
 
 def upper_tail(chi2: Any, df: Any, df_residual: Any, test: str) -> tuple[Any, Any]:
     """The statistic of a `"chi2"` or an `"F"` test, and its p-value; NaN where `df` is 0."""
-    from scipy import special  # which JAX requires; its own incomplete beta fails at large df
+    from scipy import special  # JAX's incomplete beta function fails at large df
 
     chi2 = np.where(df > 0, chi2, np.nan)
     if test == "F":
@@ -197,7 +197,7 @@ def require_testable(
 
 
 def warn_if_robust(caller: str, remedy: str, *fits: Fit) -> None:
-    """A likelihood has no use for a sandwich."""
+    """Warn that a test by likelihood ignores a robust covariance."""
     for kind in [f.cov_type for f in fits if f.cov_type not in (None, "model", "observed")][:1]:
         warn(
             f"{caller} trusts the model's variance, and ignores `cov_type={kind!r}`. For a robust "
@@ -214,7 +214,7 @@ def _tolerance(*fits: Fit) -> float:
 
 
 def _differences(a: Fit, b: Fit) -> Iterator[tuple[str, Any]]:
-    """What may show that two fits differ in their rows or response, and for which members."""
+    """Signs that two fits differ in their rows or response, each with the members that show it."""
     kinds = [
         (r.name, r.link, r.estimate_dispersion, r.predictor_shape, r._auxiliary_names)
         for r in (a.response, b.response)

@@ -20,9 +20,9 @@ _SPOILED = 2e-3
 
 
 class Inverse(NamedTuple):
-    """Of the summed, penalised information."""
+    """The inverse of the summed, penalised information."""
 
-    root: Array  # times its transpose, the inverse
+    root: Array  # `root @ root.T` is the inverse
     effective_rank: Array
     is_spoiled: Array
 
@@ -33,7 +33,7 @@ def invert_information(
     observed: bool = False,
     may_be_singular: Array | bool = False,
 ) -> Inverse:
-    """`may_be_singular` keeps the directions with information apart from those with none."""
+    """With `may_be_singular` the diagonal is lifted, so finite variances survive infinite ones."""
     weight, free, backend = objective.total_weight, objective.free, objective.source.backend
     plain = objective.source.total(bind(information, observed=observed), point) / weight
     hessian = objective.spec.penalty.add_curvature(plain, point)
@@ -69,7 +69,10 @@ def sandwich(root: Array, filling: Array) -> Array:
 
 
 def auxiliary_errors(objective: Objective, point: Iterate, covariance: Array) -> Array:
-    """If `covariance` leaves them out, from the observed information alone, as R's are for `θ`."""
+    """The standard errors of the auxiliary parameters.
+
+    If `covariance` takes them as known, these come from their own observed information, as in R.
+    """
     backend = objective.source.backend
     if not point.holds_auxiliary:
         return backend.xp.sqrt(backend.diagonal(covariance)[point.gamma.size :])

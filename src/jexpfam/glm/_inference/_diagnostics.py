@@ -121,7 +121,7 @@ def _diagnose(
         sign * xp.sqrt(prior * pearson),
         influence / (rank * dispersion),
     )
-    # The view has blanked any huge values in unused rows, whose predictions are still wanted.
+    # `view` has zeroed huge values in rows of weight zero. Those rows are still to be predicted.
     view, z = point.on(batch.replace(weights=None, frequencies=None))
     fitted = xp.moveaxis(view.batch.map_rows(basics, z).mean, -1, 0)
     result = Diagnostics(fitted, *(xp.where(used, values, 0) for values in per_row))

@@ -54,6 +54,6 @@ def count_exact_rows(batch: Batch, point: Iterate, dispersion: Array, count: Arr
 
 
 def least_information(point: Iterate, dispersion: Any, count: Any) -> Any:
-    """Below this, the information of a row is what the solver left of none."""
+    """A row with less information than this has none in the limit, where the solver stops short."""
     eps, xp = epsilon(point.gamma), backend_of(count).xp
     return xp.maximum(eps**0.5, 4 * eps**0.75 * xp.sqrt(count)) * dispersion

@@ -175,7 +175,7 @@ def _of_changes(fit: Fit, base: RowArguments, changes: Iterator[Change]) -> Iter
 def _slope(
     fit: Fit, batch: Batch, columns: np.ndarray, slopes: Any, shift: Any
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """For a variable in which `columns` of the design have `slopes`, and the offset `shift`."""
+    """The mean slope in a variable that moves `columns` by `slopes` and the offset by `shift`."""
     faults, used = [], batch.weights_or_ones() != 0
     for kind, probe in fit._schema.probes.items():
         part = fit._schema.coefficients.from_params(probe)[1 + columns]

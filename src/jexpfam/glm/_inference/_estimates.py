@@ -74,7 +74,7 @@ class HasCoefficients(HasStatus):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Estimates(HasCoefficients):
-    """The fields of a `Fit`, which describes them."""
+    """The fields of a `Fit`, where they are documented. Tables and tests need only these."""
 
     response: Likelihood
     params: Array
@@ -130,7 +130,7 @@ class Estimates(HasCoefficients):
 
     @property
     def _predictor_names(self) -> list[str]:
-        """Those of the response, with the labels of a formula's classes for their numbers."""
+        """The names of the predictors. A formula's classes go by their labels."""
         size, encoding = self._schema.coefficients.shape[1], self._schema.encoding
         names = self.response._predictor_names or [f"predictor {k}" for k in range(size)]
         labels = {f"class {k}": str(c) for k, c in enumerate((encoding and encoding.classes) or ())}
@@ -189,7 +189,7 @@ def tail_of(level: float) -> float:
 
 
 def degrees_of_freedom(residual: Array, is_penalized: Array, is_estimated: bool) -> Array:
-    """Those of Student's t: infinite for a known dispersion, and NaN if a penalty voids tests."""
+    """The df of Student's t: infinite for a known dispersion, and NaN for a penalised fit."""
     xp = backend_of(residual).xp
     return xp.where(is_penalized, np.nan, xp.where(is_estimated, residual, np.inf))
 

@@ -40,7 +40,7 @@ def read_hypothesis(fit: Estimates, hypothesis: Any, value: Any) -> tuple[np.nda
 
 
 def _equations(fit: Estimates, text: str, size: int) -> list[np.ndarray]:
-    """For each, the factors of the coefficients and then the constant, which sum to zero."""
+    """A row for each equation: the multiplier of each coefficient, and last the constant term."""
     places, predictors, names = coefficient_labels(fit)
     if fit._schema.coefficients.predictor_shape:
         names = [f"{predictor}: {name}" for predictor, name in zip(predictors, names, strict=True)]
@@ -75,7 +75,8 @@ def _equations(fit: Estimates, text: str, size: int) -> list[np.ndarray]:
                 return linear(left) / by[-1]
         raise unreadable
 
-    # Names may hold any sign, so the longest is taken first. One that is a number needs backticks.
+    # A name may contain operators or another name, so the longest is matched first. A name that
+    # looks like a number needs backticks.
     bare = sorted((n for n in names if not re.fullmatch(r"[-\d.]*", n)), key=len, reverse=True)
     pattern = rf"`([^`]+)`|(?<![\w.])(?:{'|'.join(map(re.escape, bare)) or '(?!)'})(?![\w.])"
     equations: list[np.ndarray] = []

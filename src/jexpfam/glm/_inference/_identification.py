@@ -24,7 +24,8 @@ from jexpfam.glm._solving._iterate import Iterate, information
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
-# The movements of the predictor that count as none, for probes that move it by about 1.
+# A probe is built to move a predictor by about 1. Less than these counts as no movement: the first
+# for aliased coefficients, and the second for divergent ones.
 _ROUNDING, _LEAK = 1e-5, 1e-3
 _FAULTS = {
     "aliased": (
@@ -36,7 +37,7 @@ _FAULTS = {
 
 
 def find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
-    """One for each kind of fault, in the shape of `params`. It moves a row at fault by over 1."""
+    """A probe for each kind of fault, shaped like `params`. It moves a row at fault by over 1."""
     coefficients = fit._schema.coefficients
     masks: Any = map(np.asarray, (fit.aliased, fit.divergent))
     aliased, divergent = map(coefficients.from_params, masks)
@@ -47,10 +48,11 @@ def find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
     weight, *sums = jax.device_get(sum_rows(run, _moments, point))
     squares, gram, hessian = (values / weight for values in sums)
     basis, sizes = jax.device_get(point.basis), np.sqrt(np.where(squares > 0, squares, 1))
-    aliased = aliased & basis.aliased[:, None]  # not a whole predictor, which no prediction needs
+    # Leaves out redundant predictors, which affect no prediction.
+    aliased = aliased & basis.aliased[:, None]
     if aliased.any():
         probe = aliased * _generic(len(aliased))[:, None] / sizes
-        # Less what the other columns explain of it, it leaves every training row's predictor alone.
+        # Subtract the fit by the other columns, so that the probe moves no training row.
         products = np.asarray(sum_rows(run, _products, point, probe)) / weight
         usable = coefficients.free() & ~basis.aliased[:, None]
         probe = probe - basis.expand(_least_squares(gram, products, usable))

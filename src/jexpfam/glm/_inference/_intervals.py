@@ -21,7 +21,7 @@ def prediction_intervals(batch: Batch, fit: Internals, df: Any, tail: Array, kin
     """Lower and upper limits, on the last axis."""
     assert fit.covariance is not None
     xp, (view, z) = batch.backend.xp, fit.point.on(batch)
-    # A robust covariance may have no Cholesky root.
+    # The covariance is used as it is, since a robust one may have no Cholesky root.
     spread = view.spread(fit.covariance, xp.eye(len(fit.covariance), dtype=z.dtype))
     spread = critical_value(tail, degrees_of_freedom(*df)) ** 2 * spread
     if kind == "linear":

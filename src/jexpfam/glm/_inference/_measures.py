@@ -27,7 +27,7 @@ class Measured(NamedTuple):
 
 
 def measure(objective: Objective, totals: Totals, point: Iterate) -> Measured:
-    """At `point`, and for the null model."""
+    """The measures of fit at `point`, and the deviance of the null model."""
     source, count = objective.source, totals.observations
     likelihood, backend, nan = source.batch.likelihood, source.backend, count * np.nan
     known = likelihood._has_deviance
@@ -56,14 +56,14 @@ def measure(objective: Objective, totals: Totals, point: Iterate) -> Measured:
 
 
 def row_measures(batch: Batch, point: Iterate, with_deviance: bool) -> _calculus.Measures:
-    """Those of each row."""
+    """The measures of fit of each row."""
     view, z = point.on(batch)
     size = abs(point.gamma[0, 0] * point.basis.transform.ravel()[0]) + abs(z)
     return view.batch.map_rows(bind(_calculus.measures, with_deviance=with_deviance), z, size)
 
 
 def summed_measures(batch: Batch, point: Iterate, with_deviance: bool) -> _calculus.Measures:
-    """Their weighted sums."""
+    """The weighted sums of `row_measures`."""
     rows = row_measures(batch, point, with_deviance)
     given = [values.astype(point.gamma.dtype, copy=False) for values in rows if values is not None]
     sums = iter(batch.sum(*given))
@@ -71,7 +71,7 @@ def summed_measures(batch: Batch, point: Iterate, with_deviance: bool) -> _calcu
 
 
 def _first_row_has_deviance(batch: Batch) -> Largest:
-    """One row with no saturated model spares the search in all the others."""
+    """Try one row. If it has no saturated model, the costly search in the others is skipped."""
     batch, xp = batch.backend.stop_gradient(batch), batch.backend.xp
     used = batch.weights_or_ones() != 0
     is_first = xp.arange(len(used)) == used.argmax()

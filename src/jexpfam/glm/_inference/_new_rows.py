@@ -72,7 +72,8 @@ class Schema:
     has_offset: bool
     names: tuple[str, ...] | None
     encoding: Encoder | None = None
-    # See `find_probes`. They only ever warn, so fits that differ in them share compiled code.
+    # See `find_probes`. They are left out of equality, so fits that differ only in them share
+    # compiled code.
     probes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def read(

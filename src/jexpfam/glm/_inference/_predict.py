@@ -88,7 +88,7 @@ def runner_for_new_rows(
     if kind != "linear" and likelihood._needs_row_args(kind):
         likelihood = with_row_args(likelihood, count)
     elif is_on_host(likelihood, design, offset, operands):
-        # With one value for each row, the kernel is the one that the fit compiled.
+        # The values are not read. Keeping one for each row reuses the kernel that the fit compiled.
         likelihood = likelihood._map_row_args(
             lambda arg: np.broadcast_to(np.asarray(arg)[0], (count, *np.shape(arg)[1:]))
         )
@@ -103,7 +103,7 @@ def _as_it_is(batch: Batch) -> Batch:
 
 
 def with_blank_outcomes(batch: Batch, z: Array) -> Batch:
-    """Functions of a row take a `y`. This one is sharded as `z` is."""
+    """Give new rows the `y` that `map_rows` needs: zeros, made from `z` to get its sharding."""
     xp, shape = batch.backend.xp, batch.likelihood._event_shape or ()
     blank = xp.zeros_like(z[0])[(slice(None),) + (None,) * len(shape)]
     return batch.replace(y=blank + xp.zeros((1, *shape), z.dtype) if shape else blank)

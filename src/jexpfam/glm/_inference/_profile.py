@@ -81,7 +81,7 @@ class _Peak(NamedTuple):
 
 
 class _Profile(NamedTuple):
-    """That of the coefficient `row · vector`. `scale` takes the objective to `χ²`."""
+    """The profile of the coefficient `row · vector`. `scale` takes the objective to `χ²`."""
 
     objective: Objective
     scale: float
@@ -100,7 +100,8 @@ class _Profile(NamedTuple):
             toward, step = factor.solve(self.row), -factor.solve(terms.gradient)
             tangent = toward / (self.row @ toward)
             step = step - tangent * (self.row @ step)
-            step = step - self.row * (self.row @ step) / (self.row @ self.row)  # for rounding
+            # Again, so that rounding does not move the coefficient.
+            step = step - self.row * (self.row @ step) / (self.row @ self.row)
             gain = -terms.gradient @ step
             if gain < _SETTLED / self.scale + 16 * epsilon(step) * terms.size:
                 values = terms.value - gain / 2, tangent @ terms.gradient, 1 / (self.row @ toward)
@@ -150,7 +151,7 @@ def _all_limits(
     divergent: Any,
     coefficients: CoefficientMap,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the flattened `params`, and which of them the model estimates."""
+    """The limits of the flattened `params`, and which of them the model estimates."""
     point, weight = fit.point, source.batch.weights_or_ones().sum()
     objective = Objective(
         source, Specification(fit.penalty, None, 0, coefficients), weight, fit.free

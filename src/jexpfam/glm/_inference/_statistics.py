@@ -59,7 +59,8 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
     num_params = rank + likelihood.estimate_dispersion + optimum.free[size:].sum(dtype=count.dtype)
     aliased = coefficients.free() & ~point.coefficients(optimum.free)
     if not spec.mixes_columns:
-        # There only constant columns are held, and a penalty sets theirs to zero anyway.
+        # A basis that only rescales marks just constant columns as aliased. If such a column is
+        # penalised, 0 is its true estimate.
         aliased &= ~restrained
 
     fields: dict[str, Any] = {
@@ -95,7 +96,8 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
         holds = ((status == Status.CONVERGED.value) | divergent.any()) & ~penalty.selects()
         covariance = xp.where(holds, _covariance.sandwich(inverse.root, filling), np.nan)
         missing = (aliased | point.coefficients(divergent)).ravel()
-        # From the root, or the huge variances of divergent coefficients would drown the others.
+        # Transform the root, and not `covariance`, in which the rounding of divergent coefficients'
+        # huge variances would spoil the others.
         of_beta = _covariance.sandwich(point.rows_for_beta(inverse.root), filling)
         of_beta = xp.where(missing[None] | missing[:, None] | ~holds, np.nan, of_beta)
         fields["covariance"] = coefficients.covariance_of_params(of_beta)
@@ -106,7 +108,7 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
             fields["auxiliary_std_errors"] = errors.reshape(fields["auxiliary"].shape)
 
     route = xp.int32(2 * (backend is not HOST) + (point.basis.kind == "lazy"))
-    # Later users have the raw rows, and all routes then give one pytree.
+    # Predictions and tests bring untransformed rows. One kind also gives all routes one pytree.
     point = point.replace(basis=point.basis.of_kind("exact"))
     internals = Internals(point, objective.free, covariance, clusters, penalty, route)
     return Described(fields, internals, optimum.ill_conditioned)

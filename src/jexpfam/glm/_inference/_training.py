@@ -42,7 +42,7 @@ def read_again(fit: Fit, given: RowArguments) -> tuple[RowArguments, Batch]:
 
 
 def training_runner(fit: Fit, given: RowArguments) -> OnHost:
-    """On the training rows, after checking that they are. It uses NumPy wherever they lie."""
+    """A runner on the host for these rows, after checking that they are the training rows."""
     run = OnHost.of(read_again(fit, given)[1], Destination.like(fit.params))
     has_deviance = not np.isnan(float(fit.deviance))
     sums = sum_rows(run, bind(summed_measures, with_deviance=has_deviance), fit._internals.point)

@@ -100,7 +100,8 @@ def wald_statistic(fit: Fit, estimate: np.ndarray, variance: np.ndarray, df: Any
         chi2 = (((estimate * scale)[..., None] * axes).sum(axis=-2) ** 2 / sizes).sum(axis=-1)
     is_singular = sizes[..., 0] < 8 * epsilon(fit._precise.unrounded(fit.covariance))
     if (clusters := fit._internals.num_clusters) is not None:
-        is_singular |= df >= np.asarray(clusters).max(axis=-1)  # the scores sum to zero
+        # The scores of G clusters sum to zero, so their rank is under G.
+        is_singular |= df >= np.asarray(clusters).max(axis=-1)
     if (is_singular & is_known).any():
         warn(
             "A Wald test is NaN, since the covariance of what it tests is singular: there are too "

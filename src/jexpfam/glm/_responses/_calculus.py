@@ -17,7 +17,7 @@ from jexpfam.numerics._linalg import generalized_inverse, total
 
 
 class Basics(NamedTuple):
-    """What depends on `y` alone, and what on `z` alone."""
+    """The cheap facts of a row: two that depend on `y` alone, and two on `z` alone."""
 
     is_valid: Array
     statistic: Array
@@ -29,7 +29,7 @@ class Derivatives(NamedTuple):
     """The loss, with derivatives in the predictors and then in the auxiliary parameters."""
 
     loss: Array
-    size: Array  # of the terms that were rounded for `loss`
+    size: Array  # the magnitude of the terms of `loss`, which bounds its rounding
     residual: Array  # the gradient; `μ − s(y)` for the canonical link
     expected: Array
     observed: Array | None  # None where it is `expected`
@@ -71,7 +71,7 @@ def mean_at(likelihood: Likelihood, values: Array) -> Array:
 
 @jax.jit  # so that a fit traces it once
 def derivatives(likelihood: Likelihood, z: Array, y: Array) -> Derivatives:
-    """One trace gives the loss and both derivatives, so that they share the costly functions."""
+    """The loss and both derivatives from one trace, so that they share the costly functions."""
 
     def loss(values: Array) -> tuple[Array, Array]:
         moved, z = split(likelihood, values)
@@ -85,7 +85,8 @@ def derivatives(likelihood: Likelihood, z: Array, y: Array) -> Derivatives:
     hessian, ((value, size), residual) = jax.jacfwd(with_residual, has_aux=True)(values)
     expected = None if likelihood._is_canonical else likelihood._information(z, y, residual)
     hessians = (hessian, None) if expected is None else (expected, hessian)
-    # Terms that cancel within a likelihood, such as `y z` and `exp(z)`, are about this large.
+    # A likelihood may subtract terms that `size` does not see, such as `y z` and `exp(z)`. The
+    # curvature times `z` estimates their magnitude.
     reach = jnp.minimum(z**2, jnp.abs(z))
     hidden = total(reach * jnp.abs(TRACED.diagonal(hessians[0])[: len(z)]))
     return Derivatives(value, size + jnp.nan_to_num(hidden, posinf=0), residual, *hessians)
@@ -95,11 +96,12 @@ def derivatives(likelihood: Likelihood, z: Array, y: Array) -> Derivatives:
 def measures(
     likelihood: Likelihood, z: Array, size: Array, y: Array, *, with_deviance: bool
 ) -> Measures:
-    """`size` is that of the terms that were summed for `z`."""
+    """How well one row is fitted. `size` is the magnitude of the terms of `z`, for its rounding."""
     deviance = likelihood._deviance(z, y) if with_deviance else None
     if with_deviance and likelihood._has_deviance is None:
         deviance = nan_unless(likelihood._has_saturated_model(y), deviance)
-    # A link whose range ends can put a mean on its limit with no drift to show for it.
+    # Under a link such as a binomial's `log`, the mean reaches its limit at a finite `z`. The
+    # solver sees no coefficient run off there, so each row is checked.
     may_end = not likelihood._is_canonical and len(z) == 1
     return Measures(
         deviance,

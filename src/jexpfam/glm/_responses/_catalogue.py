@@ -48,7 +48,7 @@ def binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
     """`y` successes in `trials`, one number or one per row. Predictions are probabilities."""
     _require_link_first(link, trials)
     if isinstance(trials, int) and trials == 1:
-        family = families.bernoulli()  # whose base measure costs nothing
+        family = families.bernoulli()  # which has no binomial coefficient to compute
     else:
         family = with_args(families.binomial(2), [_fixed("trials", trials, _COUNT)])
     advice = "`y` counts successes in `trials`. For proportions use `glm.quasi_binomial()`."
@@ -196,7 +196,7 @@ _LOCATION_SCALE = Formulas(
 
 
 class _MeanScale(NamedTuple):
-    """How a scalar family's `η` and its prediction relate."""
+    """How a scalar family's `η` and its prediction relate. Functions take its `args` last."""
 
     from_mean: Function
     mean_of: Function
@@ -250,7 +250,7 @@ def _dispersed(saturated_log_density: Function | None = None) -> dict[str, Any]:
 
 
 def _fixed(name: str, value: Data, allowed: ranges.Range) -> Any:
-    """A fixed quantity. Host data stay as they are: no digit is lost, and no shape compiles."""
+    """Check a quantity such as `trials`. NumPy data stay NumPy's, so nothing rounds or compiles."""
     if not isinstance(value, Array) and is_concrete(value):
         with jax.enable_x64(True), np.errstate(invalid="ignore"):
             numbers = np.array(as_numbers(name, value), float)
@@ -260,7 +260,7 @@ def _fixed(name: str, value: Data, allowed: ranges.Range) -> Any:
 
 
 def _count_the_rarer(eta: Array, y: Array, trials: Array | int = 1) -> tuple[Array, Array]:
-    # Floats tell a probability from 0 far longer than from 1.
+    # A probability near 0 keeps its digits and one near 1 does not, so count the rarer outcome.
     flip = 2 * y > trials
     return jnp.where(flip, -eta, eta), jnp.where(flip, trials - y, y)
 

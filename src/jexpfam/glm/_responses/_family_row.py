@@ -38,7 +38,7 @@ class Formulas:
     mean: Function | None = None
     # (η, y) to another pair with the same density and less cancellation.
     recentre: Function | None = None
-    # False where M = 0 and the loss is already accurate, which spares evaluating A twice.
+    # False if the base measure is 0. `log p` is then minus the loss, and `A` is evaluated once.
     has_base_measure: bool = True
 
 
@@ -56,7 +56,8 @@ class FamilyRow(Likelihood):
         is_ours = link is None or (formulas.natural and _links.is_named(link))
         if family.param_shape or not is_bounded or is_ours:
             return self._through_link(z)
-        # Far out, a user's link rounds the mean onto its limit. That must not act as a wall.
+        # For a large `z`, a user's link rounds the mean to its limit and `η` becomes infinite. The
+        # solver would take that for an invalid point, so `η` is capped where the rounding begins.
         still, fixed = jax.lax.stop_gradient((self, z))
         rounded, precision = still._through_link(fixed), jnp.finfo(z.dtype)
         eta = self._through_link(jnp.where(jnp.isinf(rounded), fixed, z))
@@ -85,7 +86,7 @@ class FamilyRow(Likelihood):
         return (eta, y) if recentre is None else recentre(eta, y, *self.family.args)
 
     def _within_domain(self, eta: Array, value: Array) -> Array:
-        """Where `A` is not finite neither is `value`, so only `domain` needs a look."""
+        """NaN outside a declared `domain`. Without one, `A` has already made `value` not finite."""
         if self.family.domain is None:
             return value
         return nan_unless(jnp.all(self.family.domain(eta, *self.family.args)), value)
@@ -116,7 +117,7 @@ class FamilyRow(Likelihood):
         return self._within_domain(eta, unbatched.unchecked_log_prob(self.family, eta, y))
 
     def _information(self, z: Array, y: Array, residual: Array) -> Array:
-        """`JᵀF(η)J`. `y` only serves to recentre."""
+        """`JᵀF(η)J` for the Jacobian `J` of `η(z)`. `y` is only passed on to `_pair`."""
         eta, push_forward = jax.linearize(lambda z: self._pair(z, y)[0], z)
         jacobian = jax.vmap(push_forward)(jnp.eye(len(z), dtype=z.dtype))
         products = jax.vmap(lambda v: unbatched.fisher_product(self.family, eta, v))(jacobian)
@@ -130,7 +131,8 @@ class FamilyRow(Likelihood):
         """
         family, (eta, y) = self.family, self._pair(z, y)
         statistic = unbatched.statistic(family, y)
-        best = _from_mean(*jax.lax.stop_gradient((family, statistic)))  # a maximiser has no slope
+        # `best` maximises the likelihood, so its own derivative adds nothing.
+        best = _from_mean(*jax.lax.stop_gradient((family, statistic)))
         is_limit = total(jnp.isinf(best) | jnp.isinf(eta)) > 0
         best, eta = cap_logits(best), cap_logits(eta)
         # A's derivative in `args` may be NaN at an infinite η, where the term is constant.
@@ -159,7 +161,7 @@ class FamilyRow(Likelihood):
 
     def _is_valid(self, y: Array) -> Array:
         if unbatched.is_discrete(self.family):
-            return unbatched.on_support(self.family, y)  # which spares the base measure
+            return unbatched.on_support(self.family, y)  # which avoids computing the base measure
         return unbatched.is_observable(self.family, y)
 
     def _is_informative(self, y: Array) -> Array:
@@ -170,7 +172,8 @@ class FamilyRow(Likelihood):
         family, eps = self.family, epsilon(z)
         nudge = 64 * eps * size
         if family.closed_forms.from_mean is not None:
-            # Nothing repels the mean from an observation on the edge, so the solver only nears it.
+            # If `y` is on the edge, the loss stays finite as the mean reaches it, and the solver
+            # stops a little short. So look further than rounding alone would call for.
             on_edge = jnp.any(jnp.isinf(_from_mean(family, unbatched.statistic(family, y))))
             nudge = jnp.where(on_edge, eps**0.6 * size, nudge)
         return jnp.any(jnp.isnan(jax.vmap(self._natural)(jnp.stack([z - nudge, z + nudge]))))
@@ -193,7 +196,8 @@ class FamilyRow(Likelihood):
         family = self.family
         reference = interior_point(family, mean.dtype)
         if family.closed_forms.from_mean is None and self._formulas.natural is not None:
-            # Every predictor of a ready-made response is valid, and a search compiles for seconds.
+            # Any `z` is valid for these ready-made responses, and `match_moments` is slow to
+            # compile.
             return Start(self._linear(reference), None, None)
         if family.closed_forms.from_mean is None:
             match = match_moments(family, mean)
@@ -208,7 +212,7 @@ class FamilyRow(Likelihood):
         return Start(valid, self._linear(pooled), fisher)
 
     def _valid_near(self, fitted: Array, reference: Array) -> Array:
-        """If the mean is on the boundary or out of the link's range, any valid point will do."""
+        """A valid `z`: that of `fitted` if it has one, and else that of `reference` or ±0.5."""
         if self._is_canonical:
             usable = jnp.all(jnp.isfinite(fitted)) & unbatched.in_domain(self.family, fitted)
             return self._linear(jnp.where(usable, fitted, reference))
@@ -223,7 +227,7 @@ class FamilyRow(Likelihood):
 
 
 def _from_mean(family: Family, mu: Array) -> Array:
-    """`η(μ)`, unchecked. Tracing a status that nobody reads would slow down every first fit."""
+    """`η(μ)` with no check of the mean, which would slow the tracing of every first fit."""
     if family.closed_forms.from_mean is None:
         return match_moments(family, mu).eta
     return jnp.asarray(family.closed_forms.from_mean(mu, *family.args), mu.dtype)

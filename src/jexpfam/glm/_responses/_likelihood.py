@@ -60,12 +60,13 @@ class Likelihood:
     link: Link | None = None
     estimate_dispersion = False
 
-    # The traced values, and the axes of one row's value of each. Further axes are rows.
+    # The traced values, such as `trials`, and how many axes each has for one row. A further leading
+    # axis runs over the rows.
     _args: tuple[Any, ...]
     _arg_ndims: tuple[int, ...]
     _structure: Structure
     _functions: dict[str, Callable[..., Array]]
-    # None until the likelihood has met data.
+    # The shape of one row's `y`; None until a fit has seen one.
     _event_shape: Shape | None = None
     _predictor_names: tuple[str, ...] | None = None
     _auxiliary_names: tuple[str, ...] = ()
@@ -86,8 +87,8 @@ class Likelihood:
     _saturated_log_density: Callable[..., Array] | None = None
     # Whether a saturated model exists. None leaves that to `_has_saturated_model`.
     _has_deviance: bool | None = False
-    # Values of the auxiliary vector to start from. With several, the first is a limit of the model
-    # in which the coefficients are fitted first, and which stays unless another beats it.
+    # Values of the auxiliary vector to start from. With several, the first is a limiting model,
+    # such as the Poisson for `θ`. That is fitted first, and is kept unless another value beats it.
     _candidates: tuple[tuple[float, ...], ...] = ()
     # Whether the deviance and the covariance take the auxiliary vector as known, as R does with θ.
     _conditions_on_auxiliary = False
@@ -146,7 +147,7 @@ class Likelihood:
         vars(self).update(fields, _args=args, _structure=Structure(call, fields))
 
     def _made_by(self, call: Origin, **fields: Any) -> Self:
-        """As a member of the catalogue, which is known by its call and not by its functions."""
+        """Record the public call that made this, by which it is then compared and stored."""
         structure = Structure(call, {**self._structure.fields, **fields})
         return self.tree_unflatten((structure, self._event_shape), self._args)
 
@@ -176,7 +177,7 @@ class Likelihood:
     def __hash__(self) -> int:
         return hash(self.name)
 
-    # Its values.
+    # Its traced values.
 
     def _with_args(self, args: Sequence[Any]) -> Self:
         return self.tree_unflatten((self._structure, self._event_shape), args)
@@ -198,7 +199,7 @@ class Likelihood:
 
     @functools.cached_property
     def _row_entries(self) -> int:
-        """Those of one row's Hessian."""
+        """The number of entries in one row's Hessian."""
         return (self._num_predictors + sum(map(len, self._candidates[:1]))) ** 2
 
     @property
@@ -222,7 +223,7 @@ class Likelihood:
         """The derivative of the last of `_args`, which users see, in `_auxiliary`."""
         return 1.0
 
-    # Its data, on the host.
+    # Checks of data, outside `jit`.
 
     def _for_observations(self, name: str, shape: Shape) -> Self:
         """Check the shape of all rows' observations, and remember that of one."""
@@ -245,7 +246,7 @@ class Likelihood:
         """Raise if the declaration is why no valid coefficients were found."""
 
     def _needs_row_args(self, kind: str) -> bool:
-        """Whether per-row `_args` matter to a prediction. One that it cannot make is refused."""
+        """Whether this kind of prediction reads per-row `_args`. Raises for a kind it lacks."""
         if kind == "natural_params" or (kind == "response" and "mean" not in self._functions):
             raise ValueError(f'{self} has no {kind!r}. Give it a `mean`, or use `kind="linear"`.')
         return False
@@ -267,7 +268,7 @@ class Likelihood:
         return value.reshape(())
 
     def _loss(self, z: Array, y: Array) -> tuple[Array, Array]:
-        """`−log p` up to a constant, and the size of the terms that were rounded for it."""
+        """`−log p` up to a constant, and the magnitude of its terms, which bounds its rounding."""
         value = -self._log_prob(z, y)
         return value, 1 + jnp.abs(value)
 
@@ -303,7 +304,7 @@ class Likelihood:
         return jnp.asarray(True)
 
     def _is_on_limit(self, z: Array, size: Array, y: Array) -> Array:
-        """Whether the valid predictors end next to `z`, a sum of terms of the given `size`."""
+        """Whether `z`, a sum of terms of magnitude `size`, is within rounding of being invalid."""
         return jnp.asarray(False)
 
     def _has_saturated_model(self, y: Array) -> Array:

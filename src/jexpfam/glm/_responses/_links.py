@@ -89,7 +89,7 @@ def is_named(link: Link) -> bool:
 
 
 def link_origin(link: Link | None) -> str | Link | None:
-    """What to pass as `link` to get this one: its name if it has one, in any process."""
+    """The `link` argument to record: a built-in's name, which is the same in every process."""
     return link.name if link is not None and is_named(link) else link
 
 

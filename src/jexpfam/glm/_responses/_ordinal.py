@@ -71,7 +71,7 @@ class _Ordinal(Likelihood):
         return (y == jnp.arange(len(self._candidates[0]) + 1)).astype(y.dtype)
 
     def _start(self, mean: Array) -> Start:
-        """Two thresholds would meet around an empty class."""
+        """Zero; or NaN if an inner class is empty, since its two thresholds would coincide."""
         return Start(nan_unless(jnp.all(mean[1:-1] > 0), jnp.zeros(1, mean.dtype)), None, None)
 
     def _explain_no_start(self) -> NoReturn:

@@ -94,7 +94,7 @@ class Response(FamilyRow):
 
     @property
     def _has_deviance(self) -> bool | None:  # type: ignore[override]
-        """Probabilities are bounded, so a discrete family needs no search."""
+        """A discrete family always has a saturated model, since its likelihood is at most 1."""
         if "_has_deviance" in self._structure.fields:
             return self._structure.fields["_has_deviance"]
         return unbatched.is_discrete(self._map_row_args(lambda arg: arg[0]).family) or None
@@ -157,9 +157,10 @@ def ready_made(
     kind: type[Response] = Response,
     **fields: Any,
 ) -> Response:
-    """A response of the catalogue. `static` are its constructor's arguments, if not the link.
+    """A response of the catalogue, which records the call `glm.<name>` that made it.
 
-    `variant` has stand-ins for the traced arguments that choose among its forms.
+    `static` holds the arguments of that call, by default the link. Traced ones are not recorded, so
+    where one selects a form, as `trials` does, `variant` has a value that selects the same.
     """
     static = {"link": link_origin(link)} if static is None else static
     call = origin(f"glm.{name}", **static, **(variant or {}))

@@ -20,7 +20,7 @@ _LIMIT = 80.0
 
 
 class EstimatedTheta(Response):
-    """The solver moves `log θ`."""
+    """A negative binomial whose `θ` is fitted. The solver works on `log θ`."""
 
     _auxiliary_names = ("Theta",)
     _auxiliary_range = ranges.Range("positive", lambda theta: theta > 0)
@@ -51,8 +51,7 @@ class EstimatedTheta(Response):
         return Likelihood._loss(self, z, y)  # the base measure depends on θ
 
     def _information(self, z: Array, y: Array, residual: Array) -> Array:
-        """`θ` is orthogonal to the mean. Its own entry has no formula, but the score's square has
-        that expectation."""
+        """Diagonal, as `θ` is orthogonal to the mean. The squared score estimates `θ`'s entry."""
         return jnp.diag(jnp.append(super()._information(z, y, residual), residual[1] ** 2))
 
     def _explain_invalid(self, y: Any, used: np.ndarray) -> None:
@@ -61,7 +60,7 @@ class EstimatedTheta(Response):
 
 @jax.custom_jvp
 def _with_score(log_prob: Array, log_mean: Array, theta: Array, y: Array) -> Array:
-    """Give `log p` its derivatives. Autodiff of its exact form would compile for seconds."""
+    """Attach hand-written derivatives to `log p`, since autodiff's take seconds to compile."""
     return log_prob
 
 

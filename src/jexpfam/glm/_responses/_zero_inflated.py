@@ -97,7 +97,7 @@ class _ZeroInflated(Likelihood):
         return jnp.stack([self.counts._statistic(y).reshape(()), y == 0])
 
     def _start(self, mean: Array) -> Start:
-        """As if half of the zeros were extra."""
+        """Start as if half of the zeros came from the inflation, and half from the counts."""
         share = jnp.maximum(mean[1] / 2, np.float32(0.01))
         counts = self.counts._start(mean[0] / (1 - share)).valid
         return Start(jnp.append(counts, logit(share)), None, None)

@@ -109,7 +109,7 @@ class View:
         self.batch, self.backend = batch, batch.backend
         self._size = batch.likelihood._num_predictors
         design, kind = batch.design, "exact" if basis is None else basis.kind
-        # The basis that is still to be applied to sums, or else the intercept's column.
+        # A lazy basis is applied to the sums. In any other, the intercept's column holds `_one`.
         self._lazy = basis if kind == "lazy" else None
         self._one = None if basis is None or kind == "lazy" else basis.transform.ravel()[0]
         if kind == "null":
@@ -122,7 +122,7 @@ class View:
         self.design: Design = design
 
     def _transformed(self, design: Design, basis: Basis) -> Design:
-        # The fit may have had the same columns in another layout.
+        # New rows may hold as codes what the fit had as dense columns, or the reverse.
         if design._num_dense < len(basis.centre):
             design = design._expanded()
         if design._num_dense > len(basis.centre):

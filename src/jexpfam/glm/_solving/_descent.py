@@ -54,7 +54,8 @@ def descend(
     source, penalty, eps = objective.source, objective.spec.penalty, epsilon(start.gamma)
     xp, likelihood = source.backend.xp, source.batch.likelihood
     is_wide = objective.spec.coefficients.is_wide
-    # The last step is taken unchecked, which squares the error if it is a true Newton step.
+    # The search ends at a gain of `eps ** power`. One more step follows, which squares the error if
+    # it is exact. A wide model's steps are inexact, so it gets a tighter tolerance.
     power = 1.1 if is_wide else 0.75
 
     def evaluate(vector: Array) -> _newton.Point:
@@ -78,7 +79,8 @@ def descend(
         may_run_off = _may_run_off(objective, point, step)
         progress = assess(before, direction, decrement, at.rounding, scales, may_run_off)
 
-        # Doubling must not carry a drift past the point where it can still be seen.
+        # Along a drift the gain falls by `e` with each unit step. Limit the doubling of steps, so
+        # that the drift is detected before the gain is lost in rounding.
         reach = xp.log(decrement / scales.negligible) if penalty.is_smooth else 0 * decrement
         max_size = xp.fmax(reach, 1)
         if likelihood._has_poles:
@@ -107,7 +109,7 @@ def descend(
 
 
 def _may_run_off(objective: Objective, point: Iterate, step: Array) -> Any:
-    """False if the step is carried by coefficients that the penalty will stop, however weak."""
+    """Whether the step may lead to infinity: not if it moves penalised coefficients."""
     penalty = objective.spec.penalty
     if not penalty.is_convex or not penalty.sizes():
         return np.bool_(penalty.is_convex)

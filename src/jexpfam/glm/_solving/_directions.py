@@ -30,13 +30,15 @@ class Direction(NamedTuple):
 def dense_direction(
     objective: Objective, point: Iterate, terms: Terms, last_gain: Array, log_determinant: Array
 ) -> Direction:
-    """By Cholesky. `log_determinant` is that of the step before."""
+    """The direction by Cholesky. `last_gain` and `log_determinant` are from the step before."""
     assert terms.expected is not None
     penalty, free, xp = objective.spec.penalty, objective.free, objective.source.backend.xp
     factor = factorize_any(terms.expected, penalty.without_kinks(point, free))
     hessian, solver = terms.expected, factor
     if terms.observed is not None:
-        # Fisher scoring is safe far out and repels a mean from its limit; Newton ends fast.
+        # The expected Hessian is safe far from the optimum, and keeps a mean off its limit. The
+        # observed one converges faster near the optimum. So blend them, by how much is left to
+        # gain.
         share = 0.5 * xp.fmin(xp.sqrt(last_gain), 1)
         blend = share * terms.expected + (1 - share) * terms.observed
         blended = factorize(blend, free)

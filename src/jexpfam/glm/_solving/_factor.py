@@ -36,7 +36,7 @@ class Factor(NamedTuple):
         )
 
     def log_determinant(self) -> Array:
-        """One term for each coefficient, so that differences keep their digits."""
+        """The terms of `log det H`, unsummed so that a difference of two keeps its digits."""
         backend = backend_of(self.root)
         return 2 * backend.xp.log(backend.diagonal(self.root) / self.scale)
 

@@ -30,7 +30,7 @@ class Iterate:
 
     @property
     def num_auxiliary(self) -> int:
-        """Those that count as parameters."""
+        """The number of auxiliary parameters in the flat vector; 0 if they are held."""
         return 0 if self.auxiliary is None or self.holds_auxiliary else len(self.auxiliary)
 
     @property
@@ -83,9 +83,10 @@ class Terms(NamedTuple):
     """The objective near a point, with derivatives in the flat vector."""
 
     value: Array
-    size: Array  # of the numbers that were rounded for `value`
+    size: Array  # the magnitude of the terms of `value`, which bounds its rounding
     gradient: Array
-    # Σ w r² and Σ w tr h, whose ratio is a dispersion that no single row can blow up.
+    # Σ w r² and Σ w tr h, for each row's gradient r and Hessian h. Their ratio estimates the
+    # dispersion, and unlike Pearson's it is not dominated by a row of tiny variance.
     squared_residuals: Array
     curvature: Array
     expected: Array | None = None

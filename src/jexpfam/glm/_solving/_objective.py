@@ -63,7 +63,7 @@ class Objective:
         return Objective(**(vars(self) | fields))
 
     def terms(self, point: Iterate, hessian: bool, light: bool = False) -> Terms:
-        """The smooth part."""
+        """The mean loss plus the smooth part of the penalty, with derivatives."""
         weight, xp = self.total_weight, self.source.backend.xp
         sums = self.source.total(bind(summed_terms, hessian=hessian), point, light=light)
         terms = Terms(*(None if value is None else value / weight for value in sums))  # type: ignore[arg-type]
@@ -71,7 +71,7 @@ class Objective:
         return terms._replace(gradient=xp.where(self.free, terms.gradient, 0))
 
     def value(self, point: Iterate) -> tuple[Array, Array]:
-        """All of it, `inf` where it is not defined; and the size of what was rounded for it."""
+        """The whole objective, `inf` where it is not defined; and the magnitude of its terms."""
         terms, xp = self.terms(point, hessian=False), self.source.backend.xp
         value = terms.value + self.spec.penalty.nonsmooth(point)[0]
         return xp.where(xp.isfinite(value), value, xp.inf), terms.size

@@ -26,9 +26,9 @@ _MAX_ROUNDS = 24
 
 
 class InitialBasis(NamedTuple):
-    """A first basis, and the mean absolute value of the intercept and of each dense column.
+    """A basis to start from, and the mean absolute value of the intercept and of each column.
 
-    The sizes are finite only if the design is.
+    Only dense columns have a size. The sizes are finite only if the whole design is.
     """
 
     basis: Basis
@@ -38,7 +38,8 @@ class InitialBasis(NamedTuple):
 def scale_columns(source: Source, spec: Specification, weight: Array) -> InitialBasis:
     """Centre the dense columns and bring them to a size at which squares cannot overflow.
 
-    If columns may not mix that is final, so they get unit variance, and constant ones are aliased.
+    If the basis may not combine columns, no later step improves it. So they also get unit variance
+    here, and constant ones are marked as aliased.
     """
     xp, (sums, sizes) = source.backend.xp, source.total(_column_sums, weight)
     size, coefficients = len(sizes), spec.coefficients
@@ -96,7 +97,7 @@ def orthogonalize(
         return backend.while_loop(lambda state: state[1], one_round, state)[0]
 
     def with_indicators() -> Basis:
-        """Columns of factors or of a sparse matrix are judged from one Gram matrix."""
+        """Find the aliased columns among factors or sparse ones, from one Gram matrix."""
         gram = source.total(weighted_gram, basis) / weight
         gram = spec.penalty.add_to_gram(
             gram, basis.expand(xp.eye(len(gram), dtype=gram.dtype)), free
@@ -105,7 +106,8 @@ def orthogonalize(
         if places is None:
             aliased = xp.concatenate([basis.aliased[:size], dependent_columns(gram, known)[size:]])
             return Basis(basis.centre, basis.transform, aliased)
-        # In the user's order a dense column may be the later one, and others are built on it.
+        # A formula may list a dense column after a factor, and then the dense one is aliased. The
+        # basis of the other dense columns was built on it, so it is refined again.
         aliased = dependent_columns(gram[places][:, places], known[places])[np.argsort(places)]
         found = Basis(basis.centre, basis.transform, aliased)
         return backend.cond((aliased != basis.aliased)[:size].any(), refined, lambda b: b, found)

@@ -23,7 +23,7 @@ class Penalty:
     l1: Array | None = None
     l2: Array | None = None
 
-    # Without that there may be several optima, and none is at infinity.
+    # A penalty that is not convex, as Firth's, may give several optima, but none at infinity.
     is_convex: ClassVar[bool] = True
     note: ClassVar[str | None] = None
 
@@ -36,7 +36,7 @@ class Penalty:
         return jax.tree.map(lambda values: factor * values, self)
 
     def restrained(self, shape: tuple[int, ...]) -> Array:
-        """The coefficients that cannot run off."""
+        """A mask of the penalised coefficients, which cannot go to infinity."""
         masks = [factors != 0 for factors in (self.l1, self.l2) if factors is not None]
         return masks[0] | masks[-1] if masks else np.zeros(shape, bool)  # type: ignore[return-value]
 
@@ -67,7 +67,7 @@ class Penalty:
         return point.flat(basis.pull_back(self.l2 * basis.expand(point.coefficients(vector))))
 
     def curvature_diagonal(self, point: Iterate) -> Array | float:
-        """That of the ridge's Hessian, in a basis that only rescales."""
+        """The diagonal of the ridge's Hessian, in a basis that only rescales."""
         return 0.0 if self.l2 is None else point.flat(point.basis.mix(point.basis.mix(self.l2)))
 
     def add_curvature(self, hessian: Array, point: Iterate) -> Array:
@@ -82,7 +82,10 @@ class Penalty:
         return hessian + xp.pad(spread.reshape(rows * size, -1), (0, point.num_auxiliary))
 
     def add_to_gram(self, gram: Array, expansion: Array, free: np.ndarray) -> Array:
-        """Add what the ridge tells apart for all predictors, to a Gram matrix of combinations."""
+        """Add the ridge to a Gram matrix, so that penalised columns are not found aliased.
+
+        `expansion` is the basis. A column counts with its least penalty over the predictors.
+        """
         if self.l2 is None:
             return gram
         backend = backend_of(gram)
@@ -90,14 +93,14 @@ class Penalty:
         least = backend.xp.where(least == np.inf, 0, least)
         return gram + backend.matmul(expansion.T * least[None], expansion)
 
-    # The nonsmooth part. Its basis only rescales.
+    # The nonsmooth part. With one, the basis only rescales, so a zero stays a zero.
 
     def _kinks(self, point: Iterate) -> Array:
         assert self.l1 is not None
         return point.flat(point.basis.mix(self.l1))
 
     def nonsmooth(self, point: Iterate) -> tuple[Array | float, Array | float]:
-        """Its value, and its slope where it has one."""
+        """The value of the lasso term, and its gradient, which is taken as 0 at a kink."""
         if self.l1 is None:
             return 0.0, 0.0
         slope = self._kinks(point) * backend_of(point.gamma).xp.sign(point.vector)
@@ -119,7 +122,7 @@ class Penalty:
     def step(
         self, point: Iterate, gradient: Array, hessian: Array, factor: Factor, free: Array
     ) -> Array:
-        """The minimum of the nonsmooth part plus the quadratic model, whose `factor` may serve."""
+        """The step that minimises the quadratic model plus any lasso term."""
         if self.l1 is None:
             return -factor.solve(gradient)
         kinks = backend_of(gradient).xp.where(free, self._kinks(point), 0)

@@ -40,11 +40,12 @@ class Progress(NamedTuple):
     log_determinant: Array
     drifting: Array
     at_noise_level: Array
-    running_off: Array  # drifting, with none of the fast convergence of a finite optimum
+    running_off: Array  # drifting, and the gains do not shrink as near an optimum
     converged: Array
     on_boundary: Array
     ill_conditioned: Array
-    was_regular: Array  # a Hessian that is singular from the start says nothing of the boundary
+    # Some Hessian so far was regular, so a singular one now signals the boundary.
+    was_regular: Array
 
     @classmethod
     def at_start(cls, vector: Array, was_regular: Any) -> "Progress":
@@ -57,7 +58,7 @@ class Progress(NamedTuple):
 def scales_at(
     terms: Terms, before: Progress, count: Array, power: float, has_dispersion: bool
 ) -> Scales:
-    """For `count` observations. A gain of `eps ** power` units ends the search."""
+    """The tolerances for `count` observations. A gain of `eps ** power` units ends the search."""
     xp, eps = backend_of(terms.value).xp, epsilon(terms.gradient)
     dispersion = terms.squared_residuals / terms.curvature
     dispersion = xp.where((dispersion >= 0) & (dispersion < np.inf), dispersion, 1)
@@ -74,7 +75,7 @@ def assess(
     scales: Scales,
     may_run_off: Array,
 ) -> Progress:
-    """`rounding` is that of the objective, and `may_run_off` false if a penalty holds the step."""
+    """Judge a step. `rounding` is the objective's. `may_run_off` is false under a penalty."""
     singular = ~(direction.condition < 0.1 / least_lift(direction.step))
     is_regular = ~singular & direction.is_definite
     at_noise_level = (decrement <= rounding + scales.converged) & is_regular

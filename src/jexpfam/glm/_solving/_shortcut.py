@@ -78,7 +78,7 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
         return spec.penalty.add_curvature(summed / rows.batch.weights_or_ones().sum(), start)
 
     def better_hessian(vector: Array, before: _Steering, shrinking: Array) -> Array:
-        """One is worth most after the first step, which removes most of the error."""
+        """Renew the Hessian after the first step, which moves furthest, and when steps stall."""
         hessian, is_slow = before.hessian, (before.steps > 1) & ~shrinking
         if _stride(source.batch, spec, STEERING_ROWS_PER_COEFFICIENT) is None:
             is_slow |= before.steps == 1
@@ -122,7 +122,7 @@ def _is_promising(sample: Optimum, spec: Specification) -> Array:
     promising &= ~basis.aliased[1:].any() & sample.free[sample.point.gamma.size :].all()
     if spec.cov_type is None or not len(basis.centre):
         return promising
-    # A Gram matrix of the raw columns loses the square of their condition number.
+    # This path forms the covariance from the raw columns, which squares their condition number.
     transform = basis.transform[1:, 1:]
     inverse = backend.solve_triangular(
         transform, backend.xp.eye(len(transform), dtype=transform.dtype)

@@ -73,7 +73,7 @@ def solve(
         return Objective(source, spec, weight, free)
 
     def prepare(point: Iterate, is_first: Any) -> Iterate:
-        """A basis, and in it the start or else the same predictor as before."""
+        """Find a basis, and express in it the start, or in later rounds the current point."""
         old = point.basis
         if spec.reweights:
             point = point.replace(
@@ -138,7 +138,7 @@ def solve(
 
 
 def _applied(objective: Objective, point: Iterate) -> tuple[Objective, Iterate]:
-    """Transform the rows once for all steps, if they are so few that a copy costs nothing."""
+    """Transform the rows once for all steps, if they are few enough to copy."""
     basis = point.basis
     source = objective.source.transformed(basis.transform, lambda rows: View(rows, basis).design)
     if source is None:
@@ -164,7 +164,7 @@ def _best_candidate(objective: Objective, point: Iterate) -> tuple[Iterate, Arra
 def _from_second_start(
     objective: Objective, point: Iterate, count: Array, first: Descent
 ) -> Descent:
-    """Come back from the side of the unpenalised optimum, and keep the better of the two."""
+    """Descend again from near the unpenalised optimum, and keep the better of the two optima."""
     spec, xp = objective.spec, objective.source.backend.xp
     convex = objective.replace(spec=spec.replace(penalty=Penalty(spec.penalty.l1, spec.penalty.l2)))
     outside = descend(convex, point, count, _STEPS_TO_SECOND_START)
@@ -192,7 +192,7 @@ def solve_null(source: Source, spec: Specification, totals: Totals, zero: Iterat
 
 
 def _redundant(spec: Specification, totals: Totals) -> Any:
-    """The unpenalised coefficients of predictors that a family that is not minimal ignores."""
+    """The unpenalised coefficients of redundant predictors, in a family that is not minimal."""
     shape, fisher = spec.coefficients.shape, totals.start.fisher
     if fisher is None:
         return np.zeros(shape, bool)

@@ -19,10 +19,10 @@ _MAX_CORRECTIONS = 100
 
 
 class Totals(NamedTuple):
-    """What the rows say without their design."""
+    """Sums over the rows that do not involve `X`, and the start that follows from them."""
 
     weight: Array
-    observations: Array  # frequencies count, prior weights only if zero
+    observations: Array  # the sum of frequencies over the rows of nonzero weight
     is_valid: Array
     start: Start
 
@@ -65,7 +65,7 @@ def _row_totals(batch: Batch) -> tuple[Array, ...]:
     own = itertools.compress(likelihood._args, likelihood._per_row)
     args = [xp.moveaxis(arg, 0, -1) for arg in own]
     args = [xp.where(xp.broadcast_to(used, arg.shape), arg, 0) for arg in args]
-    # The first two are summed apart, so that under `vmap` over `y` they stay shared.
+    # These two do not depend on `y`. Summed on their own, they stay unbatched under `vmap` over it.
     shared = weights.sum(), batch.repeats().sum()
     return *shared, bad.sum(dtype=weights.dtype), *batch.sum(rows.statistic, *args)
 
@@ -85,7 +85,8 @@ def starting_point(objective: Objective, zero: Iterate, target: Array) -> Array:
         gamma = xp.where(is_intercept, target[None] / basis.transform.ravel()[0], 0)
     else:
         gamma = _approach(objective, zero, target)
-    # With no target the search ends at once, even if only auxiliary parameters are free.
+    # A NaN `target` marks invalid data. Spread it to the auxiliary parameters too, so that the
+    # search ends at once even if only they are free.
     default = with_coefficients(gamma) + 0 * target.sum()
     if init is None:
         return default

@@ -89,7 +89,7 @@ def restore(version: int, data: Any) -> Any:
     return result
 
 
-restore.__module__ = "jexpfam"  # which is all that a pickle knows of where it is
+restore.__module__ = "jexpfam"  # pickles then name the public path, and this file may move
 
 
 def builds(name: str) -> Callable[[_F], _F]:
@@ -137,7 +137,7 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 
 def _weakly_typed(values: np.ndarray) -> Array:
-    """JAX makes such an array only from a Python number, or like one."""
+    """A weakly typed array. JAX makes one only from a Python number, or with `full_like` of one."""
     if not values.ndim:
         return jax.device_put(values.item())
     like_a_number = functools.partial(jax.lax.full_like, values.dtype.type(0).item())
@@ -145,13 +145,13 @@ def _weakly_typed(values: np.ndarray) -> Array:
 
 
 def _reduce(instance: Any, protocol: int) -> Any:
-    if type(instance) not in _CALLS:  # a user's subclass, of which we know no constructor
+    if type(instance) not in _CALLS:  # a user's subclass, whose constructor is unknown
         return object.__reduce_ex__(instance, protocol)
     return restore, (VERSION, _to_plain(instance))
 
 
 def _copy(instance: Any, memo: dict[int, Any] | None = None) -> Any:
-    """Python's own copy. That of the stored form would fail on tracers and on closures."""
+    """Python's default copy. One through the stored form would fail on tracers and closures."""
     recipe: Any = object.__reduce_ex__(instance, 2)[:3]
     make, args, state = recipe if memo is None else copy.deepcopy(recipe, memo)
     twin = make(*args)
@@ -161,7 +161,8 @@ def _copy(instance: Any, memo: dict[int, Any] | None = None) -> Any:
 
 
 def _to_plain(root: Any) -> Any:
-    # One node for one object keeps what is shared. Holding the object keeps its `id` its own.
+    # An object that occurs twice gets one node, so it is still shared after loading. `seen` also
+    # holds the object, so that Python cannot reuse its `id` meanwhile.
     seen: dict[int, tuple[Any, Any]] = {}
 
     def plain(value: Any, role: str) -> Any:

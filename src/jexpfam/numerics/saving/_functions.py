@@ -17,7 +17,8 @@ def public_name(function: Callable[..., Any]) -> dict[str, str] | None:
     if home.startswith("jax."):
         places = [place for place in sys.modules if place.startswith("jax.") and "._" not in place]
     else:
-        # A worker process may have another `__main__`.
+        # `pickle` handles a plain function itself, and a worker process may have another
+        # `__main__`.
         places = [] if inspect.isfunction(function) or home == "__main__" else [home]
     for place in sorted(places, key=lambda place: (place != home, len(place), place)):
         if getattr(sys.modules.get(place), "__dict__", {}).get(name) is function:
@@ -31,9 +32,10 @@ class _Refusal(type):
 
 
 def refusal(function: Callable[..., Any], role: str) -> type | None:
-    """For a function that `pickle` cannot store, a class on which it fails first and says why.
+    """If `pickle` cannot store a function, a class to store beside it that explains why.
 
-    To raise here would also stop `cloudpickle`, which stores both, and which joblib uses.
+    `pickle` fails on that class first, and quotes its `repr`, which is the advice. Raising here
+    would also stop `cloudpickle`, which joblib uses and which can store both.
     """
     try:
         pickle.dumps(function)

@@ -23,7 +23,7 @@ _PROBE_NOISE = 2.0
 
 
 class Account(NamedTuple):
-    """How a solve went. All are floats, as `custom_linear_solve` needs."""
+    """The cost and accuracy of a solve. Counts are floats too, as `custom_linear_solve` needs."""
 
     num_products: Array
     residual: Array  # ‖H d − v‖ / ‖v‖
@@ -47,14 +47,14 @@ def solve_dense(matrix: Array, vector: Array) -> tuple[Array, Account]:
     is_loose = (matmul(jnp.abs(others), 1 / spread) < spread / 16) & jnp.isfinite(spread)
 
     def solve(_: Product, vector: Array) -> Array:
-        # An entry with a tiny diagonal, such as a rare category, drowns in the rounding of the
-        # eigenvectors. It is then hardly correlated with the rest, so its own row gives it.
+        # An entry with a tiny diagonal, such as a rare category, is lost in the rounding of the
+        # eigenvectors. If it is hardly correlated with the others, its own equation gives it.
         solution = whitening.solve(vector)
         return jnp.where(is_loose, (vector - matmul(others, solution)) / diagonal, solution)
 
     product = functools.partial(matmul, matrix)
     solution = jax.lax.custom_linear_solve(product, vector, solve, symmetric=True)
-    # Squared, the longest column of the basis is the condition number at a unit diagonal.
+    # The squared length of the longest column estimates the condition number of the scaled matrix.
     condition = jnp.max(jnp.sum(diagonal[:, None] * whitening.basis**2, axis=0))
     account = Account(
         jnp.full((), len(matrix), vector.dtype),
@@ -114,7 +114,7 @@ def _relative(error: Array, vector: Array) -> Array:
 
 
 def _signs(number: Array, like: Array) -> Array:
-    """Signs that look random, from a hash that compiles far sooner than a PRNG."""
+    """Pseudo-random signs, from a hash, which compiles much faster than `jax.random`."""
     seed = number.astype(jnp.uint32) * np.uint32(0x9E3779B9)
     bits = jnp.arange(like.size, dtype=jnp.uint32) + seed
     for _ in range(3):
