@@ -7,8 +7,7 @@ from jexpfam.glm._fitting._fit import fit
 from jexpfam.glm._fitting._formula import fit_formula
 from jexpfam.glm._fitting._many import fit_many
 from jexpfam.glm._fitting._moderation import moderated_theta
-from jexpfam.glm._fitting._path import fit_path
-from jexpfam.glm._fitting._path_result import Path
+from jexpfam.glm._fitting._path import Path, fit_path
 from jexpfam.glm._fitting._stream import fit_stream
 from jexpfam.glm._fitting._term_tests import TermTests, term_tests
 from jexpfam.glm._inference._anova import Anova, anova

@@ -8,7 +8,7 @@ import numpy as np
 
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._running import Destination, Precise
-from jexpfam.glm._fitting._path_result import Path
+from jexpfam.glm._fitting._path import Path
 from jexpfam.glm._fitting._term_tests import TermTests
 from jexpfam.glm._inference._anova import Anova
 from jexpfam.glm._inference._diagnostics import Diagnostics

@@ -9,8 +9,7 @@ if importlib.util.find_spec("matplotlib") is None:
         name="matplotlib",
     )
 
-from jexpfam.plot._densities import density, mixture_density
-from jexpfam.plot._quantiles import qq
+from jexpfam.plot._densities import density, mixture_density, qq
 from jexpfam.plot._regression import coefficients, diagnostics, penalty_path
 from jexpfam.plot._simplex import simplex_contours, simplex_density, simplex_path
 

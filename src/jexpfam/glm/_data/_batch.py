@@ -1,8 +1,12 @@
-"""Rows of a GLM, and functions of one row applied to all of them."""
+"""Rows of a GLM, and functions of one row applied to all of them.
+
+On the host, those functions are all that is ever compiled.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._kernels import map_on_host, map_traced
 from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._backend import HOST, Backend, backend_of
 from jexpfam.numerics._masking import without_junk
-from jexpfam.numerics._sizes import MAX_STACKED_ROWS
+from jexpfam.numerics._sizes import KERNEL_ROWS, MAX_STACKED_ROWS
+from jexpfam.numerics.lanes._array import Lanes, count_lanes, in_full
 
 
 @jax.tree_util.register_dataclass
@@ -113,3 +117,111 @@ class Batch:
         if self.backend is not HOST and len(values) > 1 and is_short:
             return tuple(jnp.sum(jnp.stack(weighted), axis=-1))
         return tuple(value.sum(axis=-1) for value in weighted)
+
+
+def map_traced(
+    function: Callable[..., Any],
+    likelihood: Likelihood,
+    columns: Sequence[Array],
+    y: Array,
+    used: Array | None = None,
+) -> Any:
+    """`vmap` over the last axis of `columns`, and the first of `y` and of per-row `args`."""
+
+    def one_row(inputs: Any, used: Array | None) -> Any:
+        if used is not None:
+            inputs = jax.tree.map(lambda v: jnp.where(used, v, jax.lax.stop_gradient(v)), inputs)
+        args, values, y = inputs
+        return function(likelihood._with_args(args), *values, y)
+
+    arg_axes = tuple(0 if per_row else None for per_row in likelihood._per_row)
+    with jax.default_matmul_precision("highest"):
+        return jax.vmap(one_row, ((arg_axes, -1, 0), 0), -1)((likelihood._args, columns, y), used)
+
+
+def map_on_host(
+    function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Any], y: Any
+) -> Any:
+    """`map_traced` for NumPy arrays. Chunks have one of two sizes, so few shapes compile."""
+    small, large = (max(n // (1 + likelihood._row_entries // 16), 4) for n in KERNEL_ROWS)
+    if not (lanes := count_lanes(y, *columns, *likelihood._args)):
+        return _in_chunks(function, likelihood, columns, y, large if 2 * len(y) > large else small)
+
+    def as_rows(values: Any) -> np.ndarray:
+        return np.moveaxis(in_full(values, lanes), -1, 1).reshape(len(y) * lanes, *values.shape[1:])
+
+    args = []
+    for arg, per_row in zip(likelihood._args, likelihood._per_row, strict=True):
+        if count_lanes(arg) and not per_row:
+            arg, per_row = np.broadcast_to(arg, (len(y), *arg.shape)), True
+        args.append(as_rows(arg) if per_row else arg)
+    columns = [in_full(column, lanes).reshape(*column.shape[:-1], -1) for column in columns]
+    results = _in_chunks(function, likelihood._with_args(args), columns, as_rows(y), large)
+    return jax.tree.map(lambda v: Lanes(v.reshape(*v.shape[:-1], len(y), lanes)), results)
+
+
+def _in_chunks(
+    function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Any], y: Any, size: int
+) -> Any:
+    count, table = len(y), None
+    for start in range(0, count, size):
+        cut = functools.partial(_chunk, start=start, size=size)
+        chunks = tuple(cut(column.T).T for column in columns)
+        parts, form = _kernel(function, likelihood._map_row_args(cut), chunks, cut(y))
+        if table is None:
+            table = np.empty((sum(map(len, parts)), -(-count // size) * size), y.real.dtype)
+        np.concatenate(parts, out=table[:, start : start + size])
+    return form.unstack(table[:, :count])  # type: ignore[index]
+
+
+def call_once(function: Callable[..., Any], likelihood: Likelihood, value: Array) -> Any:
+    """`function(likelihood, value)` for one value and not for each row, on either backend."""
+    if backend_of(value) is not HOST:
+        with jax.default_matmul_precision("highest"):
+            return function(likelihood, value)
+    if count_lanes(value, *likelihood._args):
+        results = map_on_host(function, likelihood, (), value[None])
+    else:
+        results = _in_chunks(function, likelihood, (), value[None], 1)
+    return jax.tree.map(lambda values: values[..., 0], results)
+
+
+def _chunk(values: Any, start: int, size: int) -> Any:
+    """`size` rows from `start` on, filled up with copies of the first."""
+    rows = values[start : start + size]
+    if len(rows) == size:
+        return rows
+    filled = np.empty((size, *rows.shape[1:]), rows.dtype)
+    filled[: len(rows)], filled[len(rows) :] = rows, rows[0]
+    return filled
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """The structure of one row's results, with the shape of each and whether it is a flag."""
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], bool], ...]
+
+    def unstack(self, table: np.ndarray) -> Any:
+        arrays, start = [], 0
+        for shape, is_flag in self.leaves:
+            values = table[start : (start := start + math.prod(shape))].reshape(*shape, -1)
+            arrays.append(values != 0 if is_flag else values)
+        return self.structure.unflatten(arrays)
+
+
+@jax.jit(static_argnums=0)
+def _kernel(
+    function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Array], y: Array
+) -> tuple[list[Array], _Form]:
+    """The compiled function of a chunk of rows. Its results are rows of a table of floats.
+
+    A small chunk returns them as one array, which compiles faster. A large one returns several,
+    which runs faster, since XLA would repeat their shared work for each part of one array.
+    """
+    leaves, structure = jax.tree.flatten(map_traced(function, likelihood, columns, y))
+    form = _Form(structure, tuple((leaf.shape[:-1], leaf.dtype == bool) for leaf in leaves))
+    rows = [leaf.real.astype(y.real.dtype).reshape(-1, len(y)) for leaf in leaves]
+    return [jnp.concatenate(rows)] if len(y) <= KERNEL_ROWS[0] else rows, form

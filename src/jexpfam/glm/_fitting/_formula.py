@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from jexpfam.core._family import Family
-from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._batch import Batch, map_on_host
 from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._inputs import read_batch
-from jexpfam.glm._data._kernels import map_on_host
 from jexpfam.glm._data._running import is_on_host, on_host
 from jexpfam.glm._fitting._fit import fit, fit_rows, read_specification
 from jexpfam.glm._inference._new_rows import RowArguments, Schema

@@ -13,10 +13,9 @@ from jexpfam.glm._data._design import check_design, column_names, read_numbers
 from jexpfam.glm._data._inputs import read_design
 from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._data._running import Destination, is_on_host
-from jexpfam.glm._fitting._fit import assemble, read_specification
+from jexpfam.glm._fitting._fit import assemble, read_specification, report_fit, warn_if_rounded
 from jexpfam.glm._fitting._many_on_host import fit_on_host
 from jexpfam.glm._fitting._many_traced import fit_traced
-from jexpfam.glm._fitting._warnings import report_fit, warn_if_rounded
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._likelihood import Likelihood

@@ -14,8 +14,7 @@ from jexpfam.glm._fitting._many_on_host import in_lanes, member
 from jexpfam.glm._responses._catalogue import negative_binomial
 from jexpfam.glm._solving._factor import factorize
 from jexpfam.glm._solving._objective import Specification
-from jexpfam.glm._solving._solver import solve
-from jexpfam.glm._solving._start import survey
+from jexpfam.glm._solving._solver import solve, survey
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._sizes import MAX_TREND_BINS, MIN_RESPONSES_PER_BIN, PRIOR_SAMPLE_RESPONSES
 from jexpfam.numerics.tracing._jax_version import is_eager

@@ -1,5 +1,7 @@
 """`glm.fit_path`: fits along a sequence of penalties, and cross-validation to choose among them."""
 
+import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,29 +14,138 @@ from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._design import column_names, read_numbers
 from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_penalty, used_rows
-from jexpfam.glm._data._running import Destination, Runner, runner_for, sum_rows
+from jexpfam.glm._data._running import Destination, Runner, compute, runner_for, sum_rows
 from jexpfam.glm._data._sources import Source
-from jexpfam.glm._fitting._fit import read_specification
+from jexpfam.glm._fitting._fit import ADVICE, read_specification, warn_if_rounded
 from jexpfam.glm._fitting._formula import read_formula
-from jexpfam.glm._fitting._path_result import Path
-from jexpfam.glm._fitting._warnings import ADVICE, warn_if_rounded
-from jexpfam.glm._inference._measures import summed_measures
+from jexpfam.glm._inference._estimates import HasCoefficients
 from jexpfam.glm._inference._new_rows import RowArguments, Schema
+from jexpfam.glm._inference._predict import explain_non_finite, predict_rows
+from jexpfam.glm._inference._statistics import summed_measures
 from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.glm._solving._basis import Basis, View
 from jexpfam.glm._solving._iterate import Iterate, summed_terms
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._orthogonalize import InitialBasis
 from jexpfam.glm._solving._penalty import Penalty
-from jexpfam.glm._solving._solver import fixed_basis, solve
-from jexpfam.glm._solving._start import Totals, survey
+from jexpfam.glm._solving._solver import Totals, fixed_basis, solve, survey
 from jexpfam.numerics._arrays import Data, epsilon
-from jexpfam.numerics.solvers._status import ConvergenceWarning, Status, report, warn
-from jexpfam.numerics.tracing._jax_version import is_eager
-from jexpfam.numerics.tracing._static import bind
+from jexpfam.numerics.solvers._status import (
+    ConvergenceWarning,
+    Status,
+    describe_status,
+    report,
+    warn,
+)
+from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
+from jexpfam.numerics.tracing._static import bind, static
 
 # No ridge penalty zeroes a coefficient, so its path starts where this share of lasso would.
 _LEAST_L1_RATIO = 1e-3
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Path(HasCoefficients):
+    """Fits to all rows along a sequence of penalties, which is the leading axis of every array.
+
+    Attributes:
+        response: The response.
+        penalties: The values of `λ`, from the largest to the smallest.
+        params: As `Fit.params`.
+        auxiliary: As `Fit.auxiliary`.
+        cv_deviance: The mean deviance of the held-out rows; `−2 log p` where there is none or
+            `θ` is estimated. `None` without cross-validation.
+        cv_std_error: Its standard error, from the spread of the folds.
+        status: A `Status` for each fit.
+        num_steps: The Newton steps of each fit.
+        l1_ratio: The lasso's share of the penalty.
+    """
+
+    response: Likelihood
+    penalties: Array
+    params: Array
+    auxiliary: Array | None
+    cv_deviance: Array | None
+    cv_std_error: Array | None
+    status: Array
+    num_steps: Array
+    l1_ratio: float = static()
+    _schema: Schema = static()
+
+    @property
+    def num_nonzero(self) -> Array:
+        """How many of `coef` are not zero."""
+        return compute(_count_nonzero, self.coef, like=self.params)
+
+    @property
+    def best_index(self) -> int:
+        """The converged fit with the least `cv_deviance`."""
+        return int(np.argmin(self._scores()))
+
+    @property
+    def one_se_index(self) -> int:
+        """The most penalised fit whose `cv_deviance` is within a standard error of the least."""
+        scores, best = self._scores(), self.best_index
+        return int(np.argmax(scores <= scores[best] + np.asarray(self.cv_std_error)[best]))
+
+    @property
+    def best_penalty(self) -> Array:
+        """The penalty at `best_index`."""
+        return compute(_member, self.penalties, self.best_index, like=self.params)
+
+    @property
+    def one_se_penalty(self) -> Array:
+        """The penalty at `one_se_index`."""
+        return compute(_member, self.penalties, self.one_se_index, like=self.params)
+
+    def predict(
+        self,
+        X: Any,
+        index: int | None = None,
+        *,
+        offset: Data | None = None,
+        kind: str = "response",
+        response: Likelihood | None = None,
+    ) -> Array:
+        """`Fit.predict` for the fit at `index`, which is `best_index` by default."""
+        index = range(len(self.params))[self.best_index if index is None else index]
+        params, auxiliary = compute(_member, (self.params, self.auxiliary), index, like=self.params)
+        likelihood = self.response if response is None else as_likelihood(response)
+        if response is None and auxiliary is not None:
+            likelihood = likelihood._with_last_arg(auxiliary)
+        rows = self._schema.read(self.response, RowArguments(X, offset=offset))
+        result = predict_rows(
+            likelihood, self._schema.coefficients, params, rows.X, rows.offset, kind
+        )
+        explain_non_finite(result, rows.X, rows.offset)
+        return rows.blank_dropped(result)
+
+    def _scores(self) -> np.ndarray:
+        if self.cv_deviance is None:
+            raise ValueError("This path was fitted with `folds=None`, so no penalty is the best.")
+        usable = np.isfinite(self.cv_deviance) & (np.asarray(self.status) == Status.CONVERGED)
+        if not usable.any():
+            raise ValueError("No penalty has both a converged fit and a finite `cv_deviance`.")
+        return np.where(usable, self.cv_deviance, np.inf)
+
+    def __repr__(self) -> str:
+        parts = [str(self.response), f"l1_ratio={self.l1_ratio:g}"]
+        if isinstance(self.penalties, Array) and is_concrete(self.penalties):
+            grid = np.asarray(self.penalties)
+            parts.append(f"{len(grid)} penalties from {grid[0]:.3g} to {grid[-1]:.3g}")
+            with contextlib.suppress(ValueError):  # not every path has a best one
+                parts.append(f"best_penalty={float(self.best_penalty):.3g}")
+        return f"Path({', '.join(parts)}, status={describe_status(self.status)})"
+
+
+def _member(arrays: Any, index: int) -> Any:
+    return jax.tree.map(lambda values: values[index], arrays)
+
+
+def _count_nonzero(coef: Array) -> Array:
+    return (coef.reshape(len(coef), -1) != 0).sum(axis=1)
 
 
 def fit_path(

@@ -12,8 +12,7 @@ from jexpfam.glm._data._sources import Source
 from jexpfam.glm._inference._statistics import Described, describe
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._shortcut import has_shortcut, try_shortcut
-from jexpfam.glm._solving._solver import solve
-from jexpfam.glm._solving._start import Totals, survey
+from jexpfam.glm._solving._solver import Totals, solve, survey
 from jexpfam.numerics._sizes import MAX_EXPANDED_COLUMNS, MAX_EXPANDED_ENTRIES
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager

@@ -16,9 +16,8 @@ from jexpfam.glm._data._inputs import explain_invalid, read_batch
 from jexpfam.glm._data._layouts import Dense
 from jexpfam.glm._data._running import Destination, OnHost, for_fitting, on_host
 from jexpfam.glm._data._sources import HostRows
-from jexpfam.glm._fitting._fit import assemble, read_specification
+from jexpfam.glm._fitting._fit import assemble, read_specification, report_fit
 from jexpfam.glm._fitting._routes import fit_safely
-from jexpfam.glm._fitting._warnings import report_fit
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._likelihood import Likelihood

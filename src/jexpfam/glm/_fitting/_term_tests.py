@@ -15,8 +15,8 @@ from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._routes import fit_batch
 from jexpfam.glm._inference._anova import require_testable, warn_if_robust
 from jexpfam.glm._inference._new_rows import RowArguments
-from jexpfam.glm._inference._report import Tabular
 from jexpfam.glm._inference._result import Fit
+from jexpfam.glm._inference._summary import Tabular
 from jexpfam.glm._inference._training import training_runner
 from jexpfam.glm._inference._wald import flat_estimates, tail_for, wald_statistic
 from jexpfam.numerics._arrays import Data

@@ -1,20 +1,35 @@
-"""The values of a formula's expressions on the complete rows of a data frame."""
+"""Evaluating a formula's expressions as Python, on the complete rows of a data frame."""
 
+import ast
+import builtins
 import dataclasses
+import functools
+import operator
+import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from formulaic.transforms import TRANSFORMS
 from formulaic.utils.cast import as_columns
+from formulaic.utils.layered_mapping import LayeredMapping
 
-from jexpfam.glm._formulas._code import run
 from jexpfam.glm._formulas._frames import FrameReader, with_plain_numbers
-from jexpfam.glm._formulas._parsing import shown
+from jexpfam.glm._formulas._parsing import alias, shown, syntax_tree
 from jexpfam.numerics.solvers._status import warn
 
 _TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
+_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
+_SUMMARY = re.compile(r"(nan|a)?(mean|median|std|var|min|max|sum|quantile|percentile|ptp)|average")
+_FROM_R = {
+    "factor": "`C(...)`",
+    "cbind": "the successes, with `trials=`",
+    "ns": '`cr(x, df=3, constraints="center")` for a natural spline; with `knots=` it is the same',
+    "relevel": '`C(g, Treatment("b"))`',
+    **{name: f"`np.{name}`" for name in ("sqrt", "mean", "median", "log1p")},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,3 +197,147 @@ def _subset(value: Value, mask: np.ndarray) -> Value:
     if isinstance(value, Labels):
         return dataclasses.replace(value, data=value.data[mask])
     return {name: column[mask] for name, column in value.items()}
+
+
+class _Route(ast.NodeTransformer):
+    """Sends each call and each piece of arithmetic through a function of `run`."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        if type(node.op) not in _ARITHMETIC:
+            return node
+        name = ast.Constant(_ARITHMETIC[type(node.op)])
+        return ast.Call(ast.Name("__arithmetic__", ast.Load()), [name, node.left, node.right], [])
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        self.count += 1
+        name = getattr(node.func, "id", getattr(node.func, "attr", ""))
+        function = ast.Constant(None) if isinstance(node.func, ast.Name) else node.func
+        head: list[ast.expr] = [ast.Constant(self.count), ast.Constant(name), function]
+        return ast.Call(ast.Name("__call__", ast.Load()), head + node.args, node.keywords)
+
+    def _as_it_is(self, node: ast.expr) -> ast.expr:
+        return node  # calls in here run many times, so no one result can be remembered
+
+    visit_Lambda = visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _as_it_is
+
+
+@functools.lru_cache(256)
+def _compiled(expression: str) -> Any:
+    tree = syntax_tree(expression)
+    if any(isinstance(node, ast.BitXor) for node in ast.walk(tree)):
+        # On an integer column it would silently be a bitwise exclusive or.
+        raise ValueError(
+            f"`{shown(expression)}` is evaluated as Python, where a power is `**`, not `^`."
+        )
+    return compile(ast.fix_missing_locations(ast.Expression(_Route().visit(tree))), "", "eval")
+
+
+def run(
+    expression: str, columns: Mapping[str, Any], context: Mapping[str, Any], states: dict[str, Any]
+) -> Any:
+    """The first run fills `states[expression]`, and later ones reuse it.
+
+    It holds what transforms such as `center` learn, and summaries such as `x.mean()`.
+    """
+    code, is_first = _compiled(expression), expression not in states
+    state = states.setdefault(expression, {})
+    # formulaic's own `exp10` computes `x ** 10`.
+    others = {**vars(builtins), **TRANSFORMS, "exp10": lambda x: 10.0**x, **context}
+    lengths = [(len(column),) for column in columns.values()]
+
+    def call(place: int, name: str, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        if function is None and name not in others:
+            raise NameError(name=name)
+        function = others[name] if function is None else function
+        if getattr(function, "__is_stateful_transform__", False):
+            scope = LayeredMapping(LayeredMapping(columns, name="data"), others)
+            if name in ("poly", "scale"):  # their powers would overflow an integer column
+                args = tuple(1.0 * arg if _is_integers(arg) else arg for arg in args)
+            return function(*args, _state=state.setdefault(place, {}), _context=scope, **keywords)
+        if place in state:
+            return pd.Timestamp(state[place]) if _kind(state[place]) == "M" else state[place]
+        result = _without_overflow(function, *args, **keywords)
+        if is_first and _SUMMARY.fullmatch(name):
+            is_time = isinstance(result, pd.Timestamp) and result.tz is None
+            kept = result.to_numpy() if is_time else result
+            is_plain = isinstance(kept, np.ndarray | np.generic | float | int)
+            if is_plain and np.shape(kept)[:1] not in lengths:
+                state[place] = kept
+        return result
+
+    scope = others | {alias(name): column for name, column in columns.items()}
+    try:
+        with np.errstate(all="ignore"):  # what is not finite gets an error of its own
+            return eval(code, scope | {"__call__": call, "__arithmetic__": _arithmetic})
+    except Exception as error:
+        raise ValueError(_explain(error, shown(expression))) from error
+
+
+def _explain(error: Exception, expression: str) -> str:
+    if isinstance(error, NameError) and error.name in _FROM_R:
+        return f"`{error.name}` is R's. Use {_FROM_R[error.name]}."
+    if isinstance(error, NameError):
+        return (
+            f"`{shown(str(error.name))}` in `{expression}` is not a column of the data frame. Put "
+            "backticks around a name that is no identifier, and pass functions and constants as "
+            "`context`."
+        )
+    if "`extrapolation`" in str(error):
+        return (
+            f"`{expression}` is a spline, and some rows lie beyond its range, which is that of the "
+            'training rows. Fit it with `extrapolation="extend"` or `"clip"`, or with a wider '
+            "`lower_bound` and `upper_bound`."
+        )
+    return f"`{expression}` cannot be evaluated: {error!r}"
+
+
+def _kind(value: Any) -> str:
+    return str(getattr(getattr(value, "dtype", None), "kind", "?"))
+
+
+def _is_integers(value: Any) -> bool:
+    return _kind(value) in "iu" and np.ndim(value) > 0
+
+
+def _arithmetic(name: str, left: Any, right: Any) -> Any:
+    if name in ("add", "sub") and _kind(left) == _kind(right) == "b":
+        left = left.astype(int)  # booleans are numbers, and NumPy's sum of two is their `or`
+    if name == "pow" and _kind(right) in "i?" and np.min(right) < 0:
+        left = 1.0 * left
+    return _without_overflow(getattr(operator, name), left, right)
+
+
+def _without_overflow(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Call `function`. Use floats only if integers overflow, as levels and indices need them."""
+    result, owner = function(*args, **keywords), getattr(function, "__self__", None)
+    given: list[Any] = [owner, *args]
+    integers = [value for value in given if _is_integers(value)]
+    if not integers or _kind(result) not in "biuf":
+        return result
+
+    def redone(dtype: type) -> Any:
+        own, *others = (v.astype(dtype) if _is_integers(v) else v for v in given)
+        try:
+            return (function if own is owner else getattr(own, function.__name__))(
+                *others, **keywords
+            )
+        except Exception:  # the function takes no such numbers
+            return None
+
+    def agrees(other: Any) -> bool:
+        return np.shape(other) == np.shape(result) and np.allclose(
+            np.asarray(other, float), np.asarray(result, float), 1e-6, 0, equal_nan=True
+        )
+
+    if (wide := redone(float)) is None or agrees(wide):
+        return result
+    # The float result may also differ by rounding, or if the function formats it as text. Python's
+    # own integers never overflow, so they settle it, slowly.
+    if (exact := redone(object)) is not None:
+        return result if agrees(exact) else wide
+    return wide if all(np.max(np.abs(value)) < 2**53 for value in integers) else result

@@ -28,10 +28,7 @@ class Inverse(NamedTuple):
 
 
 def invert_information(
-    objective: Objective,
-    point: Iterate,
-    observed: bool = False,
-    may_be_singular: Array | bool = False,
+    objective: Objective, point: Iterate, may_be_singular: Array, observed: bool = False
 ) -> Inverse:
     """With `may_be_singular` the diagonal is lifted, so finite variances survive infinite ones."""
     weight, free, backend = objective.total_weight, objective.free, objective.source.backend

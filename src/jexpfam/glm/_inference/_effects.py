@@ -21,8 +21,8 @@ from jexpfam.glm._inference._estimates import degrees_of_freedom
 from jexpfam.glm._inference._identification import movements
 from jexpfam.glm._inference._new_rows import Change, RowArguments
 from jexpfam.glm._inference._predict import runner_for_new_rows, with_blank_outcomes
-from jexpfam.glm._inference._report import Tabular
 from jexpfam.glm._inference._result import Fit
+from jexpfam.glm._inference._summary import Tabular
 from jexpfam.glm._inference._tails import two_sided_tail
 from jexpfam.glm._inference._training import require_one_fit
 from jexpfam.glm._responses._calculus import extend, mean_at

@@ -1,8 +1,11 @@
-"""Which new rows the data of a fit say nothing about.
+"""What the data of a fit say nothing about: divergent parameters, and new rows that rely on them.
+
+On the boundary, the information about some parameters falls by a constant factor with each step,
+while that about the others has settled. The divergent ones are those whose variance still grew.
 
 The likelihood is flat along some directions of the coefficients: exactly for aliased ones, and in
 the limit for divergent ones. A prediction that moves along such a direction is no estimate. One
-generic combination of the directions, a probe, finds all those rows.
+random combination of the directions, called a probe, finds all those rows.
 """
 
 from typing import Any
@@ -15,15 +18,19 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._data._running import Runner, sum_rows
 from jexpfam.glm._data._sources import Largest
-from jexpfam.glm._inference._divergence import least_information
 from jexpfam.glm._inference._estimates import Estimates
 from jexpfam.glm._inference._predict import predict_rows
 from jexpfam.glm._inference._summary import list_names
 from jexpfam.glm._solving._basis import View, column_squares, weighted_gram
+from jexpfam.glm._solving._factor import factorize, least_lift
 from jexpfam.glm._solving._iterate import Iterate, information
+from jexpfam.glm._solving._solver import Optimum
+from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
+_GROWTH = 1.03
 # A probe is built to move a predictor by about 1. Less than these counts as no movement: the first
 # for aliased coefficients, and the second for divergent ones.
 _ROUNDING, _LEAK = 1e-5, 1e-3
@@ -34,6 +41,46 @@ _FAULTS = {
     ),
     "divergent": "they depend on the coefficients of {}, which have no finite estimate",
 }
+
+
+def divergent_parameters(optimum: Optimum, runs_off: Array) -> Array:
+    """A mask of the flattened `beta` and the auxiliary parameters; all false unless `runs_off`."""
+    point, free, hessians = optimum.point, optimum.free, optimum.hessians
+    backend, size = backend_of(point.gamma), point.gamma.size
+    xp, none = backend.xp, backend.xp.zeros_like(free)
+    if hessians is None:
+        return none
+
+    def variances(packed: Array) -> Array:
+        """From a Hessian whose extra last row holds the lift of its diagonal."""
+        root = factorize(packed[:-1], free, packed[-1, 0]).inverse_root() * free[None]
+        return (xp.concatenate([point.rows_for_beta(root), root[size:]]) ** 2).sum(axis=1)
+
+    def still_growing() -> Array:
+        # Where rounding has already swallowed the information, the lift sets the variance. The
+        # later Hessian gets the smaller lift, so that such a variance also grows.
+        lifts = np.outer([16, 4], np.full(len(free), least_lift(hessians[0])))
+        packed = xp.concatenate(
+            [xp.stack(hessians), lifts[:, None].astype(hessians[0].dtype)], axis=1
+        )
+        before, after = backend.map(variances, packed)
+        return free & ~(after <= _GROWTH * before) & runs_off
+
+    return backend.cond_any(runs_off, still_growing, lambda: none)
+
+
+def count_exact_rows(batch: Batch, point: Iterate, dispersion: Array, count: Array) -> Array:
+    """The observations in which an outcome has become certain or impossible."""
+    xp, size = batch.backend.xp, point.gamma.shape[1]
+    expected = xp.moveaxis(point.derivatives(batch)[1].expected[:size, :size], -1, 0)
+    least = abs(xp.linalg.eigvalsh(xp.nan_to_num(expected))).min(axis=1)
+    return xp.where(least < least_information(point, dispersion, count), batch.repeats(), 0).sum()
+
+
+def least_information(point: Iterate, dispersion: Any, count: Any) -> Any:
+    """A row with less information than this has none in the limit, where the solver stops short."""
+    eps, xp = epsilon(point.gamma), backend_of(count).xp
+    return xp.maximum(eps**0.5, 4 * eps**0.75 * xp.sqrt(count)) * dispersion
 
 
 def find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
@@ -110,8 +157,6 @@ def _flattest(point: Iterate, free: Any, gram: Any, hessian: Any, least: float) 
 
 def movements(fit: Estimates, design: Design, kind: str) -> Any:
     """How far a probe moves each row's predictors, of shape `(N, K)`."""
-    if kind not in fit._schema.probes:
-        return np.zeros((design.shape[0], 1))
     schema = fit._schema
     z = predict_rows(fit.response, schema.coefficients, schema.probes[kind], design, None, "linear")
     return np.asarray(z).reshape(len(z), -1) if is_concrete(z) else np.zeros((len(z), 1))

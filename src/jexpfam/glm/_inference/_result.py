@@ -13,9 +13,13 @@ from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._inference import _summary
 from jexpfam.glm._inference._estimates import Estimates, tail_of
 from jexpfam.glm._inference._identification import identified_rows
-from jexpfam.glm._inference._intervals import prediction_intervals
 from jexpfam.glm._inference._new_rows import RowArguments
-from jexpfam.glm._inference._predict import explain_non_finite, predict_rows, runner_for_new_rows
+from jexpfam.glm._inference._predict import (
+    explain_non_finite,
+    predict_rows,
+    prediction_intervals,
+    runner_for_new_rows,
+)
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data

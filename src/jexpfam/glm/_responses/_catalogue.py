@@ -16,9 +16,8 @@ from jexpfam.core._family import Family, with_args
 from jexpfam.core._hooks import Function
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._responses import _unit_families as unit
-from jexpfam.glm._responses._family_row import Formulas
 from jexpfam.glm._responses._links import Link, LinkLike, as_link, to_linear, to_mean
-from jexpfam.glm._responses._response import Response, ready_made
+from jexpfam.glm._responses._response import Formulas, Response, ready_made
 from jexpfam.glm._responses._theta import EstimatedTheta
 from jexpfam.numerics._arrays import Data, as_numbers
 from jexpfam.numerics.special._elementary import (

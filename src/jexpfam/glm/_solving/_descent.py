@@ -1,17 +1,197 @@
-"""Newton's method on a GLM's objective, in one basis."""
+"""Newton's method on a GLM's objective in one basis: its directions, and when to stop.
+
+At a finite optimum the steps shrink until they no longer change the Hessian. With separation, or a
+mean on its limit, each step changes it by a constant factor however little is left to gain. That
+drift is what tells the two apart, in any family and along any direction.
+"""
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._solving._directions import dense_direction, shortest_limit, wide_direction
-from jexpfam.glm._solving._iterate import Iterate
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._sources import Largest
+from jexpfam.glm._solving._factor import factorize, factorize_any, least_lift
+from jexpfam.glm._solving._iterate import Iterate, Terms
 from jexpfam.glm._solving._objective import Objective
-from jexpfam.glm._solving._progress import Progress, assess, scales_at, verdict
 from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers import _newton
-from jexpfam.numerics.solvers._status import Status
+from jexpfam.numerics.solvers._linear import ConjugateGradientState, conjugate_gradients
+from jexpfam.numerics.solvers._status import Status, first_status
+
+_MAX_CG_STEPS = 2000
+_CG_TOLERANCE = 1e-3
+# Changes in the log determinant of the Hessian that count as none, and as a drift.
+_SETTLED = 0.01
+_DRIFTING = 0.1
+
+
+class Direction(NamedTuple):
+    """A step, and what was learnt about the information on the way to it."""
+
+    step: Array
+    log_determinant: Array
+    drift: Array  # how much the logarithm of the information changes in one step
+    condition: Array
+    is_definite: Array
+
+
+def dense_direction(
+    objective: Objective, point: Iterate, terms: Terms, last_gain: Array, log_determinant: Array
+) -> Direction:
+    """The direction by Cholesky. `last_gain` and `log_determinant` are from the step before."""
+    assert terms.expected is not None
+    penalty, free, xp = objective.spec.penalty, objective.free, objective.source.backend.xp
+    factor = factorize_any(terms.expected, penalty.without_kinks(point, free))
+    hessian, solver = terms.expected, factor
+    if terms.observed is not None:
+        # The expected Hessian is safe far from the optimum, and keeps a mean off its limit. The
+        # observed one converges faster near the optimum. So blend them, by how much is left to
+        # gain.
+        share = 0.5 * xp.fmin(xp.sqrt(last_gain), 1)
+        blend = share * terms.expected + (1 - share) * terms.observed
+        blended = factorize(blend, free)
+        hessian = xp.where(blended.failed, hessian, blend)
+        solver = jax.tree.map(lambda *both: xp.where(blended.failed, *both), factor, blended)
+    step, own = penalty.step(point, terms.gradient, hessian, solver, free), factor.log_determinant()
+    is_definite = factor.lift < max(200 * least_lift(hessian), 1e-8)
+    return Direction(step, own, abs((own - log_determinant).sum()), factor.condition(), is_definite)
+
+
+def wide_direction(objective: Objective, point: Iterate, terms: Terms) -> Direction:
+    """By conjugate gradients on the expected information, in memory linear in the data."""
+    penalty, batch = objective.spec.penalty, objective.source.whole()
+    xp, size = batch.backend.xp, point.gamma.shape[1]
+    view, rows = point.derivatives(batch)
+    weights = batch.weigh(rows.expected) / objective.total_weight
+    own = xp.diagonal(weights).T
+    diagonal = point.flat(view.gram_diagonal(own[:size]), own[size:].sum(axis=1))
+    diagonal = diagonal + penalty.curvature_diagonal(point)
+    inverse = xp.where(objective.free & (diagonal > np.finfo(own.dtype).tiny), 1 / diagonal, 0)
+    # Measured with the inverse diagonal, the residual does not depend on the columns' units.
+    goal = _CG_TOLERANCE**2 * (inverse * terms.gradient * terms.gradient).sum()
+
+    def product(vector: Array) -> Array:
+        change = view.change(vector[:, None])[None, :, 0]
+        of_loss = view.gradient((weights * change).sum(axis=1))
+        return of_loss + penalty.curvature_product(point, vector)
+
+    def is_unfinished(state: ConjugateGradientState) -> Array:
+        return (state.residual_square > goal) & (state.num_steps < _MAX_CG_STEPS)
+
+    step = conjugate_gradients(product, -terms.gradient, inverse, is_unfinished).solution
+    # With no determinant, the largest change in any row's information stands in for its drift.
+    moved = point.moved_to(point.vector + step).derivatives(batch)[1]
+    before, after = xp.trace(rows.expected), xp.trace(moved.expected)
+    change = xp.nan_to_num(abs(xp.log(after / before)), nan=1)
+    drift = xp.where((before > 0) & (batch.weights_or_ones() > 0), change, 0).max()
+    return Direction(step, xp.zeros_like(step), drift, xp.ones_like(drift), xp.asarray(np.True_))
+
+
+def shortest_limit(batch: Batch, point: Iterate, step: Array) -> Largest:
+    """The reciprocal of the largest multiple of `step` at which no row crosses a pole."""
+    view, z = point.on(batch)
+    change = view.product(point.coefficients(step))
+    limits = view.batch.map_rows(type(batch.likelihood)._step_limit, z, change)
+    return Largest(batch.backend.xp.where(batch.weights_or_ones() > 0, 1 / limits, 0).max())
+
+
+class Scales(NamedTuple):
+    """What counts as a small gain in the objective."""
+
+    first_dispersion: Array
+    unit: Array
+    converged: Array
+    negligible: Array
+
+
+class Progress(NamedTuple):
+    """What is known after proposing a step."""
+
+    first_dispersion: Array
+    decrement: Array  # the squared length of the step in the Hessian's metric
+    log_determinant: Array
+    drifting: Array
+    at_noise_level: Array
+    running_off: Array  # drifting, and the gains do not shrink as near an optimum
+    converged: Array
+    on_boundary: Array
+    ill_conditioned: Array
+    # Some Hessian so far was regular, so a singular one now signals the boundary.
+    was_regular: Array
+
+    @classmethod
+    def at_start(cls, vector: Array, was_regular: Any) -> "Progress":
+        xp = backend_of(vector).xp
+        unknown, no = xp.full((), np.nan, vector.dtype), xp.asarray(False)
+        flags = no, no, no, no, no, no, no | was_regular
+        return cls(unknown, unknown, xp.full_like(vector, np.nan), *flags)
+
+
+def scales_at(
+    terms: Terms, before: Progress, count: Array, power: float, has_dispersion: bool
+) -> Scales:
+    """The tolerances for `count` observations. A gain of `eps ** power` units ends the search."""
+    xp, eps = backend_of(terms.value).xp, epsilon(terms.gradient)
+    dispersion = terms.squared_residuals / terms.curvature
+    dispersion = xp.where((dispersion >= 0) & (dispersion < np.inf), dispersion, 1)
+    first = xp.where(xp.isnan(before.first_dispersion), dispersion, before.first_dispersion)
+    unit = xp.maximum(dispersion, eps**power * first) if has_dispersion else xp.minimum(first, 1)
+    return Scales(first, unit, eps**power * unit, eps**0.75 * unit / xp.sqrt(count))
+
+
+def assess(
+    before: Progress,
+    direction: Direction,
+    decrement: Array,
+    rounding: Array,
+    scales: Scales,
+    may_run_off: Array,
+) -> Progress:
+    """Judge a step. `rounding` is the objective's. `may_run_off` is false under a penalty."""
+    singular = ~(direction.condition < 0.1 / least_lift(direction.step))
+    is_regular = ~singular & direction.is_definite
+    at_noise_level = (decrement <= rounding + scales.converged) & is_regular
+    stuck = at_noise_level & (decrement >= before.decrement / 2)
+    settled, drifting = direction.drift < _SETTLED, direction.drift > _DRIFTING
+    converged = ((decrement <= scales.converged) | stuck) & settled & is_regular
+    # The drift is that of the step before, so it counts only if that step gained little too.
+    was_negligible = before.decrement <= scales.negligible
+    is_negligible, has_vanished = decrement <= scales.negligible, singular & before.was_regular
+    running_off = drifting & (was_negligible | (decrement > 1e-3 * before.decrement))
+    running_off |= has_vanished & is_negligible
+    return Progress(
+        scales.first_dispersion,
+        decrement,
+        direction.log_determinant,
+        drifting,
+        at_noise_level,
+        running_off & may_run_off,
+        converged,
+        is_negligible & was_negligible & (drifting | has_vanished) & may_run_off,
+        ~(direction.condition < epsilon(direction.step) ** -0.5),
+        before.was_regular | is_regular,
+    )
+
+
+def verdict(solution: _newton.Solution, progress: Progress, interrupted: Array) -> Array:
+    """The status at the end of a search."""
+    xp = backend_of(solution.x).xp
+    # Rounding may stop the line search before the tests of `assess` are met.
+    stalled_at_optimum = solution.stalled & progress.at_noise_level & ~progress.running_off
+    converged = (progress.converged | stalled_at_optimum) & ~interrupted
+    against_limit = solution.blocked & (solution.stalled | converged)
+    return first_status(
+        (xp.isnan(solution.value), Status.NON_FINITE),
+        (against_limit | progress.on_boundary, Status.BOUNDARY),
+        (converged, Status.CONVERGED),
+        (solution.stalled & progress.running_off, Status.BOUNDARY),
+        default=Status.MAX_STEPS,
+        xp=xp,
+    )
 
 
 class Descent(NamedTuple):

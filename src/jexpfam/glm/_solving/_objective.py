@@ -1,15 +1,20 @@
-"""What is fitted to the rows, and the function that the solver minimises."""
+"""What is fitted: the function that the solver minimises, and the derivatives of its optimum."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.scipy.sparse.linalg import cg
 
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._solving._iterate import Iterate, Terms, summed_terms
 from jexpfam.glm._solving._penalty import Penalty
+from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics.solvers._implicit import implicit_root
 from jexpfam.numerics.tracing._static import bind, static
 
 
@@ -75,3 +80,25 @@ class Objective:
         terms, xp = self.terms(point, hessian=False), self.source.backend.xp
         value = terms.value + self.spec.penalty.nonsmooth(point)[0]
         return xp.where(xp.isfinite(value), value, xp.inf), terms.size
+
+
+def attach_derivatives(objective: Objective, point: Iterate) -> Iterate:
+    """Make an optimum a differentiable function of what `objective` holds.
+
+    The equations are the gradient's, so their Jacobian is the observed Hessian. Parameters that
+    are not free, or that the penalty holds at zero, stay put.
+    """
+    spec, root = objective.spec, point.vector
+    if not spec.differentiable:
+        return point
+    moving = spec.penalty.active(point, objective.free)
+
+    def equations(x: Array) -> Array:
+        at = point.moved_to(jnp.where(moving, x, root))
+        gradient = objective.terms(at, hessian=False, light=True).gradient
+        return jnp.where(moving, gradient + spec.penalty.nonsmooth(point)[1], x - root)
+
+    if spec.coefficients.is_wide:
+        solve = functools.partial(cg, tol=epsilon(root) ** 0.6)
+        return point.moved_to(implicit_root(equations, root, lambda *system: solve(*system)[0]))
+    return point.moved_to(implicit_root(equations, root))

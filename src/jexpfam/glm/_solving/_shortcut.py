@@ -16,8 +16,7 @@ from jexpfam.glm._data._sources import Source
 from jexpfam.glm._solving._factor import factorize
 from jexpfam.glm._solving._iterate import information
 from jexpfam.glm._solving._objective import Objective, Specification
-from jexpfam.glm._solving._solver import Optimum, solve
-from jexpfam.glm._solving._start import Totals, survey
+from jexpfam.glm._solving._solver import Optimum, Totals, solve, survey
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._sizes import (
