@@ -36,7 +36,7 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
     point = attach_derivatives(objective, optimum.point)
     point = point.replace(holds_auxiliary=likelihood._conditions_on_auxiliary)
     size = len(point.vector)
-    objective = objective.replace(free=penalty.active(point, optimum.free[:size]))
+    objective = objective._replace(free=penalty.active(point, optimum.free[:size]))
     measured = measure(objective, totals, point)
     ends_on_limit = (optimum.status == Status.CONVERGED.value) & measured.is_on_limit
     status = xp.where(ends_on_limit, np.int32(Status.BOUNDARY), optimum.status)

@@ -154,7 +154,7 @@ class View:
         return sums if self._lazy is None else self._lazy.pull_back(sums)
 
     def gram(self, weights: Array) -> Array:
-        """`Σ weights · x xᵀ` in the precision of `weights`, from `(N,)` to `(P, P)`."""
+        """`Σ weights · x xᵀ` in the basis, summed in the precision of `weights`: `(P, P)`."""
         design, lazy, dtype = self.design, self._lazy, self.batch.y.real.dtype
         if lazy is not None or weights.dtype != dtype:
             columns = design._dense() if lazy is None else design._dense() - lazy.centre[None]
@@ -162,8 +162,6 @@ class View:
         gram = design._gram(weights).astype(dtype, copy=False)
         if lazy is not None:
             return lazy.mix(lazy.mix(gram, transpose=True).T, transpose=True)
-        if self._one is None:
-            return gram
         scale = self.backend.xp.where(np.arange(len(gram)) == 0, self._one, 1)
         return gram * scale[None] * scale[:, None]
 

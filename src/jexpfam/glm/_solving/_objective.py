@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,17 +55,13 @@ class Specification:
         return self.mixes_columns and self.coefficients.shape[1] == 1 and not self.shares_basis
 
 
-@dataclasses.dataclass(frozen=True)
-class Objective:
+class Objective(NamedTuple):
     """The mean loss plus the penalty, over the entries of the flat vector that are `free`."""
 
     source: Source
     spec: Specification
     total_weight: Array
     free: Array
-
-    def replace(self, **fields: Any) -> "Objective":
-        return Objective(**(vars(self) | fields))
 
     def terms(self, point: Iterate, hessian: bool, light: bool = False) -> Terms:
         """The mean loss plus the smooth part of the penalty, with derivatives."""

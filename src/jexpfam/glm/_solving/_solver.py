@@ -271,7 +271,7 @@ def _applied(objective: Objective, point: Iterate) -> tuple[Objective, Iterate]:
     source = objective.source.transformed(basis.transform, lambda rows: View(rows, basis).design)
     if source is None:
         return objective, point
-    return objective.replace(source=source), point.replace(basis=basis.of_kind("applied"))
+    return objective._replace(source=source), point.replace(basis=basis.of_kind("applied"))
 
 
 def _best_candidate(objective: Objective, point: Iterate) -> tuple[Iterate, Array]:
@@ -294,7 +294,9 @@ def _from_second_start(
 ) -> Descent:
     """Descend again from near the unpenalised optimum, and keep the better of the two optima."""
     spec, xp = objective.spec, objective.source.backend.xp
-    convex = objective.replace(spec=spec.replace(penalty=Penalty(spec.penalty.l1, spec.penalty.l2)))
+    convex = objective._replace(
+        spec=spec.replace(penalty=Penalty(spec.penalty.l1, spec.penalty.l2))
+    )
     outside = descend(convex, point, count, _STEPS_TO_SECOND_START)
     second = descend(objective, point.moved_to(outside.vector), count, spec.max_steps, False, first)
     margin = epsilon(first.value) ** 0.75 * (1 + abs(first.value))
