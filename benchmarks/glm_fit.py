@@ -7,7 +7,7 @@ import sys
 
 import jax
 import numpy as np
-import scipy.special
+from glm_problems import correlated_data, optimum, scikit_learn_fit, with_intercept, with_ones
 from harness import OURS, Timing, Workload, installed, race_from_new_processes
 
 from jexpfam import glm
@@ -20,32 +20,6 @@ EDITS = (
     "age + sex + region + np.log(income)", "age + sex * region + np.log(income)",
     "age + sex + region + np.log(income) + C(chronic)", "sex + region + C(chronic)",
 )  # fmt: skip
-
-
-def correlated_data(kind: str, rows: int, columns: int = 50):
-    """Columns with correlation 0.7^|i − j|, and rows sorted by y."""
-    rng = np.random.default_rng(0)
-    X = rng.standard_normal((rows, columns))
-    for j in range(1, columns):
-        X[:, j] = 0.7 * X[:, j - 1] + 0.51**0.5 * X[:, j]
-    z = 0.2 + X @ rng.normal(size=columns) / columns**0.5 / (1 if kind == "logistic" else 2)
-    y = rng.logistic(size=rows) < z if kind == "logistic" else rng.poisson(np.exp(z))
-    order = np.argsort(y, kind="stable")
-    return X[order], y[order].astype(float)
-
-
-def optimum(kind: str, X, y):
-    """The optimum to rounding, by plain Newton steps in NumPy."""
-    params, full = np.zeros(1 + X.shape[1]), np.c_[np.ones(len(X)), X]
-    for _ in range(10):
-        mean = scipy.special.expit(full @ params) if kind == "logistic" else np.exp(full @ params)
-        weights = mean * (1 - mean) if kind == "logistic" else mean
-        params -= np.linalg.solve((full.T * weights) @ full, full.T @ (mean - y))
-    return params
-
-
-def with_intercept(model):
-    return np.r_[model.intercept_, np.ravel(model.coef_)]
 
 
 def glum_fit(kind: str, X, y, **options):
@@ -65,24 +39,14 @@ def dense(kind: str) -> Workload:
         "jexpfam with standard errors": lambda: glm.fit(response, X, y).params,
     }
     if installed("sklearn"):
-        from sklearn.linear_model import LogisticRegression, PoissonRegressor
-
-        options = {"solver": "newton-cholesky", "tol": 1e-8}
-        is_renamed = "alpha" in LogisticRegression().get_params()  # since scikit-learn 1.10
-        unpenalised = {"alpha": 0} if is_renamed else {"C": np.inf}
-        model = (
-            LogisticRegression(**unpenalised, **options)
-            if kind == "logistic"
-            else PoissonRegressor(alpha=0, **options)
-        )
-        contenders["scikit-learn"] = lambda: with_intercept(model.fit(X, y))
+        contenders["scikit-learn"] = scikit_learn_fit(kind, X, y, 1e-8)
     if installed("glum"):
         contenders["glum"] = glum_fit(kind, X, y)
     if installed("glmax"):
         import glmax
 
         family = glmax.Binomial() if kind == "logistic" else glmax.Poisson()
-        full = np.c_[np.ones(len(X)), X]
+        full = with_ones(X)
         contenders["glmax"] = lambda: glmax.fit(family, full, y).params.beta
     return Workload(f"{kind} fit, 10⁶ × 50", contenders, 1e-7, 5, lambda: optimum(kind, X, y))
 

@@ -4,6 +4,7 @@ import sys
 
 import jax
 import numpy as np
+from glm_problems import many_counts, with_ones
 from harness import OURS, Timing, Workload, installed, race_from_new_processes
 
 from jexpfam import glm
@@ -14,7 +15,7 @@ jax.config.update("jax_enable_x64", True)
 def glmax_under_vmap(X, Y, design_axis):
     import glmax
 
-    full = np.concatenate([np.ones((*X.shape[:-1], 1)), X], axis=-1)
+    full = with_ones(X)
     fit = jax.jit(
         jax.vmap(lambda X, y: glmax.fit(glmax.Poisson(), X, y).params.beta, (design_axis, 0))
     )
@@ -22,9 +23,7 @@ def glmax_under_vmap(X, Y, design_axis):
 
 
 def shared_design() -> Workload:
-    rng = np.random.default_rng(0)
-    X = rng.standard_normal((500, 10))
-    Y = rng.poisson(np.exp(0.5 + rng.normal(size=(10_000, 10)) @ X.T / 6)).astype(float)
+    X, Y = many_counts(10_000)
     jitted = jax.jit(lambda X, Y: glm.fit_many(glm.poisson(), X, Y, cov_type=None).params)
     contenders = {
         OURS: lambda: glm.fit_many(glm.poisson(), X, Y, cov_type=None).params,

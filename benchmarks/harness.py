@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,22 @@ def installed(package: str) -> bool:
     return found
 
 
+def on_accelerator() -> bool:
+    """Whether JAX found a GPU or a TPU, which needs larger workloads to outweigh its latency."""
+    return jax.default_backend() != "cpu"
+
+
+def in_full_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A peer whose float32 products keep all their digits, as ours do. A GPU's default is TF32."""
+
+    def traced(*args: Any) -> Any:
+        # A CPU's default is exact already, and asking for more takes XLA off its fast kernels.
+        with jax.default_matmul_precision("highest" if on_accelerator() else "default"):
+            return function(*args)
+
+    return traced
+
+
 def _start_afresh() -> None:
     """Forget all traces but start the compiler, so that a first call owes nothing to its turn."""
     jax.clear_caches()
@@ -85,16 +102,26 @@ def race(
 ) -> list[Timing]:
     """Time the contenders in turns, and print a table with their ratios to ours.
 
-    Each answer is compared with `reference`, or else with ours, relative to its largest entry. A
-    peer that is off by more than `tolerance` is marked; ours raises. A contender that returns
-    `None` is a yardstick, with no answer to compare. With `fresh`, each first call starts with
-    JAX's caches empty. `firsts` are first calls that were timed elsewhere.
+    Each answer is compared with `reference`, or else with ours, relative to its largest entry. One
+    that is off by more than `tolerance` is marked, and a contender that raises is left out. If
+    either is one of ours, this raises after the table. A contender that returns `None` is a
+    yardstick, with no answer to compare. With `fresh`, each first call starts with JAX's caches
+    empty. `firsts` are first calls that were timed elsewhere.
     """
-    first, answers = {}, {}
+    print(f"\n{workload}")
+    first, answers, faults = {}, {}, {}
     for name, run in contenders.items():
         if fresh:
             _start_afresh()
-        first[name], answers[name] = _time(run)
+        try:
+            first[name], answers[name] = _time(run)
+        except Exception as error:
+            if name == OURS:
+                raise
+            traceback.print_exc(limit=-4)
+            print(f"  {name} FAILED, and is left out")
+            faults[name] = f"raised {type(error).__name__}"
+    contenders = {name: contenders[name] for name in answers}
     for run in contenders.values() if fresh else ():
         _time(run)  # a later contender's start may have dropped its compiled code
     first |= firsts or {}
@@ -104,23 +131,23 @@ def race(
             times[name].append(_time(run)[0])
 
     expected = answers[OURS] if reference is None else reference
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
     timings = [
-        Timing(
-            workload, name, statistics.median(times[name]), first[name], _error(answer, expected)
-        )
+        Timing(workload, name, medians[name], first[name], relative_error(answer, expected))
         for name, answer in answers.items()
     ]
     ours = next(timing for timing in timings if timing.contender == OURS)
-    print(f"\n{workload}")
     print(f"  {'':34}{'first ms':>11}{'÷ ours':>8}{'warm ms':>11}{'÷ ours':>8}     error")
     for t in timings:
         error = "" if t.error is None else f"{t.error:10.0e}"
         flag = "" if t.error is None or t.error <= tolerance else "  DISAGREES"
+        if flag:
+            faults[t.contender] = f"is off by {t.error:.1e}"
         cold = f"{1e3 * t.first:11.0f}{t.first / ours.first:8.2f}"
-        warm = f"{1e3 * t.seconds:11.2f}{t.seconds / ours.seconds:8.2f}"
+        warm = f"{1e3 * t.seconds:11.3f}{t.seconds / ours.seconds:8.2f}"
         print(f"  {t.contender:34}{cold}{warm}{error}{flag}")
-    if ours.error is not None and not ours.error <= tolerance:
-        raise AssertionError(f"{workload}: our answer is off by {ours.error:.1e}")
+    if own := [f"{name} {fault}" for name, fault in faults.items() if name.startswith(OURS)]:
+        raise AssertionError(f"{workload}: {'; '.join(own)}")
     return timings
 
 
@@ -133,13 +160,16 @@ def _time(run: Callable[[], Any]) -> tuple[float, Any]:
     return seconds, answer
 
 
-def _error(answer: Any, expected: Any) -> float | None:
+def relative_error(answer: Any, expected: Any) -> float | None:
+    """The largest difference between two pytrees, over the largest entry that is expected."""
     if answer is None:
         return None
-    got, want = (
-        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(float)
-        for tree in (answer, expected)
-    )
+
+    def flat(leaf: Any) -> np.ndarray:
+        # NumPy cannot read a PyTorch tensor that is on a GPU.
+        return np.asarray(leaf.cpu() if hasattr(leaf, "cpu") else leaf, float).ravel()
+
+    got, want = (np.concatenate([*map(flat, jax.tree.leaves(t))]) for t in (answer, expected))
     return float(np.max(np.abs(got - want)) / np.max(np.abs(want)))
 
 

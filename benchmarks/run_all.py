@@ -1,24 +1,29 @@
 """Run the benchmarks on the device that JAX finds; print tables, and write JSON and a chart.
 
-    python benchmarks/run_all.py [--check] [--out FOLDER] [NAME ...]
+    python benchmarks/run_all.py [--quick] [--check] [--out FOLDER] [--limit SECONDS] [NAME ...]
 
-Each benchmark has a process of its own, so that none inherits compiled code or memory.
+Each benchmark has a process of its own, so that none inherits compiled code or memory, and
+one that fails does not stop the rest. They measure the checkout that holds this file.
 """
 
 import argparse
 import dataclasses
 import importlib
+import importlib.metadata
 import json
 import os
 import platform
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-from harness import OURS
+from harness import OURS, installed
 
-HERE = Path(__file__).parent
-NAMES = (
+HERE = Path(__file__).resolve().parent
+QUICK = ("answers", "glm_loss:logistic", "training", "glm_device:large", "glm_device:many")
+FULL = (
+    "answers",
     "training",
     "glm_loss",
     "glm_fit",
@@ -33,22 +38,61 @@ NAMES = (
     "glm_scaling",
     "convergence",
     "rbm",
+    "glm_device:large",
+    "glm_device:many",
 )
-CHARTED = NAMES[1:8]
+NAMES = tuple(dict.fromkeys(FULL + QUICK))
+CHARTED = FULL[2:9]
+PACKAGES = ("jax", "jaxlib", "optax", "numpy", "numpyro", "scikit-learn", "torch")
+# After so many seconds `--quick` stops a benchmark, so that a hang leaves time for the others.
+QUICK_LIMIT = 240
 
 
-def run_one(name: str, folder: Path) -> None:
-    module, _, function = name.partition(":")
-    timings = getattr(importlib.import_module(module), function or "run")()
+def describe_machine() -> dict:
     import jax
 
-    device = jax.devices()[0]
-    results = {
-        "device": device.device_kind if device.platform != "cpu" else f"{os.cpu_count()} CPU cores",
-        "versions": {"python": platform.python_version(), "jax": jax.__version__},
-        "timings": [dataclasses.asdict(timing) for timing in timings],
+    device, versions = jax.devices()[0], {"python": platform.python_version()}
+    for package in PACKAGES:
+        for found in importlib.metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    name = device.device_kind if device.platform != "cpu" else f"{os.cpu_count()} CPU cores"
+    return {"device": name, "versions": versions}
+
+
+def run_here(name: str, folder: Path) -> bool:
+    """Run one benchmark in this process, save its results, and say whether all were right."""
+    machine, (module, _, function) = describe_machine(), name.partition(":")
+    versions = ", ".join(map(" ".join, machine["versions"].items()))
+    print(f"\n=== {name}, on {machine['device']} ({versions})")
+    rows = list(
+        map(dataclasses.asdict, getattr(importlib.import_module(module), function or "run")())
+    )
+    results = machine | {"verdicts" if name == "answers" else "timings": rows}
+    result_file(name, folder).write_text(json.dumps(results, indent=1))
+    return not any(row.get("fault") for row in rows)
+
+
+def run_apart(name: str, folder: Path, limit: float | None) -> str:
+    """Run one benchmark in a new process, and say how it ended."""
+    paths = [str(HERE.parent / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "PYTHONUNBUFFERED": "1",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",  # or a first call might not compile
+        # JAX would take most of a GPU's memory at once, and leave none to PyTorch or to a child.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
-    (folder / f"{name.replace(':', '_')}.json").write_text(json.dumps(results, indent=1))
+    result_file(name, folder).unlink(missing_ok=True)
+    command = [sys.executable, __file__, "--here", "--out", folder, name]
+    try:
+        failed = subprocess.run(command, env=environment, timeout=limit).returncode
+    except subprocess.TimeoutExpired:
+        return "STOPPED at the limit"
+    return "FAILED" if failed else "done"
+
+
+def result_file(name: str, folder: Path) -> Path:
+    return folder / f"{name.replace(':', '_')}.json"
 
 
 def speedups(timings: list[dict], key: str) -> dict[str, float]:
@@ -87,9 +131,11 @@ def draw_chart(folder: Path) -> None:
     figure.savefig(folder / "speedups.png", dpi=100)
 
 
-def main() -> None:
+def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}")
+    parser.add_argument("--quick", action="store_true", help=f"run only {', '.join(QUICK)}")
+    parser.add_argument("--limit", type=float, help="the most seconds for one benchmark")
     parser.add_argument("--out", type=Path, default=HERE / "results")
     parser.add_argument("--check", action="store_true", help="first run the tests on this device")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
@@ -98,7 +144,7 @@ def main() -> None:
         parser.error(f"no benchmark is named {', '.join(unknown)}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     if arguments.here:
-        return run_one(arguments.names[0], arguments.out)
+        return run_here(arguments.names[0], arguments.out)
     if arguments.check:
         optimized = os.environ | {"JEXPFAM_TEST_OPTIMIZED": "1"}
         subprocess.run(
@@ -107,12 +153,17 @@ def main() -> None:
             env=optimized,
             check=True,
         )
-    for name in arguments.names or NAMES:
-        subprocess.run(
-            [sys.executable, __file__, "--here", "--out", arguments.out, name], check=True
-        )
-    draw_chart(arguments.out)
+    limit, endings = arguments.limit or (QUICK_LIMIT if arguments.quick else None), {}
+    for name in arguments.names or (QUICK if arguments.quick else FULL):
+        start = time.perf_counter()
+        endings[name] = run_apart(name, arguments.out, limit), time.perf_counter() - start
+    print(f"\n=== results are in {arguments.out}")
+    for name, (ending, seconds) in endings.items():
+        print(f"  {name:20}{seconds:6.0f} s  {ending}")
+    if not arguments.quick and installed("matplotlib"):
+        draw_chart(arguments.out)
+    return all(ending == "done" for ending, _ in endings.values())
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(0 if main() else 1)
