@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
+from jexpfam.numerics import _count_variates as counts
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics.special._bessel import log_sphere_mean, log_sphere_mean_scaled
 from jexpfam.numerics.special._gamma import gamma_excess, log_beta, log_gamma
@@ -79,9 +80,9 @@ def draws(function, values):
 
 def test_poisson_draws_at_any_rate():
     rates, rng = [0.0, 0.3, 9.9, 10.1, 300.0, 1e12], np.random.default_rng(0)
-    for rate, counts in zip(rates, draws(variates.poisson, rates), strict=True):
+    for rate, x in zip(rates, draws(counts.poisson, rates), strict=True):
         # Spreading each count over its step of the distribution function makes it uniform.
-        below, upto = stats.poisson.cdf(counts - 1, rate), stats.poisson.cdf(counts, rate)
+        below, upto = stats.poisson.cdf(x - 1, rate), stats.poisson.cdf(x, rate)
         assert stats.kstest(rng.uniform(below, upto), "uniform").pvalue > 1e-3
 
 

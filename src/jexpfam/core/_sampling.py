@@ -15,6 +15,7 @@ from jexpfam.core.inputs._arguments import explain_arguments
 from jexpfam.core.inputs._batching import broadcast_over, cast_args, has_nan, warn_if_outside
 from jexpfam.core.inputs._ranges import require_size
 from jexpfam.core.solvers._domain import interior_point
+from jexpfam.numerics import _count_variates as counts
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import (
     Data,
@@ -142,8 +143,8 @@ def checked_draw(family: Family, eta: Array, key: Array) -> Array:
     support = unbatched.known_support(family)
     if support is None or not support.holds_integers:
         return nan_unless(inside, draw(key, family, eta))
-    if not isinstance(family.sampler, variates.CountSampler):
-        return variates.as_integer(nan_unless(inside, draw(key, family, eta)))
+    if not isinstance(family.sampler, counts.CountSampler):
+        return counts.as_integer(nan_unless(inside, draw(key, family, eta)))
     count = family.sampler.count(key, eta, *given).exact
     return jnp.where(inside, count, jnp.iinfo(count.dtype).min)
 

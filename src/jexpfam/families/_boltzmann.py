@@ -1,7 +1,6 @@
 """The fully visible Boltzmann machine, exact by enumeration."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,10 @@ from jexpfam.core._family import Family
 from jexpfam.core._hooks import ClosedForms, Parameterization
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports import _entrywise as supports
-from jexpfam.families._common import FREE, factory
+from jexpfam.families._common import FREE, anywhere, factory
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import matmul
+from jexpfam.numerics._packing import packed_dim
 from jexpfam.numerics._sizes import MAX_UNITS, TABLE_BLOCK_ROWS, TABLE_COLUMN_UNITS
 from jexpfam.numerics.quadrature._hypercube import bits, log_sum_over_corners, map_corners
 from jexpfam.numerics.special._logits import beyond_the_rest
@@ -43,32 +43,27 @@ def boltzmann(num_units: int) -> Family:
     - Domain: any `η`
     - Standard: `bias`, and `couplings` of shape `(n, n)`, whose entries above the diagonal count
     """
-    if (size := ranges.require_size("num_units", num_units)) > MAX_UNITS:
+    if num_units > MAX_UNITS:
         raise ValueError(
             f"`boltzmann` sums over all 2^n states, for up to {MAX_UNITS} units, but `num_units` "
-            f"is {size}. Use `jexpfam.energy`, which fits larger machines by Gibbs sampling."
+            f"is {num_units}. Use `jexpfam.energy`, which fits larger machines by Gibbs sampling."
         )
-    return _boltzmann(size)
-
-
-@functools.cache
-def _boltzmann(size: int) -> Family:
-    pairs = np.triu_indices(size, 1)
+    pairs = np.triu_indices(num_units, 1)
 
     def to_standard(eta: Array) -> dict[str, Array]:
         bias, upper = _split(eta)
         return {"bias": bias, "couplings": upper + upper.T}
 
     def mean(eta: Array) -> Array:
-        return jax.grad(_log_partition)(eta)[:size]
+        return jax.grad(_log_partition)(eta)[:num_units]
 
     return Family(
         sufficient_statistic=lambda x: jnp.concatenate([x, x[pairs[0]] * x[pairs[1]]]),
         log_base_measure=lambda x: 0.0,
         log_partition=_log_partition,
-        event_shape=(size,),
+        event_shape=(num_units,),
         support=supports.integers(0, 1),
-        domain=lambda eta: True,
+        domain=anywhere,
         interior_point=0.0,
         sampler=_sample,
         standard=Parameterization(
@@ -86,14 +81,17 @@ def _boltzmann(size: int) -> Family:
 
 def _split(eta: Array) -> tuple[Array, Array]:
     """The bias, and the couplings as an upper triangle."""
-    size = (math.isqrt(8 * len(eta) + 1) - 1) // 2
+    size = packed_dim(len(eta))
     index = np.zeros((size, size), np.int32)
     index[np.triu_indices(size, 1)] = np.arange(size, len(eta))
     return eta[:size], jnp.where(index > 0, eta[index], 0)
 
 
 class _Table:
-    """`η·s(x)` as a table, with a row for each state of the last units, a column for the first."""
+    """`η·s(x)` as a table, with a row for each state of the last units, a column for the first.
+
+    With the units split in two, the terms that join the halves are one matrix product for all.
+    """
 
     def __init__(self, eta: Array):
         bias, upper = _split(jnp.where(eta < 0, beyond_the_rest(eta), eta))

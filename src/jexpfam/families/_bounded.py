@@ -1,6 +1,5 @@
 """Families on the unit interval and on the simplex."""
 
-import functools
 import math
 
 import jax
@@ -21,6 +20,7 @@ from jexpfam.families._common import (
     LOGITS_OR_PROBABILITY,
     anywhere,
     factory,
+    factory_from_dim_2,
     pole_at_zero,
 )
 from jexpfam.families._gamma import rough_inverse_digamma
@@ -41,7 +41,10 @@ from jexpfam.numerics.special._gamma import (
 
 
 def _log_prob(eta: Array, x: Array, log_x: Array | None = None) -> Array:
-    """The saddle-point form, which holds for large concentrations. `log 0` is passed as 0."""
+    """The Dirichlet log density as a sum of deviances, since large `log Γ` terms would cancel.
+
+    `log_x` may be given where it is known better than `x`. It must be 0 where `x` is 0.
+    """
 
     def term(a: Array, log_share: Array, x: Array, *given: Array) -> Array:
         log_x = given[0] if given else log_or_zero(x)
@@ -80,7 +83,7 @@ def _solve_fisher(eta: Array, v: Array, damping: Array) -> Array:
     size = jnp.sum(eta)
     excess, common = gamma_excess(eta, 2) + damping, gamma_excess(size, 2)
     inverse = eta / (1 + eta * excess)
-    # `1/ψ′(Σ η) − Σ inverse`, with `Σ η` taken out of both terms.
+    # `1/ψ′(Σ η) − Σ inverse`. Both terms are near `Σ η`, so that is left out of each.
     slack = jnp.sum(eta * excess * inverse) - size * common * size / (1 + size * common)
     return inverse * (v + jnp.sum(inverse * v) / slack)
 
@@ -91,7 +94,6 @@ def _beta_log_prob(eta: Array, x: Array) -> Array:
 
 
 @factory
-@functools.cache
 def beta() -> Family:
     """A proportion.
 
@@ -132,7 +134,7 @@ def beta() -> Family:
     )
 
 
-@factory
+@factory_from_dim_2
 def dirichlet(dim: int) -> Family:
     """`D = dim` proportions of a whole.
 
@@ -143,11 +145,6 @@ def dirichlet(dim: int) -> Family:
     - Domain: `η > 0`
     - Standard: `concentration = η`
     """
-    return _dirichlet(ranges.require_size("dim", dim, 2))
-
-
-@functools.cache
-def _dirichlet(dim: int) -> Family:
     return Family(
         sufficient_statistic=jnp.log,
         log_base_measure=lambda x: -total(jnp.log(x)),
@@ -177,26 +174,12 @@ def _dirichlet(dim: int) -> Family:
     )
 
 
-@factory
-def generalized_dirichlet(dim: int) -> Family:
-    """`D = dim` proportions, each taking a beta share `z` of what those before it left.
-
-    - Observation: `D` positive numbers with a sum of 1
-    - s: `(log zᵢ, log(1 − zᵢ))` for `i < D`, where `zᵢ = xᵢ / (xᵢ + ... + x_D)`
-    - M: `−Σ log x`
-    - A: the sum of the betas'
-    - Domain: `η > 0`
-    - Standard: the betas' `concentration1` and `concentration0`, each of length `D − 1`
-    """
-    return _generalized_dirichlet(ranges.require_size("dim", dim, 2))
-
-
 def _break_stick(taken: Array, left: Array) -> Array:
     return jnp.append(taken, 1) * jnp.cumprod(jnp.concatenate([jnp.ones(1, left.dtype), left]))
 
 
 def _stick_draw(key: Array, eta: Array) -> Array:
-    # What a share near 1 leaves is drawn with it, since `1 − z` would lose it.
+    # Draws `z` and `1 − z` as a pair, since the subtraction loses its digits for a `z` near 1.
     pairs = eta.reshape(-1, 2)
     shares = jax.vmap(variates.dirichlet)(variates.split(key, (len(pairs),)), pairs)
     return variates.above_zero(_break_stick(*shares.T))
@@ -207,7 +190,7 @@ def _stick_lengths(x: Array) -> Array:
 
 
 def _stick_statistic(x: Array) -> Array:
-    # A share near 1 has lost the digits of what it leaves, but the later entries still have them.
+    # Takes `1 − z` from the sum of the later entries, which keeps its digits for a `z` near 1.
     rest = jax.lax.cumsum(x, reverse=True)[1:]
     return jax.vmap(log_shares)(jnp.stack([x[:-1], rest], axis=1)).reshape(-1)
 
@@ -240,8 +223,17 @@ def _stick_entropy(eta: Array) -> Array:
     return jnp.sum(jax.vmap(_entropy)(pairs) + later * log_left)
 
 
-@functools.cache
-def _generalized_dirichlet(dim: int) -> Family:
+@factory_from_dim_2
+def generalized_dirichlet(dim: int) -> Family:
+    """`D = dim` proportions, each taking a beta share `z` of what those before it left.
+
+    - Observation: `D` positive numbers with a sum of 1
+    - s: `(log zᵢ, log(1 − zᵢ))` for `i < D`, where `zᵢ = xᵢ / (xᵢ + ... + x_D)`
+    - M: `−Σ log x`
+    - A: the sum of the betas'
+    - Domain: `η > 0`
+    - Standard: the betas' `concentration1` and `concentration0`, each of length `D − 1`
+    """
     return revised(
         transform(
             product(*[beta()] * (dim - 1)),
@@ -283,7 +275,7 @@ def _pivoted_log_partition(eta: Array) -> Array:
 
 
 def _tilted_log_cdf(eta: Array, x: Array, rest: Array) -> Array:
-    """`log x + A(η x) − A(η)`, with the pivots' large terms taken together."""
+    """`log x + A(η x) − A(η)`, for `rest = 1 − x`. The pivots go first, as they may cancel."""
     pivots = jnp.where(_pivot(eta * x) == 1, -rest, x * _pivot(eta * x) - _pivot(eta))
     return jnp.log(x) + eta * pivots + _pivoted_log_partition(eta * x) - _pivoted_log_partition(eta)
 
@@ -298,7 +290,6 @@ def _tilted_draw(key: Array, eta: Array) -> Array:
 
 
 @factory
-@functools.cache
 def continuous_bernoulli() -> Family:
     """A number on the unit interval with density proportional to `e^(η x)`.
 

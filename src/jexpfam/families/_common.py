@@ -14,7 +14,6 @@ from jexpfam.core._family import Family, made_by, standard_forms
 from jexpfam.core._hooks import Bijection, ConjugatePair, Function, Parameterization, Traits
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._arguments import explain_arguments
-from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import epsilon, nan_unless
 from jexpfam.numerics.saving._format import builds
 from jexpfam.numerics.special._bijections import from_positive, positive
@@ -38,14 +37,20 @@ LOGITS_OR_PROBABILITY = (
 FREE = Bijection(lambda h, *_: h, lambda eta, *_: eta)
 ABOVE_ZERO = Bijection(lambda h, *_: positive(h), lambda eta, *_: from_positive(eta))
 BELOW_ZERO = Bijection(lambda h, *_: -positive(-h), lambda eta, *_: -from_positive(-eta))
-# The shape that an unconstrained zero gives, where a smaller one would have no variance.
+# The shape at an unconstrained value of 0. At 2 or less, heavy-tailed families have no variance.
 ORDINARY_SHAPE = 3.0
 
 
-def factory(function: Callable[_P, Family]) -> Callable[_P, Family]:
-    """Mark a constructor of the catalogue. Its families record its name and its `int` arguments."""
-    parameters = inspect.signature(function).parameters
+def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P, Family]:
+    """Mark a constructor of the catalogue. Its families record its name and its `int` arguments.
+
+    Those are sizes, and are checked here. A constructor that takes nothing else is cached, so that
+    its families share their functions, and with them what JAX has traced.
+    """
+    signature = inspect.signature(function)
+    parameters = signature.parameters
     sizes = [name for name, parameter in parameters.items() if parameter.annotation is int]
+    make: Any = functools.cache(function) if len(sizes) == len(parameters) else function
 
     @explain_arguments(
         "A family takes only its fixed quantities. For the natural parameters of one member, call "
@@ -53,13 +58,14 @@ def factory(function: Callable[_P, Family]) -> Callable[_P, Family]:
     )
     @functools.wraps(function)
     def construct(*args: _P.args, **kwargs: _P.kwargs) -> Family:
-        family = function(*args, **kwargs)
-        given: dict[str, Any] = dict(zip(parameters, args, strict=False)) | kwargs
-        static: dict[str, Any] = {name: int(given[name]) for name in sizes}
-        if any(family.arg_ndims):  # the shape of such an argument sets that of the family
+        given = signature.bind(*args, **kwargs).arguments
+        static: dict[str, Any] = {n: ranges.require_size(n, given[n], least_size) for n in sizes}
+        family = make(**(given | static))
+        if any(family.arg_ndims):  # a matrix argument sets the shape of the observation
             static["event_shape"] = family.event_shape
         return made_by(origin(f"families.{function.__name__}", **static), family)
 
+    # Loading a stored family calls this, and then puts the stored `args` in place of the stand-ins.
     @builds(f"families.{function.__name__}")
     def blank(event_shape: tuple[int, ...] = (), **static: int) -> Family:
         stand_in = np.eye(event_shape[0]) if event_shape else 1
@@ -68,9 +74,15 @@ def factory(function: Callable[_P, Family]) -> Callable[_P, Family]:
     return construct
 
 
-def conjugate_to(family: Callable[[], Family], params: Function, to_natural: Function) -> Traits:
-    """Declare a conjugate pair by `params(mean_params, count, *args)`, the standard ones of `θ`.
+def factory_from_dim_2(function: Callable[_P, Family]) -> Callable[_P, Family]:
+    """`factory` for a family on the simplex or the sphere, which need at least two entries."""
+    return factory(function, least_size=2)
 
+
+def conjugate_to(family: Callable[[], Family], params: Function, to_natural: Function) -> Traits:
+    """Declare that the conjugate prior of a textbook parameter `θ` lies in `family()`.
+
+    `params(mean_params, count, *args)` gives its standard parameters, and `to_natural(θ)` is `η`.
     The prior is flat in `η` before its exponential tilt, so `params` carry the Jacobian from `η`
     to `θ`. That is the source of their added constants, as in `n + 1`.
     """
@@ -82,13 +94,8 @@ def conjugate_to(family: Callable[[], Family], params: Function, to_natural: Fun
 
 
 def anywhere(*_: Any) -> bool:
-    """The `domain` of a family whose `A` is finite only where it is valid."""
+    """The `domain` of a family whose `A` is finite only at a valid `η`."""
     return True
-
-
-def white_noise(key: Array, like: Array) -> Array:
-    """Standard normal draws with the shape and dtype of `like`."""
-    return variates.normal(key, like)
 
 
 def pole_at_zero(x: Array, exponent: Array) -> Array:

@@ -1,7 +1,5 @@
 """The conjugate priors of a normal's mean and precision."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +20,6 @@ from jexpfam.families._common import (
     log_det,
     pole_at_zero,
     ratio_or_inf,
-    white_noise,
 )
 from jexpfam.families._gamma import gamma_draw, gamma_entropy, guess_gamma, log_density_of_log
 from jexpfam.families._matrix import (
@@ -36,6 +33,7 @@ from jexpfam.families._matrix import (
     wishart_to_free,
     wishart_variance,
 )
+from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._packing import pack, packed_identity, unpack
 from jexpfam.numerics.special._bijections import from_positive, positive
 from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI, log_or_zero
@@ -43,7 +41,6 @@ from jexpfam.numerics.special._gamma import log_gamma_integral
 
 
 @factory
-@functools.cache
 def normal_gamma() -> Family:
     """A gamma precision `τ`, and a normal `m` around `loc` with the precision `count · τ`.
 
@@ -78,7 +75,7 @@ def normal_gamma() -> Family:
         (loc, count, shape, rate), keys = parts(eta), jax.random.split(key)
         precision = gamma_draw(keys[0], shape, rate)
         deviation = jax.lax.rsqrt(count) * jax.lax.rsqrt(precision)
-        return jnp.stack([loc + deviation * white_noise(keys[1], loc), precision])
+        return jnp.stack([loc + deviation * variates.normal(keys[1], loc), precision])
 
     def guess(mu: Array) -> Array:
         loc, (shape, negative_rate) = mu[2] / mu[1], guess_gamma(mu[:2])
@@ -148,11 +145,6 @@ def normal_wishart(dim: int) -> Family:
     - Domain: `a > (D − 1)/2`, `B` positive definite, `n > 0`
     - Standard: `loc = c`, `count = n`, `df = 2a`, `scale = B⁻¹/2`
     """
-    return _normal_wishart(ranges.require_size("dim", dim))
-
-
-@functools.cache
-def _normal_wishart(dim: int) -> Family:
     cut = -dim - 1
 
     def parts(eta: Array) -> tuple[Array, Array, Array, Array]:
@@ -180,7 +172,7 @@ def _normal_wishart(dim: int) -> Family:
     def draw(key: Array, eta: Array) -> Array:
         (loc, count, shape, rate), keys = parts(eta), jax.random.split(key)
         root = wishart_root(keys[0], shape, rate)
-        noise = solve_triangular(root, white_noise(keys[1], loc), trans=1, lower=True)
+        noise = solve_triangular(root, variates.normal(keys[1], loc), trans=1, lower=True)
         return jnp.vstack([loc + noise * jax.lax.rsqrt(count), root @ root.T])
 
     def to_standard(eta: Array) -> dict[str, Array]:

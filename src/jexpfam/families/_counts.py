@@ -1,7 +1,5 @@
 """Families of unbounded counts."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,6 +11,7 @@ from jexpfam.core.supports import _entrywise as supports
 from jexpfam.families._bounded import beta
 from jexpfam.families._common import FREE, anywhere, conjugate_to, factory
 from jexpfam.families._gamma import gamma
+from jexpfam.numerics import _count_variates as counts
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data, nan_unless
 from jexpfam.numerics._linalg import inner
@@ -36,7 +35,6 @@ def _poisson_entropy(eta: Array) -> Array:
 
 
 @factory
-@functools.cache
 def poisson() -> Family:
     """The number of events that occur at a constant rate.
 
@@ -54,7 +52,7 @@ def poisson() -> Family:
         support=supports.integers(),
         domain=anywhere,
         interior_point=0.0,
-        sampler=variates.CountSampler(lambda key, eta: variates.poisson.count(key, jnp.exp(eta))),
+        sampler=counts.CountSampler(lambda key, eta: counts.poisson.count(key, jnp.exp(eta))),
         standard=Parameterization(
             lambda eta: {"rate": jnp.exp(eta)},
             lambda rate: jnp.log(rate),
@@ -106,7 +104,6 @@ def _failures(key: Array, eta: Array) -> Array:
 
 
 @factory
-@functools.cache
 def geometric() -> Family:
     """The number of failures before the first success.
 
@@ -158,10 +155,10 @@ def _negative_binomial_entropy(eta: Array, r: Array) -> Array:
     return gap + jnp.where(rare, as_coin, as_constant)
 
 
-def _negative_binomial_draw(key: Array, eta: Array, r: Array) -> variates.Count:
+def _negative_binomial_draw(key: Array, eta: Array, r: Array) -> counts.Count:
     rate_key, count_key = variates.split(key, (2,))
     rate = variates.gamma(rate_key, jnp.asarray(r, eta.dtype)) * _odds(eta)
-    return variates.poisson.count(count_key, rate)
+    return counts.poisson.count(count_key, rate)
 
 
 _NEGATIVE_BINOMIAL = Family(
@@ -174,7 +171,7 @@ _NEGATIVE_BINOMIAL = Family(
     support=supports.integers(),
     domain=lambda eta, r: (eta < 0) & (r > 0),
     interior_point=-1.0,
-    sampler=variates.CountSampler(_negative_binomial_draw),
+    sampler=counts.CountSampler(_negative_binomial_draw),
     standard=_SUCCESS_PROBABILITY,
     closed_forms=ClosedForms(
         from_mean=lambda mu, r: _from_odds(mu / r),
@@ -206,7 +203,7 @@ def negative_binomial(total_count: Data) -> Family:
 
 
 def _logarithmic_log_partition(eta: Array) -> Array:
-    # For a small θ the series of −log(1 − θ)/θ keeps the variance, which is then about θ/2.
+    # For a small θ = e^η, the variance of about θ/2 would be lost to rounding without the series.
     small = eta < -3
     theta = jnp.exp(jnp.where(small, eta, -3))
     series = jnp.log1p(theta * polynomial([1 / k for k in range(2, 16)], theta))
@@ -221,7 +218,6 @@ def _logarithmic_draw(key: Array, eta: Array) -> Array:
 
 
 @factory
-@functools.cache
 def logarithmic() -> Family:
     """Fisher's log-series distribution, with mass proportional to `θˣ/x`.
 
@@ -259,7 +255,6 @@ def logarithmic() -> Family:
 
 
 @factory
-@functools.cache
 def conway_maxwell_poisson() -> Family:
     """Counts more (`ν < 1`) or less (`ν > 1`) dispersed than the Poisson's, which has `ν = 1`.
 

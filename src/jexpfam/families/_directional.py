@@ -1,7 +1,5 @@
 """Families of angles and of directions."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +8,7 @@ from jexpfam.core._family import Family
 from jexpfam.core._hooks import ClosedForms, Parameterization
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports._constrained import Circle, sphere
-from jexpfam.families._common import FREE, anywhere, factory, white_noise
+from jexpfam.families._common import FREE, anywhere, factory, factory_from_dim_2
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics.special._bessel import (
@@ -53,7 +51,7 @@ def _entropy(eta: Array) -> Array:
 
 
 def _guess(mu: Array) -> Array:
-    """Banerjee's approximation."""
+    """Banerjee's approximation to the `η` with this mean."""
     square = total(mu**2)
     return jnp.where(square < 1, mu * (len(mu) - square) / (1 - square), 0)
 
@@ -75,14 +73,13 @@ def _draw(key: Array, eta: Array) -> Array:
         sign = jax.random.rademacher(side_key, (), eta.dtype)
         side = sign * jnp.stack([-direction[1], direction[0]])
     else:
-        side = white_noise(side_key, eta)
-        for _ in range(2):  # once is not enough for noise that lies almost along the direction
+        side = variates.normal(side_key, eta)
+        for _ in range(2):  # rounding spoils one projection of noise that is almost parallel
             side = _polar(side - total(side * direction) * direction)[1]
     return jnp.cos(angle) * direction + jnp.sin(angle) * side
 
 
 @factory
-@functools.cache
 def von_mises() -> Family:
     """An angle in radians. The density has period 2π, and draws lie from −π to π.
 
@@ -121,7 +118,14 @@ def von_mises() -> Family:
     )
 
 
-@factory
+def _coordinate_variance(eta: Array) -> Array:
+    dim, (kappa, direction) = len(eta), _polar(eta)
+    across = 2 * jax.grad(log_sphere_mean)(total(eta**2), dim)
+    along = jnp.where(kappa == 0, across, -jax.grad(_shortfall)(kappa, dim))
+    return along * direction**2 + across * sum_of_others(direction**2)
+
+
+@factory_from_dim_2
 def von_mises_fisher(dim: int) -> Family:
     """A direction in `D = dim` dimensions, with a density over the area of the sphere.
 
@@ -135,18 +139,6 @@ def von_mises_fisher(dim: int) -> Family:
     - Domain: any `η`
     - Standard: the unit vector `loc = η/‖η‖`, and `concentration = ‖η‖`
     """
-    return _von_mises_fisher(ranges.require_size("dim", dim, 2))
-
-
-def _coordinate_variance(eta: Array) -> Array:
-    dim, (kappa, direction) = len(eta), _polar(eta)
-    across = 2 * jax.grad(log_sphere_mean)(total(eta**2), dim)
-    along = jnp.where(kappa == 0, across, -jax.grad(_shortfall)(kappa, dim))
-    return along * direction**2 + across * sum_of_others(direction**2)
-
-
-@functools.cache
-def _von_mises_fisher(dim: int) -> Family:
     return Family(
         sufficient_statistic=lambda x: x,
         log_base_measure=lambda x: -log_sphere_area(dim),

@@ -20,6 +20,7 @@ from jexpfam.families._common import (
     conjugate_to,
     factory,
 )
+from jexpfam.numerics import _count_variates as counts
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
 from jexpfam.numerics._linalg import inner, total
@@ -68,15 +69,11 @@ def _softmax(eta: Array) -> Array:
     return jnp.exp(log_softmax(eta))
 
 
-def _has_a_class(eta: Array, *_: Array) -> Array:
-    return jnp.isfinite(jnp.max(eta))
-
-
 def _solve_fisher(eta: Array, v: Array, damping: Array, n: Array | float = 1.0) -> Array:
     """`F` is `n (diag p − p pᵀ)`, so Sherman and Morrison's formula applies."""
     probs = jax.nn.softmax(eta)
     inverse = 1 / jnp.maximum(n * probs + damping, jnp.finfo(eta.dtype).tiny)
-    # As `Σ p = 1`, the usual `1 − n Σ p² inverse` is `damping Σ p inverse`.
+    # The formula's denominator `1 − n Σ p² inverse` would cancel. As `Σ p = 1`, it equals this.
     slack = damping * jnp.sum(probs * inverse)
     common = jnp.where(damping > 0, jnp.sum(n * probs * inverse * v), 0) / jnp.where(
         damping > 0, slack, 1
@@ -89,7 +86,6 @@ def _log_probs(mu: Array) -> Array:
 
 
 @factory
-@functools.cache
 def bernoulli() -> Family:
     """One trial that succeeds or fails.
 
@@ -138,7 +134,7 @@ def _per_trial(mu: Array, n: Array, default: float) -> Array:
 
 
 def _log_choose(x: Array, n: Array) -> Array:
-    # With the large terms cancelled on paper, the error does not grow with n log n.
+    # Three log factorials would cancel from a size of n log n, so their large parts are merged.
     fewer = jnp.where(2 * x < n, x, n - x)
     share = fewer / jnp.where(n == 0, 1, n)
     leading = -fewer * log_or_zero(share) - (n - fewer) * jnp.log1p(-share)
@@ -175,7 +171,7 @@ _BINOMIAL = Family(
     support=lambda n: supports.integers(0, n),
     domain=_has_trials,
     interior_point=0.0,
-    sampler=variates.binomial,
+    sampler=counts.binomial,
     standard=LOGITS_OR_PROBABILITY,
     closed_forms=ClosedForms(
         from_mean=lambda mu, n: logit(_per_trial(mu, n, 0.5)),
@@ -222,13 +218,9 @@ def categorical(num_categories: int) -> Family:
     - Domain: any `η`, with `−inf` for an empty class
     - Standard: `logits = η` or `probs`
     """
-    return _categorical(ranges.require_size("num_categories", num_categories))
 
-
-@functools.cache
-def _categorical(size: int) -> Family:
     def classes(like: Array) -> Array:
-        return jnp.arange(size, dtype=like.dtype)
+        return jnp.arange(num_categories, dtype=like.dtype)
 
     def log_prob(eta: Array, x: Array) -> Array:
         largest, excess = split_log_sum_exp(eta)
@@ -247,7 +239,7 @@ def _categorical(size: int) -> Family:
         sufficient_statistic=lambda x: x == classes(x),
         log_base_measure=lambda x: 0.0,
         log_partition=log_sum_exp,
-        support=supports.integers(0, size - 1),
+        support=supports.integers(0, num_categories - 1),
         domain=anywhere,
         interior_point=0.0,
         sampler=draw,
@@ -258,7 +250,7 @@ def _categorical(size: int) -> Family:
             entropy=softmax_entropy,
             mean=mean,
             variance=lambda eta: jnp.sum(_softmax(eta) * (classes(eta) - mean(eta)) ** 2),
-            in_domain=_has_a_class,
+            in_domain=lambda eta: jnp.isfinite(jnp.max(eta)),
             kl_divergence=divergences.of_log_sum_exp,
             solve_fisher=_solve_fisher,
             inner_product=lambda eta, x: eta[x.astype(jnp.int32)],
@@ -266,7 +258,7 @@ def _categorical(size: int) -> Family:
         ),
         name="categorical",
         unconstrained=FREE,
-        _traits=_dirichlet_prior(size),
+        _traits=_dirichlet_prior(num_categories),
     )
 
 
@@ -281,8 +273,8 @@ def multinomial(total_count: Data, num_categories: int) -> Family:
     - Domain: any `η`, with `−inf` for an empty class
     - Standard: `logits = η` or `probs`
     """
-    family = _multinomial(ranges.require_size("num_categories", num_categories))
-    return with_args(family, [ranges.require_count("total_count", total_count)])
+    count = ranges.require_count("total_count", total_count)
+    return with_args(_multinomial(num_categories), [count])
 
 
 def _multinomial_log_prob(eta: Array, x: Array, n: Array) -> Array:
@@ -292,7 +284,10 @@ def _multinomial_log_prob(eta: Array, x: Array, n: Array) -> Array:
 
 
 def _multinomial_entropy(eta: Array, n: Array) -> Array:
-    """`Σ E log x! − log n! − n Σ p log p`, with the likeliest class told by what it misses."""
+    """`Σ E log x! − log n! − n Σ p log p`.
+
+    A class with a chance above ½ is counted as `n` less the others, whose mean keeps its digits.
+    """
     size, log_probs = jnp.maximum(n, 1), log_softmax(eta)
     is_likely = log_probs > -jnp.log(2)
     probs = jnp.exp(log_probs)
@@ -324,7 +319,7 @@ def _multinomial(size: int) -> Family:
         support=Counts,
         domain=_has_trials,
         interior_point=0.0,
-        sampler=variates.multinomial,
+        sampler=counts.multinomial,
         standard=_LOGITS_OR_DISTRIBUTION,
         closed_forms=ClosedForms(
             from_mean=lambda mu, n: _log_probs(_per_trial(mu, n, 1 / mu.size)),

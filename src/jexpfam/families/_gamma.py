@@ -1,6 +1,5 @@
 """The gamma family on the half-line, and those that fix or transform it."""
 
-import functools
 import math
 
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ from jexpfam.numerics.special._gamma import gamma_excess, log_gamma, log_gamma_i
 
 
 def log_density_of_log(shape: Array, rate: Array | float, x: Array, log_x: Array) -> Array:
-    """`a log(b x) − b x − log Γ(a)`, in the saddle-point form that holds for a large shape."""
+    """`a log(b x) − b x − log Γ(a)`, as a deviance, since the terms cancel for a large shape."""
     return -gamma_excess(shape) - half_deviance(
         shape, rate * x - shape, log_of_ratio(shape, rate) - log_x
     )
@@ -83,7 +82,6 @@ def rough_inverse_digamma(y: Array) -> Array:
 
 
 @factory
-@functools.cache
 def gamma() -> Family:
     """A positive number with a free shape and rate. `η₁` is the shape, so a tiny one is kept.
 
@@ -176,7 +174,6 @@ def gamma_known_shape(concentration: Data) -> Family:
 
 
 @factory
-@functools.cache
 def inverse_gamma() -> Family:
     """The reciprocal of a gamma variable. A moment that does not exist is `inf`.
 
@@ -212,7 +209,6 @@ def inverse_gamma() -> Family:
 
 
 @factory
-@functools.cache
 def chi_squared() -> Family:
     """The sum of the squares of `df` standard normals, where `df` need not be whole.
 
@@ -264,7 +260,6 @@ def _log_chi_shrinkage(shape: Array) -> Array:
 
 
 @factory
-@functools.cache
 def chi() -> Family:
     """The square root of a chi-squared variable: the length of a standard normal vector.
 

@@ -1,7 +1,5 @@
 """Families on the half-line with both `x` and `1/x` in the statistic."""
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -47,7 +45,6 @@ def _entropy(eta: Array) -> Array:
 
 
 @factory
-@functools.cache
 def inverse_gaussian() -> Family:
     """The time at which a Brownian motion with drift first reaches a level (Wald).
 
@@ -90,7 +87,6 @@ def inverse_gaussian() -> Family:
 
 
 @factory
-@functools.cache
 def generalized_inverse_gaussian() -> Family:
     """A density proportional to `x^(p − 1) exp(−(a x + b/x)/2)`.
 

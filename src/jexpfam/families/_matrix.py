@@ -1,10 +1,9 @@
 """Families of positive definite matrices.
 
 Bartlett's decomposition makes a Wishart matrix of independent gamma and normal variables, and
-every formula here is theirs. It is written with `a = df/2` and the rate matrix `B = scale⁻¹/2`.
+the formulas here follow from theirs. They use `a = df/2` and the rate matrix `B = scale⁻¹/2`.
 """
 
-import functools
 import math
 
 import jax
@@ -25,9 +24,9 @@ from jexpfam.families._common import (
     invert,
     log_det,
     ratio_or_inf,
-    white_noise,
 )
 from jexpfam.families._gamma import gamma_draw, guess_shape, log_density_of_log
+from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._packing import pack, packed_identity, unpack
 from jexpfam.numerics.special import _bijections as bijections
 from jexpfam.numerics.special._gamma import gamma_excess, log_gamma_integral
@@ -55,7 +54,7 @@ def wishart_log_partition(shape: Array, rate: Array) -> Array:
 
 
 def wishart_log_prob(shape: Array, rate: Array, x: Array) -> Array:
-    """The Wishart log density, in the saddle-point form that holds for a large `df`."""
+    """The Wishart log density, in a form whose terms do not cancel for a large `df`."""
     dim, halves = len(x), _halves(rate)
     bartlett = _upper_root(rate).T @ jnp.linalg.cholesky(x)
     squares = jnp.diagonal(bartlett) ** 2
@@ -78,7 +77,7 @@ def wishart_root(key: Array, shape: Array, rate: Array) -> Array:
     """The lower Cholesky factor of a Wishart draw."""
     diagonal_key, noise_key = jax.random.split(key)
     diagonal = jnp.sqrt(gamma_draw(diagonal_key, shape - _halves(rate), 1.0))
-    bartlett = jnp.diag(diagonal) + jnp.tril(white_noise(noise_key, rate), -1) * math.sqrt(0.5)
+    bartlett = jnp.diag(diagonal) + jnp.tril(variates.normal(noise_key, rate), -1) * math.sqrt(0.5)
     return solve_triangular(_upper_root(rate).T, bartlett, lower=True)
 
 
@@ -89,7 +88,7 @@ def wishart_variance(shape: Array, rate: Array) -> Array:
 
 
 def guess_wishart(mean_log_det: Array, mean: Array) -> tuple[Array, Array]:
-    """A rough `a` and `B`, from the limits of a large `df` and of the least one."""
+    """A rough `a` and `B`, by the larger of the estimates for a large `df` and for a small one."""
     dim, gap = len(mean), log_det(mean) - mean_log_det
     shape = jnp.maximum(dim * (dim + 1) / (4 * gap), (dim - 1) / 2 + guess_shape(gap))
     return shape, shape * invert(mean)
@@ -133,11 +132,6 @@ def wishart(dim: int) -> Family:
     - Domain: `a > (D − 1)/2`, `B` positive definite
     - Standard: `df = 2a`, `scale = B⁻¹/2`
     """
-    return _wishart(ranges.require_size("dim", dim))
-
-
-@functools.cache
-def _wishart(dim: int) -> Family:
     return Family(
         sufficient_statistic=lambda x: jnp.concatenate([log_det(x)[None], pack(x)]),
         log_base_measure=lambda x: -(dim + 1) / 2 * log_det(x),
@@ -167,20 +161,6 @@ def _wishart(dim: int) -> Family:
     )
 
 
-@factory
-def inverse_wishart(dim: int) -> Family:
-    """The inverse of a Wishart matrix. A moment that diverges is `inf`, or NaN if it has no sign.
-
-    - Observation: a positive definite `D × D` matrix, `D = dim`
-    - s: `(−log det X, pack(X⁻¹))`
-    - M: `−½ (D + 1) log det X`
-    - A: `log Γ_D(a) − a log det B`, where `η = (a, pack(−B))`
-    - Domain: `a > (D − 1)/2`, `B` positive definite
-    - Standard: `df = 2a`, `scale = 2B`
-    """
-    return _inverse_wishart(ranges.require_size("dim", dim))
-
-
 def _inverse_mean(eta: Array) -> Array:
     shape, rate = _parts(eta)
     spare = shape - (len(rate) + 1) / 2
@@ -197,8 +177,17 @@ def _inverse_variance(eta: Array) -> Array:
     return ratio_or_inf(((spare + 1) * mean**2 + (spare - 1) * products) / spare, spare - 3)
 
 
-@functools.cache
-def _inverse_wishart(dim: int) -> Family:
+@factory
+def inverse_wishart(dim: int) -> Family:
+    """The inverse of a Wishart matrix. A moment that diverges is `inf`, or NaN if it has no sign.
+
+    - Observation: a positive definite `D × D` matrix, `D = dim`
+    - s: `(−log det X, pack(X⁻¹))`
+    - M: `−½ (D + 1) log det X`
+    - A: `log Γ_D(a) − a log det B`, where `η = (a, pack(−B))`
+    - Domain: `a > (D − 1)/2`, `B` positive definite
+    - Standard: `df = 2a`, `scale = 2B`
+    """
     return revised(
         transform(
             wishart(dim),

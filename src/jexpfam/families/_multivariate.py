@@ -23,10 +23,10 @@ from jexpfam.families._common import (
     factory,
     log_det,
     resolvable,
-    white_noise,
 )
 from jexpfam.families._multivariate_normal import multivariate_normal
 from jexpfam.families._real import location_gap, natural_normal, normal
+from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Data, as_numbers
 from jexpfam.numerics.special import _divergences as divergences
 from jexpfam.numerics.special._bijections import from_positive, positive
@@ -72,7 +72,9 @@ def _known_covariance(dim: int) -> Family:
         support=supports.real(),
         domain=anywhere,
         interior_point=0.0,
-        sampler=lambda key, eta, cov: cov @ eta + jnp.linalg.cholesky(cov) @ white_noise(key, eta),
+        sampler=lambda key, eta, cov: (
+            cov @ eta + jnp.linalg.cholesky(cov) @ variates.normal(key, eta)
+        ),
         standard=Parameterization(
             lambda eta, cov: {"loc": cov @ eta}, _solve, {"loc": ranges.FINITE}
         ),
@@ -105,11 +107,6 @@ def diagonal_normal(dim: int) -> Family:
     - Domain: every second entry of `η` negative
     - Standard: `loc` and `scale`, each of length `D`
     """
-    return _diagonal_normal(ranges.require_size("dim", dim))
-
-
-@functools.cache
-def _diagonal_normal(dim: int) -> Family:
     return revised(
         product(*[normal()] * dim),
         name="diagonal_normal",
@@ -120,20 +117,6 @@ def _diagonal_normal(dim: int) -> Family:
             {"loc": ranges.FINITE, "scale": ranges.POSITIVE},
         ),
     )
-
-
-@factory
-def isotropic_normal(dim: int) -> Family:
-    """`D = dim` independent normals that share one standard deviation `σ`.
-
-    - Observation: `D` real numbers
-    - s: `(x, ‖x‖²)`
-    - M: `−½ D log 2π`
-    - A: `‖m‖²/(2σ²) + D log σ`, where `η = (m, −½)/σ²`
-    - Domain: the last entry of `η` negative
-    - Standard: `loc = m`, of length `D`, and the scalar `scale = σ`
-    """
-    return _isotropic_normal(ranges.require_size("dim", dim))
 
 
 def _loc(eta: Array) -> Array:
@@ -148,8 +131,18 @@ def _isotropic_natural(loc: Array, variance: Array) -> Array:
     return jnp.append(loc, -0.5) * (1 / variance)
 
 
-@functools.cache
-def _isotropic_normal(dim: int) -> Family:
+@factory
+def isotropic_normal(dim: int) -> Family:
+    """`D = dim` independent normals that share one standard deviation `σ`.
+
+    - Observation: `D` real numbers
+    - s: `(x, ‖x‖²)`
+    - M: `−½ D log 2π`
+    - A: `‖m‖²/(2σ²) + D log σ`, where `η = (m, −½)/σ²`
+    - Domain: the last entry of `η` negative
+    - Standard: `loc = m`, of length `D`, and the scalar `scale = σ`
+    """
+
     def log_volume(eta: Array) -> Array:
         return -dim / 2 * jnp.log(-2 * eta[-1])
 
@@ -169,7 +162,9 @@ def _isotropic_normal(dim: int) -> Family:
         support=supports.real(),
         domain=lambda eta: eta[-1] < 0,
         interior_point=(0.0,) * dim + (-0.5,),
-        sampler=lambda key, eta: _loc(eta) + jnp.sqrt(_variance(eta)) * white_noise(key, eta[:-1]),
+        sampler=lambda key, eta: (
+            _loc(eta) + jnp.sqrt(_variance(eta)) * variates.normal(key, eta[:-1])
+        ),
         standard=Parameterization(
             lambda eta: {"loc": _loc(eta), "scale": jnp.sqrt(_variance(eta))},
             lambda loc, scale: _isotropic_natural(loc, scale**2),
@@ -205,7 +200,6 @@ def _as_pair(z: Array) -> Array:
 
 
 @factory
-@functools.cache
 def complex_normal() -> Family:
     """The circularly symmetric normal around a complex mean `m`. `variance` is `E abs(z − m)²`.
 

@@ -1,7 +1,5 @@
 """The normal family of vectors with a free covariance matrix."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,30 +17,13 @@ from jexpfam.families._common import (
     factory,
     invert,
     resolvable,
-    white_noise,
 )
 from jexpfam.families._conjugate import normal_wishart
+from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import epsilon, nan_unless
 from jexpfam.numerics._packing import pack, packed_dim, packed_identity, unpack
 from jexpfam.numerics.special import _bijections as bijections
 from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI, half_deviance
-
-
-@factory
-def multivariate_normal(dim: int) -> Family:
-    """The normal family of vectors, with a free mean `m` and a free precision matrix `Λ`.
-
-    `variance` is the diagonal of the covariance. If the data lie in a tilted subspace, no float
-    precision matrix reproduces them, and the boundary estimate does so to half the digits.
-
-    - Observation: `D = dim` real numbers
-    - s: `(x, pack(x xᵀ))`
-    - M: `−½ D log 2π`
-    - A: `½ mᵀΛ m − ½ log det Λ`, where `η = (Λ m, pack(−Λ/2))`
-    - Domain: `Λ` positive definite
-    - Standard: `loc = m`, `covariance = Λ⁻¹`; as input also `scale_tril` or `precision`
-    """
-    return _multivariate_normal(ranges.require_size("dim", dim))
 
 
 def _invertible_covariance(loc: Array, second_moment: Array) -> Array:
@@ -57,7 +38,8 @@ def _invertible_covariance(loc: Array, second_moment: Array) -> Array:
         scale = jax.lax.rsqrt(diagonal)
         return jnp.linalg.eigvalsh(jax.lax.stop_gradient(scale[:, None] * matrix * scale[None]))[0]
 
-    # Rounding is relative to the second moments, and the correlations only to the variances.
+    # Whether it is indefinite is judged against the second moments, which set the rounding error.
+    # Whether it can be inverted depends on the correlations alone.
     rounding = 4 * len(loc) * eps
     feasible = least_eigenvalue(covariance, jnp.maximum(sizes, variances)) >= -2 * rounding
     least = least_eigenvalue(kept, variances)
@@ -85,6 +67,7 @@ def _log_partition(eta: Array) -> Array:
 
 
 def _coloured(eta: Array, noise: Array | float = 0.0) -> Array:
+    """`m + L⁻ᵀ noise`: the mean, or for standard normal noise a draw."""
     root, centre, _ = _whitened(eta)
     return solve_triangular(root, centre + noise, trans=1, lower=True)
 
@@ -206,8 +189,20 @@ def _prior(mu: Array, n: Array) -> dict[str, Array]:
     return {"loc": loc, "count": n, "df": n + len(loc) + 2, "scale": scale}
 
 
-@functools.cache
-def _multivariate_normal(dim: int) -> Family:
+@factory
+def multivariate_normal(dim: int) -> Family:
+    """The normal family of vectors, with a free mean `m` and a free precision matrix `Λ`.
+
+    `variance` is the diagonal of the covariance. If the data lie in a tilted subspace, no float
+    precision matrix reproduces them, and the boundary estimate does so to half the digits.
+
+    - Observation: `D = dim` real numbers
+    - s: `(x, pack(x xᵀ))`
+    - M: `−½ D log 2π`
+    - A: `½ mᵀΛ m − ½ log det Λ`, where `η = (Λ m, pack(−Λ/2))`
+    - Domain: `Λ` positive definite
+    - Standard: `loc = m`, `covariance = Λ⁻¹`; as input also `scale_tril` or `precision`
+    """
     return Family(
         sufficient_statistic=lambda x: jnp.concatenate([x, pack(jnp.outer(x, x))]),
         log_base_measure=lambda x: -dim * LOG_ROOT_TWO_PI,
@@ -216,7 +211,7 @@ def _multivariate_normal(dim: int) -> Family:
         support=supports.real(),
         domain=anywhere,
         interior_point=np.concatenate([np.zeros(dim), -packed_identity(dim) / 2]),
-        sampler=lambda key, eta: _coloured(eta, white_noise(key, eta[:dim])),
+        sampler=lambda key, eta: _coloured(eta, variates.normal(key, eta[:dim])),
         standard=_STANDARD,
         closed_forms=ClosedForms(
             from_mean=_from_mean,

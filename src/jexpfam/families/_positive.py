@@ -20,7 +20,6 @@ from jexpfam.families._common import (
     factory,
     natural_decay,
     ratio_or_inf,
-    white_noise,
 )
 from jexpfam.families._gamma import GAMMA_PRIOR, RATE
 from jexpfam.numerics import _variates as variates
@@ -37,7 +36,6 @@ def _waiting_time(key: Array, eta: Array) -> Array:
 
 
 @factory
-@functools.cache
 def exponential() -> Family:
     """The waiting time for an event that occurs at a constant rate.
 
@@ -82,7 +80,6 @@ _BY_SCALE = Bijection(
 
 
 @factory
-@functools.cache
 def rayleigh() -> Family:
     """The length of a centred normal vector in the plane.
 
@@ -105,7 +102,6 @@ def rayleigh() -> Family:
 
 
 @factory
-@functools.cache
 def half_normal() -> Family:
     """The absolute value of a centred normal variable.
 
@@ -123,7 +119,7 @@ def half_normal() -> Family:
         support=supports.positive(),
         domain=lambda eta: eta < 0,
         interior_point=-0.5,
-        sampler=lambda key, eta: jnp.abs(white_noise(key, eta)) * jax.lax.rsqrt(-2 * eta),
+        sampler=lambda key, eta: jnp.abs(variates.normal(key, eta)) * jax.lax.rsqrt(-2 * eta),
         standard=_NORMAL_SCALE,
         closed_forms=ClosedForms(
             from_mean=lambda mu: natural_decay(0.5, mu),

@@ -1,6 +1,5 @@
 """Families on the real line, and the normal's exponential and its labelled mixture."""
 
-import functools
 import math
 
 import jax
@@ -21,7 +20,6 @@ from jexpfam.families._common import (
     factory,
     natural_decay,
     resolvable,
-    white_noise,
 )
 from jexpfam.families._conjugate import normal_gamma
 from jexpfam.numerics import _variates as variates
@@ -45,7 +43,7 @@ def _variance(eta: Array) -> Array:
 
 
 def natural_normal(loc: Array, variance: Array) -> Array:
-    """`(m/σ², −1/(2σ²))` along a new last axis. Both share one rounding, so `m` comes back."""
+    """`(m/σ², −1/(2σ²))` along a new last axis. One rounded `1/σ²` keeps their ratio true."""
     precision = 1 / variance
     return jnp.stack([loc * precision, -precision / 2], axis=-1)
 
@@ -55,7 +53,7 @@ def _entropy(eta: Array) -> Array:
 
 
 def _in_domain(eta: Array) -> Array:
-    # `η₁² / (−2η₂)` is positive and fits a float. A division would keep XLA from fusing the test.
+    # Tests that `η₂ < 0` and that `η₁² / (−2η₂)` is finite. XLA would not fuse a division here.
     scaled = eta[0] * float(jnp.finfo(eta.dtype).max) ** -0.5
     return (scaled * scaled < -2 * eta[1]) & (eta[1] > -jnp.inf)
 
@@ -81,7 +79,7 @@ def _slope_in_p(tangent: Array, _: Array, p: Array, q: Array) -> Array:
 
 
 def _slope_in_q(tangent: Array, _: Array, p: Array, q: Array) -> Array:
-    """`μ_q − μ_p`, likewise."""
+    """`μ_q − μ_p`, with its large terms cancelled."""
     variance, (linear, square) = _variance(q), jnp.unstack(tangent)
     push = location_gap(p[0], q[0], p[1], q[1]) * variance
     widening = 2 * _variance(p) * (q[1] - p[1]) * variance
@@ -113,7 +111,6 @@ _NORMAL_GAMMA_PRIOR = conjugate_to(
 
 
 @factory
-@functools.cache
 def normal() -> Family:
     """The normal family with a free mean and variance.
 
@@ -131,7 +128,9 @@ def normal() -> Family:
         support=supports.real(),
         domain=lambda eta: eta[1] < 0,
         interior_point=(0.0, -0.5),
-        sampler=lambda key, eta: _loc(eta) + jnp.sqrt(_variance(eta)) * white_noise(key, eta[0]),
+        sampler=lambda key, eta: (
+            _loc(eta) + jnp.sqrt(_variance(eta)) * variates.normal(key, eta[0])
+        ),
         standard=Parameterization(
             lambda eta: {"loc": _loc(eta), "scale": jnp.sqrt(_variance(eta))},
             lambda loc, scale: natural_normal(loc, scale**2),
@@ -161,7 +160,6 @@ def normal() -> Family:
 
 
 @factory
-@functools.cache
 def log_normal() -> Family:
     """The exponential of a normal variable.
 
@@ -199,7 +197,7 @@ _NORMAL_KNOWN_SCALE = Family(
     support=supports.real(),
     domain=anywhere,
     interior_point=0.0,
-    sampler=lambda key, eta, scale: eta * scale**2 + scale * white_noise(key, eta),
+    sampler=lambda key, eta, scale: eta * scale**2 + scale * variates.normal(key, eta),
     standard=Parameterization(
         lambda eta, scale: {"loc": eta * scale**2},
         lambda scale, loc: loc / scale**2,
@@ -311,7 +309,7 @@ def _labelled_draw(key: Array, eta: Array, scale: Array) -> Array:
     label_key, value_key = jax.random.split(key)
     label = variates.bernoulli(label_key, _label_logit(eta, scale))
     loc = scale**2 * jnp.where(label, eta[2], eta[1])
-    return jnp.stack([label, loc + scale * white_noise(value_key, loc)])
+    return jnp.stack([label, loc + scale * variates.normal(value_key, loc)])
 
 
 def _labelled_entropy(eta: Array, scale: Array) -> Array:

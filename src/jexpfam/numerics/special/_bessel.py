@@ -22,20 +22,20 @@ def log_sphere_area(dim: int) -> float:
 
 def log_sphere_mean(square: Array, dim: int) -> Array:
     """`log(Γ(ν + 1) (2/κ)^ν I_ν(κ))` with `ν = dim/2 − 1`, as a function of `κ²`."""
-    order, rest = _slow_part(square, dim)
-    return square / (jnp.sqrt(order**2 + square) + order) + rest
+    _, order = _raised_order(square, dim)
+    return square / (jnp.sqrt(order**2 + square) + order) + _slow_part(square, dim)
 
 
 def log_sphere_mean_scaled(kappa: Array, dim: int) -> Array:
     """`log_sphere_mean(κ², dim) − κ`, without the cancellation at a large `κ`."""
-    order, rest = _slow_part(kappa**2, dim)
+    (_, order), rest = _raised_order(kappa, dim), _slow_part(kappa**2, dim)
     root = jnp.sqrt(order**2 + kappa**2)
     return rest - order * (kappa**2 / (root + order) + kappa) / (root + kappa)
 
 
 @functools.cache
 def _debye_coefficients(order: float, num_terms: int) -> list[float]:
-    """Those of `(U(t)/U(1) − 1) / (t − 1)`, where `U(t) = Σ u_k(t) / order^k`."""
+    """The coefficients of `(U(t)/U(1) − 1) / (t − 1)`, where `U(t) = Σ u_k(t) / order^k`."""
     t, term, series = Polynomial([0, 1]), Polynomial([1]), Polynomial([1])
     for _ in range(num_terms):
         term = (t**2 * (1 - t**2) * term.deriv() / 2 + ((1 - 5 * t**2) * term).integ() / 8) / order
@@ -44,7 +44,8 @@ def _debye_coefficients(order: float, num_terms: int) -> list[float]:
 
 
 @jax.jit(static_argnums=1)
-def _lowered(square: Array, dim: int) -> Array:
+def _slow_part(square: Array, dim: int) -> Array:
+    """`log_sphere_mean` less `√(N² + κ²) − N` at the raised order `N`. It grows as `log κ`."""
     steps, order = _raised_order(square, dim)
     coefficients = _debye_coefficients(order, 11 if is_double(square) else 5)
 
@@ -68,8 +69,3 @@ def _raised_order(like: Array, dim: int) -> tuple[int, float]:
     """How many steps raise the order to where the expansion is exact to rounding, and the order."""
     steps = max(math.ceil((24 if is_double(like) else 8) - (dim / 2 - 1)), 0)
     return steps, dim / 2 - 1 + steps
-
-
-def _slow_part(square: Array, dim: int) -> tuple[float, Array]:
-    """The raised order `N`, and the result less `√(N² + κ²) − N`, which grows only as `log κ`."""
-    return _raised_order(square, dim)[1], _lowered(square, dim)

@@ -81,7 +81,7 @@ def _softmax_terms(p: Array, q: Array) -> tuple[Array, Callable[[], tuple[Array,
     """`log Σ π e^d` for `π = softmax(p)` and `d = q − p` less its mean, and its gradients."""
     top_p, top_q = _largest(p), _largest(q)
     odds = jnp.exp(p - top_p)
-    # Taken from the top class, the gaps keep the digits of a near-certain outcome.
+    # Measured from the largest logits, so that a near-certain class has a gap of exactly 0.
     gap = jnp.where(p == -jnp.inf, 0, (q - p) - (top_q - top_p))
     mass, drift = total(odds), total(odds * gap)
     excluded = ~jnp.isfinite(drift)
@@ -123,7 +123,7 @@ def _of_log_sum_exp_jvp(
 
 def of_softplus(p: Array, q: Array) -> Array:
     """For `A = log(1 + e^η)`, at any `η` and at `±inf`."""
-    flip = p > 0  # floats tell a probability from 0 far longer than from 1
+    flip = p > 0  # works with the rarer outcome, since a chance near 1 has lost its digits
     p, q = jnp.where(flip, -p, p), jnp.where(flip, -q, q)
     odds, certain = jnp.exp(p), p == -jnp.inf
     chance, gap = odds / (1 + odds), jnp.where(certain | jnp.isinf(q), 0, q - p)
@@ -168,7 +168,7 @@ def of_log_gamma_integral(p: Array, q: Array) -> Array:
 
 
 def of_log_beta(p: Array, q: Array) -> Array:
-    """For `A = Σ log Γ(η) − log Γ(Σ η)`: independent gammas, less what their sum tells."""
+    """For `A = Σ log Γ(η) − log Γ(Σ η)`: that of independent gammas, less that of their sum."""
     sums = total(p), total(q), total(q - p)
     is_sum = np.arange(len(p) + 1) == len(p)
     entries = *map(jnp.append, (p, q, q - p), sums), is_sum
@@ -179,7 +179,7 @@ def of_log_beta(p: Array, q: Array) -> Array:
 
     if len(p) > MAX_UNROLLED_SHARES:
         value = jnp.sum(term(*entries))
-    else:  # XLA vectorises only the last axis, so a loop over short vectors leaves it to the batch
+    else:  # XLA vectorises the last axis, and with a loop over the entries that is the long batch
         value, _ = jax.lax.scan(lambda so_far, e: (so_far + term(*e), None), 0 * sums[0], entries)
-    # A maximum with zero would halve the derivatives of equal members.
+    # Clips rounding at 0. `jnp.maximum` would halve the derivatives where the members are equal.
     return value - jax.lax.stop_gradient(jnp.minimum(value, 0))

@@ -74,7 +74,7 @@ def log_sum_exp(x: Array) -> Array:
 
 @jax.custom_jvp
 def split_log_sum_exp(x: Array) -> tuple[Array, Array]:
-    """The largest entry, and `log Σ eˣ` less that entry. Only their sum has a fixed derivative."""
+    """The largest entry, and `log Σ eˣ` less that entry. Differentiate only their sum."""
     if not 1 < len(x) <= MAX_UNROLLED_LOGITS:
         return _split_by_reductions(x)
     (largest, *logits), others = x, []
@@ -86,7 +86,7 @@ def split_log_sum_exp(x: Array) -> tuple[Array, Array]:
 
 
 def _marked_odds(x: Array, largest: Array) -> Array:
-    """`exp(x − largest)`, negated at the largest entries, so that one stored array serves all."""
+    """`exp(x − largest)`, negated at the largest entries. The sign saves an array of flags."""
     odds = jnp.exp(x - largest)
     return jnp.where(x == largest, -odds, odds)
 
@@ -102,7 +102,7 @@ def _split_by_reductions(x: Array) -> tuple[Array, Array]:
 
 @_split_by_reductions.defjvp
 def _split_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    """A dominant entry keeps its own derivative, so that none is a difference of numbers near 1."""
+    """Credits a dominant entry's change to `largest`, so that no term is `1 − p` for `p ≈ 1`."""
     (x,), (change,) = primals, tangents
     largest, excess = _split_by_reductions(x)
     marked = _marked_odds(x, largest)
@@ -123,7 +123,7 @@ def log_softmax(x: Array) -> Array:
 
 @jax.custom_jvp
 def entry(x: Array, index: Array) -> Array:
-    """`x[index]`. For a short vector, its gradient is a mask, which fuses as a scatter cannot."""
+    """`x[index]`. For a short vector its gradient is a mask, since XLA cannot fuse a scatter."""
     return x[index]
 
 
@@ -164,7 +164,7 @@ def log1m_exp(x: Array) -> Array:
     """`log(1 − eˣ)` for `x < 0`."""
     near = x > -math.log(2)
     close, far = jnp.where(near, x, -1), jnp.where(near, -1, x)
-    # The logarithm's second derivative squares its argument, so a tiny one is scaled up first.
+    # The second derivative of `log` divides by a square, so a tiny argument is scaled up first.
     root = float(jnp.finfo(close.dtype).tiny) ** 0.5
     is_tiny = close > -root
     logarithm = jnp.log(-jnp.expm1(close) * jnp.where(is_tiny, 1 / root, 1))
@@ -188,7 +188,7 @@ def half_deviance(count: Array, gap: Array, log_ratio: Array) -> Array:
     close = jnp.abs(gap) < _SERIES_RADIUS * both
     small_gap = jnp.where(close, gap, 0)
     v = small_gap / jnp.where(close, both, 1)
-    # log(m/a) = 2 atanh v, whose first term is taken out exactly.
+    # log(m/a) = 2 atanh v. Its first term nearly cancels m − a, so the two are merged.
     odd_terms = polynomial([1 / (2 * k + 3) for k in range(13 if is_double(v) else 6)], v * v)
     series = v * (small_gap - 2 * count * v * v * odd_terms)
     return jnp.where(close, series, count * jnp.where(count == 0, 0, log_ratio) + gap)

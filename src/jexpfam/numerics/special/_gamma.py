@@ -1,8 +1,8 @@
 """The log-gamma function and its kin, by Stirling's series after a shift.
 
 All are built on the excess `G(x) = log Γ(x) − x log x + x`. The large terms that it leaves out
-cancel in most formulas, and do so on paper here. They are NaN for a negative argument, and each
-derivative is a series of its own, so it is as cheap and as accurate as the value.
+cancel in most formulas, so these never compute them. The functions are NaN for a negative argument.
+Each derivative is a series of its own, so it is as cheap and as accurate as the value.
 """
 
 import functools
@@ -41,7 +41,7 @@ def _shifted(x: Array, order: int) -> tuple[Array, int, Array]:
 
 
 def _stirling_series(y: Array, order: int) -> Array:
-    """That derivative of `Σ B_2j / (2j (2j − 1) y^(2j − 1))`."""
+    """The derivative of this order of `Σ B_2j / (2j (2j − 1) y^(2j − 1))`."""
     coefficients = [
         float((-1) ** order * bernoulli_number(n) * math.factorial(n + order - 2))
         / math.factorial(n)
@@ -146,7 +146,7 @@ def sum_over_shares(term: Callable[..., Array], x: Array, *others: Array) -> Arr
 
 
 def whole(x: Array) -> Array:
-    """`Σx`, in the form that fuses with `sum_over_shares`."""
+    """`Σx`, unrolled for the same lengths as `sum_over_shares`, so that XLA fuses the two."""
     return jnp.sum(x) if len(x) > MAX_UNROLLED_SHARES else functools.reduce(operator.add, x)
 
 

@@ -38,7 +38,7 @@ def mills_ratio(z: Array) -> Array:
 
 
 def is_rare(mean: Array) -> Array:
-    """Whether `log_gamma_gap` compares a count of this mean with a coin, not with a constant."""
+    """Whether at this mean the `Y` of `log_gamma_gap` is 0 or 1, and not a constant."""
     return mean < 0.5
 
 

@@ -27,5 +27,5 @@ def beyond_the_rest(eta: Array) -> Array:
 
 
 def nearly_certain(eta: Array) -> Array:
-    """`finite_logits` with odds of `1/eps²`, so that a sum with other terms keeps their digits."""
+    """`finite_logits` with odds of `1/eps²`: certain, but too small to swamp terms added to it."""
     return finite_logits(eta, -2 * math.log(epsilon(eta)))

@@ -1,7 +1,7 @@
 """The logs of both tails of the normal, gamma, beta and inverse Gaussian distributions.
 
 Each gives `(log P(X ≤ x), log P(X > x))`. The tail that points away from the bulk is the density
-times a tame integral, and the other is its complement. JAX's incomplete gamma and beta functions
+times a smooth integral, and the other is its complement. JAX's incomplete gamma and beta functions
 underflow far out, and lack derivatives in the shapes; these have every derivative.
 """
 
@@ -31,13 +31,13 @@ Tails = tuple[Array, Array]
 
 
 def swapped_unless(keep: Array, tails: Tails) -> Tails:
-    """The pair, or the pair of `−X`."""
+    """The two tails as they are where `keep` holds, and otherwise those of `−X`."""
     return jnp.where(keep, *tails), jnp.where(keep, *tails[::-1])
 
 
 def with_complement(is_lower: Array, log_tail: Array) -> Tails:
     """Both tails, from the one that has all its digits."""
-    log_tail = jnp.minimum(log_tail, -jnp.finfo(log_tail.dtype).tiny)  # rounding may pass 0
+    log_tail = jnp.minimum(log_tail, -jnp.finfo(log_tail.dtype).tiny)  # it may round above 0
     return swapped_unless(is_lower, (log_tail, log1m_exp(log_tail)))
 
 
@@ -111,7 +111,7 @@ def beta_tails(a: Array, b: Array, log_x: Array, log_rest: Array) -> Tails:
         bend = a * _linear_remainder(t) - b * log1p_minus_x(odds * drop)
         return t * jnp.exp(-slope * drop - bend - jnp.log1p(odds * drop))
 
-    steep = odds > 100 * _reach(b)  # so that `drop` is still about t where the integrand ends
+    steep = odds > 100 * _reach(b)  # the term in b ends the integrand while `drop` ≈ t
     reach = jnp.minimum(_reach(a), 1 / jnp.abs(slope))
     reach = jnp.where(steep, jnp.minimum(reach, 1.5 * _reach(b) / odds), reach)
     ratio = integrate_log(integrand, jnp.minimum(reach, 1 / jnp.maximum(odds, 1)), 1 / reach)
@@ -137,5 +137,8 @@ def _linear_remainder(t: Array) -> Array:
 
 
 def _reach(shape: Array) -> Array:
-    """An `r` such that `shape` times either remainder exceeds `d` at `d·r`, for `d ≥ 20`."""
+    """A scale `r` at which the integrands above decay, which sets the range of integration.
+
+    For `d ≥ 20` and `t = d·r`, `shape` times `e⁻ᵗ − 1 + t` or `t − log(1 + t)` exceeds `d`.
+    """
     return 1 / shape + jnp.sqrt(0.1 / shape)

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jexpfam.numerics._variates._bits import blank_draw, first_accepted, split, uniform
+from jexpfam.numerics._variates import blank_draw, first_accepted, split, uniform
 from jexpfam.numerics.special._elementary import half_deviance, log_softmax
 from jexpfam.numerics.special._gamma import factorial_excess
 from jexpfam.numerics.special._logits import finite_logits
 from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 
-# Hörmann's hat covers the mass function from this mean on.
+# Hörmann's rejection method is valid from this mean on. Below it, a search is used.
 _LEAST_MEAN_FOR_REJECTION = 10.0
 
 
@@ -82,7 +82,7 @@ def multinomial(key: Array, eta: Array, n: Array) -> Count:
         return left, taken
 
     log_probs = log_softmax(lax.stop_gradient(eta))
-    # Each class is drawn against all those after it, where an empty one counts as remote.
+    # Each count is binomial against all later classes. Logits of −inf would give NaN in their sum.
     logits = log_probs[:-1] - lax.cumlogsumexp(finite_logits(log_probs), reverse=True)[1:]
     trials = Count.of(n, eta.dtype).plus(blank_draw(key, log_probs[0]))
     left, counts = lax.scan(take, trials, (split(key, logits.shape), logits))
@@ -130,7 +130,7 @@ def _draw(
     def log_mass_at(offset: Array) -> Array:
         return log_mass(base + offset, mean, fraction - offset)
 
-    # Hörmann's transformed rejection (1993), with every count taken from `base`.
+    # Hörmann's transformed rejection (1993). Counts are offsets from `base`, so none is skipped.
     b = 1.15 + 2.53 * spread
     a = -0.0873 + 0.0248 * b + 0.01 * chance
     log_height = jnp.log((2.83 + 5.1 / b) * spread) + log_mass_at(jnp.floor(fraction + chance))
@@ -152,7 +152,7 @@ def _search(level: Array, log_mass_at_zero: Array, ratio: Callable[[Array], Arra
     def step(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         k, count, mass, tail = state
         following = mass * ratio(k + 1)
-        # Far out the difference is all rounding, but a geometric series bounds the tail closely.
+        # Far out, `tail − mass` is mere rounding, so it is clipped to a geometric series' bounds.
         most = following / jnp.maximum(1 - ratio(k + 2), 1e-30)
         rest = jnp.clip(tail - mass, following, jnp.minimum(most, tail))
         return k + 1, jnp.where(level < tail, k, count), following, rest
