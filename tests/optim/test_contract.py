@@ -98,7 +98,9 @@ def test_a_repeated_eager_step_compiles_nothing(name, caplog):
     eager_steps(MAKERS[name](0.1), 2)
     with jax.log_compiles():
         eager_steps(MAKERS[name](0.3), 2)
-    assert "Compiling" not in caplog.text
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda: 0)()
+        assert "Compiling" in caplog.text, "the log no longer shows what is compiled"
 
 
 def test_every_number_of_the_factories_can_be_injected():
@@ -129,4 +131,6 @@ def test_training_lowers_for_accelerators(name):
     # Python's numbers enter as float64 constants, but nothing may be computed from them as such.
     on_doubles = set(re.findall(r"= \"?(?:stablehlo|chlo)\.(\w+).*f64>", text))
     assert on_doubles <= {"constant", "convert", "broadcast_in_dim", "select", "while"}
-    assert all("HIGHEST" in line for line in text.splitlines() if "stablehlo.dot_general" in line)
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert all("HIGHEST" in line for line in products)
+    assert products or name != "model_natural_gradient"

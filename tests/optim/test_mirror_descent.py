@@ -60,7 +60,8 @@ def test_it_is_natural_gradient_in_the_dual_parameters_even_where_steps_are_shor
     expected = descend(natural, jax.grad(lambda eta: loss(jef.to_mean(family, eta))), eta, 6)
     found = descend(optim.mirror_descent(family, 0.05), jax.grad(loss), jef.to_mean(family, eta), 6)
     assert_allclose(found, jef.to_mean(family, expected), rtol=1e-8)
-    assert eta[0, 1] + 0.05 * 2 * (9 - 2) > 0  # the plain first step would have left the domain
+    plain = eta - 0.05 * jax.grad(loss)(jef.to_mean(family, eta))
+    assert plain[0, 1] > 0 > expected[0, 0, 1]  # the first step was shortened
 
 
 def test_an_optimizer_runs_in_the_dual_space():

@@ -61,7 +61,9 @@ def test_full_batches_equal_a_plain_loop_and_can_be_resumed_without_compiling(ca
     with jax.log_compiles():
         options["opt_state"] = first.opt_state
         second = optim.train(KEY, squared_error, first.params, data, optimizer, **options)
-    assert "Compiling" not in caplog.text
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda: 0)()
+        assert "Compiling" in caplog.text, "the log no longer shows what is compiled"
     velocity = 0
     for _ in range(6):
         velocity = 0.9 * velocity + 2 * X.T @ (X @ params - Y) / 50

@@ -90,7 +90,7 @@ def update(prior: Prior, x: Data | Summary, weights: Data | None = None) -> Prio
     summary = as_summary(prior, x, weights)
     means = {"prior.mean_params": prior.mean_params, "mean_statistic": summary.mean_statistic}
     counts = {"prior.count": prior.count, "count": summary.count}
-    return Prior(prior.family, *map_examples(_update, prior.family, means, scalars=counts))
+    return Prior(prior.family, *map_examples(add_observations, prior.family, means, scalars=counts))
 
 
 def mode(prior: Prior) -> Array:
@@ -134,15 +134,11 @@ def as_summary(prior: Prior, x: Data | Summary, weights: Data | None) -> Summary
 
 
 def add_observations(
-    mu: Array, count: Array, statistic: Array, added: Array
+    _: Family, mu: Array, statistic: Array, count: Array, added: Array
 ) -> tuple[Array, Array]:
     """The posterior's `mean_params` and `count`, for one example."""
     pooled = count + added
     return count / pooled * mu + added / pooled * statistic, pooled
-
-
-def _update(_: Family, mu: Array, statistic: Array, count: Array, added: Array) -> Any:
-    return add_observations(mu, count, statistic, added)
 
 
 def _checked(family: Family, mu: Array, count: Array) -> tuple[Array, Array, Array]:

@@ -2,8 +2,9 @@
 
 from jexpfam.energy._annealing import AnnealingResult, annealed_importance_sampling
 from jexpfam.energy._learning import contrastive_loss, fit, log_likelihood_gradient, run_chains
-from jexpfam.energy._machines import BoltzmannMachine, RestrictedBoltzmannMachine
-from jexpfam.energy._ready_made import (
+from jexpfam.energy._machines import (
+    BoltzmannMachine,
+    RestrictedBoltzmannMachine,
     estimate_log_partition,
     fit_boltzmann,
     fit_rbm,

@@ -10,7 +10,7 @@ from jax import Array
 
 from jexpfam.core._sampling import as_key
 from jexpfam.core.inputs._ranges import require_size
-from jexpfam.energy._learning import LogDensity, UnnormalizedDensity, step_chains
+from jexpfam.energy._learning import Kernel, LogDensity, step_chains
 from jexpfam.numerics._arrays import float_dtype
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._status import (
@@ -22,7 +22,7 @@ from jexpfam.numerics.solvers._status import (
 )
 from jexpfam.optim._batches import as_rows
 
-# When fewer chains than this carry the weight, their spread says little about the error.
+# `std_error` is unreliable if the effective sample size is below this share or count of chains.
 _MIN_EFFECTIVE_SHARE = 0.1
 _MIN_EFFECTIVE_COUNT = 5
 
@@ -70,7 +70,7 @@ class AnnealingResult(HasStatus):
 def annealed_importance_sampling(
     key: Array,
     log_density: LogDensity,
-    kernel: UnnormalizedDensity,
+    kernel: Kernel,
     params: Any,
     *,
     base_params: Any,
@@ -109,7 +109,7 @@ def annealed_importance_sampling(
 @jax.jit(static_argnums=(0, 1, 2))
 def _anneal(
     log_density: LogDensity,
-    kernel: UnnormalizedDensity,
+    kernel: Kernel,
     num_steps: int,
     key: Array,
     ends: tuple[Any, Any],

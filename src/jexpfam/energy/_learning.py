@@ -16,7 +16,7 @@ from jexpfam.optim._train import TrainResult, train
 from jexpfam.optim._transformation import require_arguments
 
 LogDensity = Callable[[Any, Any], Array]
-UnnormalizedDensity = Callable[[Array, Any, Any], Any]
+Kernel = Callable[[Array, Any, Any], Any]
 
 
 def contrastive_loss(log_density: LogDensity, params: Any, data: Any, samples: Any) -> Array:
@@ -53,9 +53,7 @@ def log_likelihood_gradient(log_density: LogDensity, params: Any, data: Any, sam
     return jax.grad(lambda params: -contrastive_loss(log_density, params, data, samples))(params)
 
 
-def run_chains(
-    key: Array, kernel: UnnormalizedDensity, params: Any, chains: Any, num_steps: int = 1
-) -> Any:
+def run_chains(key: Array, kernel: Kernel, params: Any, chains: Any, num_steps: int = 1) -> Any:
     """Advance independent Markov chains, and return their states in the shape of `chains`.
 
     Args:
@@ -73,7 +71,7 @@ def run_chains(
 def fit(
     key: Array,
     log_density: LogDensity,
-    kernel: UnnormalizedDensity,
+    kernel: Kernel,
     params: Any,
     data: Any,
     optimizer: optax.GradientTransformation,
@@ -135,7 +133,7 @@ def fit(
     )
 
 
-def step_chains(key: Array, kernel: UnnormalizedDensity, params: Any, chains: Any) -> Any:
+def step_chains(key: Array, kernel: Kernel, params: Any, chains: Any) -> Any:
     """Apply `kernel` once to each chain, with its own key."""
 
     def keep_dtype(new: Array, old: Array) -> Array:
@@ -153,9 +151,7 @@ def step_chains(key: Array, kernel: UnnormalizedDensity, params: Any, chains: An
 
 
 @jax.jit(static_argnums=(0, 1))
-def _run_chains(
-    kernel: UnnormalizedDensity, num_steps: int, key: Array, params: Any, chains: Any
-) -> Any:
+def _run_chains(kernel: Kernel, num_steps: int, key: Array, params: Any, chains: Any) -> Any:
     def step(chains: Any, key: Array) -> tuple[Any, None]:
         return step_chains(key, kernel, params, chains), None
 
@@ -180,7 +176,7 @@ def _loss(
     chains: Any = None,
     *,
     log_density: LogDensity,
-    kernel: UnnormalizedDensity,
+    kernel: Kernel,
     num_steps: int,
 ) -> Any:
     start = batch if chains is None else chains

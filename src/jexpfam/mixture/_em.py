@@ -23,11 +23,11 @@ from jexpfam.numerics.special._logits import nearly_certain
 from jexpfam.numerics.tracing._blocks import Block, merge_blocks, stack_blocks
 from jexpfam.numerics.tracing._lanes import compute_where
 
-# An error of this size in each row's log-likelihood hides the steps that EM has left to take.
+# A rounding error this large in a row's log-likelihood exceeds the gains of EM's late steps.
 COARSE = 1e-3
 
 
-class Rows(NamedTuple):
+class MixtureData(NamedTuple):
     """The data. Every array, and each of the family's per-row `args`, has one entry to a row."""
 
     family: Family
@@ -52,7 +52,9 @@ class Expectation(NamedTuple):
     shares: Array | None  # `(C, N)` row weights, kept only where `A` differs per row
 
 
-class Run(NamedTuple):
+class EMState(NamedTuple):
+    """Where one restart stands."""
+
     params: Params
     expectation: Expectation
     collapsed: Array
@@ -68,13 +70,13 @@ def statistics(family: Family, x: Array) -> Array:
     return map_examples(unbatched.statistic, family, {}, {"x": x}).reshape(len(x), -1)
 
 
-def map_rows(function: Any, rows: Rows) -> Rows:
+def map_rows(function: Any, rows: MixtureData) -> MixtureData:
     """Apply `function` to every array that has one entry to a row."""
 
     def of_arg(arg: Array) -> Array:
         return function(jnp.broadcast_to(arg, (len(rows.x), *arg.shape[1:])))
 
-    return Rows(map_row_args(of_arg, rows.family), *map(function, rows[1:]))
+    return MixtureData(map_row_args(of_arg, rows.family), *map(function, rows[1:]))
 
 
 def rounding(eta: Array, means: Array) -> Array:
@@ -82,15 +84,15 @@ def rounding(eta: Array, means: Array) -> Array:
     return epsilon(eta) * jnp.max(jnp.nansum(jnp.abs(eta * means), axis=-1), axis=-1)
 
 
-def centres_of(rows: Rows, means: Array) -> Array | None:
-    """Where components with these plain means lie, if all rows share a frame."""
+def centres_of(rows: MixtureData, means: Array) -> Array | None:
+    """The components' locations, from their uncentred means; `None` unless rows share a frame."""
     if rows.family.frame is None or partition_varies(rows.family):
         return None
     family = heaviest_row(rows.family, rows.weights)
     return jax.vmap(lambda mu: unbatched.data_centre(family, mu.reshape(family.param_shape)))(means)
 
 
-def sums_around(rows: Rows, weights: Array, centres: Array | None, guesses: Array) -> Array:
+def sums_around(rows: MixtureData, weights: Array, centres: Array | None, guesses: Array) -> Array:
     """`Σ w (s(x − centre) − guess)` for each component, given `(C, N)` weights."""
 
     def of_component(weights: Array, centre: Array | None, guess: Array) -> Array:
@@ -100,7 +102,7 @@ def sums_around(rows: Rows, weights: Array, centres: Array | None, guesses: Arra
     return jax.vmap(of_component)(weights, centres, guesses)
 
 
-def expect_accurately(rows: Rows, params: Params, prior_count: Array) -> Expectation:
+def expect_accurately(rows: MixtureData, params: Params, prior_count: Array) -> Expectation:
     """The E step, with a second pass if the first lost too many digits. It has no derivative."""
     rough = expect(rows, params, prior_count)
     loss, eps = rounding(params.eta, rough.means), epsilon(params.eta)
@@ -114,7 +116,7 @@ def expect_accurately(rows: Rows, params: Params, prior_count: Array) -> Expecta
     )
 
 
-def _next_rounding(rows: Rows, means: Array) -> Array:
+def _next_rounding(rows: MixtureData, means: Array) -> Array:
     family = heaviest_row(rows.family, rows.weights)
 
     def of_component(mu: Array) -> Array:
@@ -125,12 +127,12 @@ def _next_rounding(rows: Rows, means: Array) -> Array:
 
 
 def expect(
-    rows: Rows, params: Params, prior_count: Array, rough: Array | None = None
+    rows: MixtureData, params: Params, prior_count: Array, rough: Array | None = None
 ) -> Expectation:
     """The E step. The prior gives each component `prior_count` rows' worth of all the data.
 
-    Given `rough` means, it sums around them or their centres, and uses the family's own `log_prob`.
-    That is slower than two matrix products, but does not cancel.
+    Without `rough`, it takes two matrix products. Given the `rough` means of such a pass, it sums
+    differences from them and uses the family's own `log_prob`: slower, but nothing cancels.
     """
     centres = centres_of(rows, jnp.zeros_like(params.eta) if rough is None else rough)
     if rough is None:
@@ -138,7 +140,7 @@ def expect(
     guesses = jnp.zeros_like(params.eta) if rough is None or centres is not None else rough
     prior_share = prior_count / jnp.sum(rows.weights)
 
-    def visit(block: Rows) -> tuple[Any, ...]:
+    def visit(block: MixtureData) -> tuple[Any, ...]:
         def partition(eta: Array) -> Array:
             operand = eta.reshape(block.family.param_shape), block.family.param_shape
             return broadcast_over(unbatched.partition, block.family, {"eta": operand}).reshape(-1)
@@ -175,13 +177,13 @@ def expect(
     return Expectation(log_likelihood + log_prior, log_likelihood, counts, means, centres, shares)
 
 
-def statistic_range(rows: Rows) -> tuple[Array, Array]:
+def statistic_range(rows: MixtureData) -> tuple[Array, Array]:
     """The least and greatest value of each statistic, over the rows with any weight.
 
     They are infinite if any value is not finite.
     """
 
-    def visit(block: Rows) -> tuple[Array, Array]:
+    def visit(block: MixtureData) -> tuple[Array, Array]:
         s, used = statistics(block.family, block.x), block.weights[:, None] > 0
         s = jnp.where(jnp.isnan(s), jnp.inf, s)
         return jnp.min(jnp.where(used, s, jnp.inf), 0), jnp.max(jnp.where(used, s, -jnp.inf), 0)
@@ -190,7 +192,7 @@ def statistic_range(rows: Rows) -> tuple[Array, Array]:
     return jnp.min(low, axis=0), jnp.max(high, axis=0)
 
 
-def _map_blocks(visit: Any, rows: Rows) -> Any:
+def _map_blocks(visit: Any, rows: MixtureData) -> Any:
     """Stack the results for blocks of rows."""
 
     def of_block(block: Block) -> Any:
@@ -203,7 +205,7 @@ def _map_blocks(visit: Any, rows: Rows) -> Any:
 
 
 def maximize(
-    rows: Rows, expectation: Expectation, before: Array, bounds: tuple[Array, Array]
+    rows: MixtureData, expectation: Expectation, before: Array, bounds: tuple[Array, Array]
 ) -> tuple[Params, Array]:
     """The M step, and which components it left as `before` because they would have collapsed.
 
@@ -214,7 +216,7 @@ def maximize(
     low, high = bounds
     extent = jnp.maximum(jnp.abs(low), jnp.abs(high))
     extent = jnp.where(extent == 0, 1, extent)
-    # A probability is at most 1, so narrowing gains a discrete component nothing unbounded.
+    # Only a density grows without bound as it narrows, so a discrete component cannot collapse so.
     can_narrow = ~jnp.all(
         broadcast_over(lambda row: jnp.bool(unbatched.is_discrete(row)), family, {})
     )
@@ -224,7 +226,8 @@ def maximize(
         # Rounding in the sums must not carry a frequency to 1 or past it.
         clipped = jnp.clip(mu, low, high - eps * jnp.abs(high))
         if centre is not None:
-            # The range says nothing of a statistic that the frame moves, as its transpose shows.
+            # `bounds` hold for the uncentred statistic, so entries that centring changes are not
+            # clipped. Two probes find them: the transpose of the shift, and one row.
             probe = jnp.linspace(1, 2, len(mu), dtype=mu.dtype).reshape(shape)
             pulled = jax.vjp(lambda eta: unbatched.shift(model, eta, centre), probe)[1](probe)[0]
             around = unbatched.statistic_around(model, row, centre)
@@ -233,21 +236,20 @@ def maximize(
         mu = clipped.reshape(shape)
         match = match_moments(model, mu)
         eta = nearly_certain(match.eta)  # the E step's product needs finite numbers
+        # An infinite η is a fine limit if the likelihood levels off there, as for a logit.
         further = jnp.where(jnp.isinf(match.eta), 2 * eta, eta)
         gain = unbatched.dual_value(model, further, mu) - unbatched.dual_value(model, eta, mu)
-        collapsed = gain > 0.1  # unlike a logit, such an η raises the likelihood without bound
-        # Narrowing onto a point makes η·s large, until rounding spoils the density. At the origin
-        # that shows only against the extent of the data. A formula gets further than a solver, and
-        # a frame to within a few floats.
+        collapsed = gain > 0.1
+        # Narrowing onto a point makes η·μ so large that rounding spoils the density. A closed form
+        # stays accurate for longer than a solver, so its limit is higher.
         limit = eps**-0.75 if model.closed_forms.from_mean is None else 1 / (16 * eps)
         collapsed |= can_narrow & (total(jnp.abs(eta * mu)) > limit)
-        eta, limit = (
-            unbatched.unshift(model, eta, centre),
-            eps ** (-1.5 if centre is None else -1.75),
-        )
+        # On a point at the origin η·μ stays small, so η is also held against the data's extent.
+        eta = unbatched.unshift(model, eta, centre)
+        limit = eps ** (-1.5 if centre is None else -1.75)
         collapsed |= can_narrow & (total(jnp.abs(eta).reshape(-1) * extent) > limit)
         if (model.closed_forms.from_mean or model.closed_forms.guess_from_mean) is None:
-            # Newton's method alone stops short of such sizes.
+            # With no formula to start from, Newton's method gives up before it reaches the limits.
             collapsed |= diverges(model, match, mu)
         return eta.reshape(-1), collapsed | ~unbatched.in_domain(model, eta)
 
@@ -259,20 +261,20 @@ def maximize(
 
 
 def iterate(
-    rows: Rows,
+    rows: MixtureData,
     params: Params,
     expectation: Expectation,
     bounds: tuple[Array, Array],
     prior_count: Array,
     tolerance: Array,
     max_steps: int,
-) -> Run:
-    """Alternate the steps. An `expectation` whose objective is `−inf` is a seed, and not a step."""
+) -> EMState:
+    """Alternate the steps. A seed has the objective `−inf`, and its M step is not counted."""
     count, eps = jnp.sum(rows.weights), epsilon(params.eta)
 
-    def step(run: Run) -> Run:
+    def step(run: EMState) -> EMState:
         params, collapsed = maximize(rows, run.expectation, run.params.eta, bounds)
-        # Without their seeds, components start alike and would settle on one shared answer.
+        # A component whose seed collapsed starts at a shared fallback, so it stays flagged.
         unseeded = jnp.where(run.num_steps < 0, collapsed, run.unseeded)
         collapsed |= unseeded
         after = expect_accurately(rows, params, prior_count)
@@ -294,11 +296,11 @@ def iterate(
             ((gain > tolerance) | blurred, Status.MAX_STEPS),
         )
         running = (gain > tolerance) & (num_steps < max_steps)
-        return Run(params, after, collapsed, unseeded, history, num_steps, status, running)
+        return EMState(params, after, collapsed, unseeded, history, num_steps, status, running)
 
     is_seed = expectation.objective == -jnp.inf
     history = jnp.full(max_steps + 1, jnp.nan, count.dtype).at[0].set(expectation.objective)
     none = jnp.zeros(len(params.eta), bool)
     num_steps = -is_seed.astype(jnp.int32)
-    run = Run(params, expectation, none, none, history, num_steps, first_status(), jnp.bool(1))
+    run = EMState(params, expectation, none, none, history, num_steps, first_status(), jnp.bool(1))
     return jax.lax.while_loop(lambda run: run.running, step, run)

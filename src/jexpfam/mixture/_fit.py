@@ -179,7 +179,10 @@ def _fit(
     row_family, x, weights = clean_rows(family, x, weights)
     measure = map_examples(unbatched.base_measure, row_family, {}, {"x": x})
     inside = map_examples(unbatched.on_support, row_family, {}, {"x": x}) & jnp.isfinite(measure)
-    rows, prior_count = _em.Rows(row_family, x, weights, measure), prior_count.astype(weights.dtype)
+    rows, prior_count = (
+        _em.MixtureData(row_family, x, weights, measure),
+        prior_count.astype(weights.dtype),
+    )
     limit = max(1e-8, 8 * epsilon(weights)) if tolerance is None else tolerance
 
     frozen, init, frozen_prior, limit = jax.lax.stop_gradient((rows, init, prior_count, limit))
@@ -203,7 +206,8 @@ def _fit(
         run = iterate(start, _em.expect_accurately(frozen, start, frozen_prior))
 
     def at_answer(params: _em.Params) -> _em.Expectation:
-        rough = None if run.expectation.centres is None else run.expectation.means  # any will do
+        # With a frame, sums are taken around centres. The derivative does not depend on which.
+        rough = None if run.expectation.centres is None else run.expectation.means
         return _em.expect(rows, params, prior_count, rough)
 
     params = _attach_derivative(lambda params: -at_answer(params).objective, frozen, run)
@@ -219,10 +223,10 @@ def _fit(
     )
 
 
-def _best(runs: _em.Run) -> Array:
+def _best(runs: _em.EMState) -> Array:
     """The likeliest run, leaving out those that collapsed or failed unless all did.
 
-    Far from zero a better run may be flagged only for want of digits. It then wins, and warns.
+    With data far from zero, rounding alone may flag a good run. Then the likeliest wins, and warns.
     """
     sound = (runs.status == Status.CONVERGED.value) | (runs.status == Status.MAX_STEPS.value)
     objective = runs.expectation.objective
@@ -234,9 +238,12 @@ def _best(runs: _em.Run) -> Array:
 
 
 def _attach_derivative(
-    loss: Callable[[_em.Params], Array], rows: _em.Rows, run: _em.Run
+    loss: Callable[[_em.Params], Array], rows: _em.MixtureData, run: _em.EMState
 ) -> _em.Params:
-    """The run's answer as the minimum of `loss`, whose Hessian is taken in the frames."""
+    """The run's answer, with the derivative of the minimum of `loss`.
+
+    Each `η` is first moved to its component's centre, where the Hessian is well conditioned.
+    """
     family, centres = heaviest_row(rows.family, rows.weights), run.expectation.centres
 
     def moved(move: Callable[..., Array], eta: Array) -> Array:

@@ -1,4 +1,4 @@
-"""A finite mixture as a distribution."""
+"""A finite mixture as a distribution: its density, draws, tails and quantiles."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -13,13 +13,15 @@ from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family, require_family
 from jexpfam.core._sampling import as_key, as_sample_shape, key_first
 from jexpfam.core._sampling import sample as sample_family
+from jexpfam.core._tails import Cumulative, cumulative, ends_of
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import broadcast_over, cast_args, has_nan, warn_if_outside, widen
 from jexpfam.numerics._arrays import Data, Shape, as_numbers, cast, float_dtype, nan_unless
 from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.special._tails import Tails, from_smaller
 from jexpfam.numerics.tracing._jax_version import is_eager
 
-# A component of weight zero counts as at most this much likelier than the mixture, in the log.
+# Caps the log density of a component of weight 0 above the mixture's, as 0 · inf would be NaN.
 _LARGEST_GAP = 40.0
 
 
@@ -51,18 +53,12 @@ def log_prob(mixture: Mixture, x: Data) -> Array:
         >>> float(jef.mixture.log_prob(coins, 1))
         -0.693147
     """
-    mixture = checked(mixture)
-    value = _log_prob(mixture, as_numbers("x", x))
-    explain_nan(mixture, value)
-    return value
+    return _evaluate(_log_prob, mixture, "x", x, is_observation=True)
 
 
 def responsibilities(mixture: Mixture, x: Data) -> Array:
     """`p(k | x)`, of shape `batch + (C,)`. It is NaN for an `x` that no component can produce."""
-    mixture = checked(mixture)
-    shares = _responsibilities(mixture, as_numbers("x", x))
-    explain_nan(mixture, shares)
-    return shares
+    return _evaluate(_responsibilities, mixture, "x", x, is_observation=True)
 
 
 @key_first
@@ -73,6 +69,33 @@ def sample(key: Array, mixture: Mixture, sample_shape: int | Sequence[int] = ())
     label_key, draw_key = jax.random.split(key)
     eta = _draw_members(label_key, mixture, shape)
     return sample_family(draw_key, mixture.family, eta)
+
+
+def cdf(mixture: Mixture, x: Data) -> Array:
+    """`Σ_k π_k P(X ≤ x | η_k)`, for scalar observations `x` of shape `batch`.
+
+    Examples:
+        >>> import jexpfam as jef
+        >>> waits = jef.mixture.Mixture(jef.families.exponential(), [0.5, 0.5], [-1.0, -2.0])
+        >>> float(jef.mixture.cdf(waits, 1.0))
+        0.748393
+    """
+    return jnp.exp(log_cdf(mixture, x))
+
+
+def log_cdf(mixture: Mixture, x: Data) -> Array:
+    """`log P(X ≤ x)`, which keeps its digits far into both tails. Shapes are as in `cdf`."""
+    return _evaluate(_log_tails, mixture, "x", x)[0]
+
+
+def log_survival(mixture: Mixture, x: Data) -> Array:
+    """`log P(X > x)`. Shapes are as in `cdf`."""
+    return _evaluate(_log_tails, mixture, "x", x)[1]
+
+
+def quantile(mixture: Mixture, p: Data) -> Array:
+    """The least `x` with `P(X ≤ x) ≥ p`, as for `jexpfam.quantile`."""
+    return _evaluate(_quantile, mixture, "p", ranges.require("p", p, ranges.PROBABILITY))
 
 
 def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
@@ -92,30 +115,41 @@ def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
     return Mixture(mixture.family, cast(weights, dtype), cast(eta, dtype))
 
 
-def explain_nan(mixture: Mixture, result: Array) -> None:
-    """Warn, outside `jit`, if a result is NaN because a component is outside the domain."""
+def _evaluate(
+    function: Callable[..., Any],
+    mixture: Mixture,
+    name: str,
+    value: Data,
+    is_observation: bool = False,
+) -> Any:
+    """`_over_mixtures` with checks. Outside `jit` it warns of a component outside the domain."""
+    mixture = checked(mixture)
+    result = _over_mixtures(function, mixture, name, as_numbers(name, value), is_observation)
     if is_eager(mixture, result) and has_nan(result):
         eta = mixture.natural_params
         by_component = jnp.moveaxis(eta, -1 - len(mixture.family.param_shape), 0)
         padding = range(1, 1 + len(mixture.family.batch_shape))
         warn_if_outside(mixture.family, {"natural_params": jnp.expand_dims(by_component, padding)})
+    return result
 
 
-def over_mixtures(
-    function: Callable[..., Any], mixture: Mixture, name: str, value: Any, shape: Shape
+@jax.jit(static_argnums=(0, 2, 4))
+def _over_mixtures(
+    function: Callable[..., Any], mixture: Mixture, name: str, value: Any, is_observation: bool
 ) -> Any:
     """Map `function(family, weights, eta, value)` over the batch axes of a checked mixture."""
     eta, size = mixture.natural_params, mixture.weights.shape[-1]
     family = cast_args(mixture.family, eta.dtype)
+    value = widen(family, name, value, eta.dtype) if is_observation else cast(value, eta.dtype)
     operands = {
         "weights": (mixture.weights, (size,)),
         "natural_params": (eta, (size, *family.param_shape)),
-        name: (cast(value, eta.dtype), shape),
+        name: (value, family.event_shape if is_observation else ()),
     }
     return broadcast_over(function, family, operands)
 
 
-def log_mean_exp(weights: Array, logs: Array) -> Array:
+def _log_mean_exp(weights: Array, logs: Array) -> Array:
     """`log Σ π exp(logs)`, whose gradient is finite where a weight has underflowed to zero."""
     top = jax.lax.stop_gradient(jnp.max(logs + jnp.log(weights)))
     is_empty = top == -jnp.inf
@@ -126,25 +160,13 @@ def log_mean_exp(weights: Array, logs: Array) -> Array:
     return jnp.where(jnp.isinf(top), top, top + jnp.log(jnp.where(is_empty, 1, mean)))
 
 
-def _over_components(combine: Callable[[Array, Array], Array], mixture: Mixture, x: Array) -> Array:
-    def of_one(family: Family, weights: Array, eta: Array, x: Array) -> Array:
-        return combine(weights, jax.vmap(lambda eta: unbatched.log_prob(family, eta, x))(eta))
-
-    dtype = mixture.natural_params.dtype
-    x = widen(cast_args(mixture.family, dtype), "x", x, dtype)
-    return over_mixtures(of_one, mixture, "x", x, mixture.family.event_shape)
+def _log_prob(family: Family, weights: Array, eta: Array, x: Array) -> Array:
+    return _log_mean_exp(weights, jax.vmap(unbatched.log_prob, (None, 0, None))(family, eta, x))
 
 
-@jax.jit
-def _log_prob(mixture: Mixture, x: Array) -> Array:
-    return _over_components(log_mean_exp, mixture, x)
-
-
-@jax.jit
-def _responsibilities(mixture: Mixture, x: Array) -> Array:
-    return _over_components(
-        lambda weights, logs: jax.nn.softmax(logs + jnp.log(weights)), mixture, x
-    )
+def _responsibilities(family: Family, weights: Array, eta: Array, x: Array) -> Array:
+    logs = jax.vmap(unbatched.log_prob, (None, 0, None))(family, eta, x)
+    return jax.nn.softmax(logs + jnp.log(weights))
 
 
 @jax.jit(static_argnums=2)
@@ -158,4 +180,25 @@ def _draw_members(key: Array, mixture: Mixture, sample_shape: Shape) -> Array:
     members = eta.shape[: eta.ndim - 1 - len(mixture.family.param_shape)]
     batch = np.broadcast_shapes(members, mixture.weights.shape[:-1], mixture.family.batch_shape)
     levels = jax.random.uniform(key, sample_shape + batch, eta.dtype)
-    return over_mixtures(of_one, mixture, "draws", levels, ())
+    return _over_mixtures(of_one, mixture, "draws", levels, False)
+
+
+def _log_tails(family: Family, weights: Array, eta: Array, x: Array) -> Tails:
+    return _mixed(family, weights, eta).log_tails(x)
+
+
+def _quantile(family: Family, weights: Array, eta: Array, p: Array) -> Array:
+    return _mixed(family, weights, eta).quantile(p)
+
+
+def _mixed(family: Family, weights: Array, eta: Array) -> Cumulative:
+    def tails(x: Array) -> Tails:
+        parts = jax.vmap(lambda eta: cumulative(family, eta).tails(x))(eta)
+        lower, upper = (_log_mean_exp(weights, part) for part in parts)
+        is_known = ~jnp.isnan(lower + upper)
+        sharp = from_smaller(lower, upper)
+        return jnp.where(is_known, sharp[0], lower), jnp.where(is_known, sharp[1], upper)
+
+    inside = jax.vmap(lambda eta: unbatched.in_domain(family, eta))(eta)
+    is_valid = jnp.all(inside & (weights >= 0))
+    return Cumulative(tails, *ends_of(family), unbatched.is_discrete(family), is_valid)

@@ -25,26 +25,22 @@ _SHARED_ROWS = 0.1
 
 
 def seeds(
-    key: Array, rows: _em.Rows, num_components: int, num_restarts: int
+    key: Array, rows: _em.MixtureData, num_components: int, num_restarts: int
 ) -> tuple[_em.Params, _em.Expectation]:
     """For each restart, a partition of the data, and parameters in case its M step fails."""
     subsample_key, key = jax.random.split(key)
     chosen, shares = _subsample(subsample_key, rows.weights)
-    few, dtype = (
-        _em.map_rows(lambda value: value[chosen], rows)._replace(weights=shares),
-        shares.dtype,
-    )
+    few = _em.map_rows(lambda value: value[chosen], rows)._replace(weights=shares)
+    dtype = shares.dtype
     statistics, family = _em.statistics(few.family, few.x), heaviest_row(few.family, shares)
     inside = interior_point(family, dtype).reshape(-1)
     fallback = _em.Params(jnp.zeros(num_components, dtype), jnp.tile(inside, (num_components, 1)))
 
-    # The family's own divergence serves every other restart. It goes first if one row is enough
-    # to place a member, which then needs no guess at its spread.
+    # Restarts alternate between k-means and clustering by the family's own divergence. The latter
+    # goes first if one row determines a member, so that no spread has to be guessed.
     goes_first = unbatched.is_discrete(family) or statistics.shape[1] <= few.x[0].size
-    keys, by_divergence = (
-        jax.random.split(key, num_restarts),
-        np.arange(num_restarts) % 2 != goes_first,
-    )
+    keys = jax.random.split(key, num_restarts)
+    by_divergence = np.arange(num_restarts) % 2 != goes_first
     labels = jnp.zeros((num_restarts, len(shares)), jnp.int32)
 
     def euclidean(key: Array, geometry: Array) -> Array:
@@ -83,11 +79,11 @@ def _memberships(labels: Array, shares: Array, count: int) -> Array:
     return jnp.where(labels[None] == jnp.arange(count)[:, None], shares[None], 0)
 
 
-def _k_medoids(key: Array, rows: _em.Rows, statistics: Array, count: int) -> Array:
+def _k_medoids(key: Array, rows: _em.MixtureData, statistics: Array, count: int) -> Array:
     """Labels by the likeliest of `count` members, each of which was fitted to one row.
 
-    A difference of log-likelihoods is one of the divergences `B_A*(s(x), μ)`, so counts of 1 and 30
-    lie as far apart as they should beside those of 3,000.
+    The distance is a loss of log-likelihood, and so suits the family: for counts, 1 is far from 30,
+    while 3,000 is near 3,030.
     """
     shares, shape, size = rows.weights, rows.family.param_shape, SEED_CANDIDATES * count
     # Half of the candidates are typical rows, and half are remote ones, which may be few.
@@ -119,7 +115,7 @@ def _k_medoids(key: Array, rows: _em.Rows, statistics: Array, count: int) -> Arr
     distances = jnp.max(fits, axis=0, keepdims=True) - fits
 
     def replace_one(step: Array, medoids: Array) -> Array:
-        # In the first sweep, those after this one are not yet chosen.
+        # In the first sweep, the medoids after this one are not yet chosen.
         slots = jnp.arange(count)
         others = ((slots != step % count) & (slots < step))[:, None]
         nearest = jnp.min(jnp.where(others, distances[medoids], jnp.inf), axis=0, keepdims=True)
@@ -139,7 +135,7 @@ def _subsample(key: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def _features(x: Array, statistics: Array, shares: Array, geometry: Array) -> Array:
-    """In turn: the observations, the same in units of their spread, and the statistics likewise.
+    """Points to cluster. `geometry % 3` picks `x`, `x` scaled by column, or `s(x)` scaled so.
 
     The first suits columns of one unit and the second mixed units. The third suits labels, angles
     and skewed data, for which distances between observations mislead.

@@ -28,10 +28,10 @@ def as_rows(data: Any) -> Any:
 
 
 def unshuffled_order(data: Any, num_rows: int, batch_size: int) -> Array:
-    """The positions within each of some equal runs of rows, to shuffle. Unsharded data are one run.
+    """Positions to shuffle, `(num_runs, length)`, within equal runs of consecutive rows.
 
-    Data on a mesh are `gcd(num_rows, batch_size)` runs, and every batch takes as many rows from
-    each. A device then draws from its own rows, whatever the number of devices.
+    Unsharded data are one run. Data on a mesh are `gcd(num_rows, batch_size)` runs, and a batch
+    takes equally from each. A device then draws from its own rows, however many devices there are.
     """
     on_mesh = any(map(is_sharded, jax.tree.leaves(data)))
     num_runs = math.gcd(num_rows, batch_size) if on_mesh else 1

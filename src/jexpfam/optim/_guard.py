@@ -1,7 +1,7 @@
-"""Shortening a step that would leave the domain, and no other."""
+"""Shortening a step that would leave the domain, or exceed a bound on its KL divergence."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,22 @@ import optax
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._divergences import unbatched_kl
 from jexpfam.core._family import Family, require_family
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import walk_to
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.optim._transformation import like, over_members, require_leaves, require_params
+from jexpfam.optim._transformation import (
+    like,
+    over_members,
+    require_leaves,
+    require_non_negative,
+    require_params,
+)
+
+# The search for a step of a given KL ends within this fraction below the bound.
+_SLACK = 0.01
+_MAX_TRIES = 40
 
 
 def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
@@ -51,13 +62,39 @@ def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def limit_kl(family: Family, max_kl: float | Array) -> optax.GradientTransformation:
+    """Shorten each member's update until `KL(old ‖ new)` is at most `max_kl`."""
+    require_non_negative(max_kl=max_kl)
+    return optax.stateless_with_tree_map(lambda step, eta: _within_kl(family, eta, step, max_kl))
+
+
 @jax.jit
 def shorten(family: Family, eta: Array, step: Array) -> Array:
     """`keep_in_domain` for one array of shape `batch + param_shape`."""
-    step = without_overflow(like(step, eta))
+
+    def size_of(family: Family, eta: Array, step: Array) -> Array:
+        is_valid = unbatched.in_domain(family, eta) & ~jnp.any(jnp.isnan(step))
+        return allowed_size(
+            lambda size: is_reachable(family, eta, eta + size * step), is_valid, eta.dtype
+        )
+
+    return _rescale(size_of, family, eta, without_overflow(like(step, eta)))
+
+
+@jax.jit
+def _within_kl(family: Family, eta: Array, step: Array, max_kl: Array) -> Array:
+    def size_of(family: Family, eta: Array, step: Array) -> Array:
+        bound = jax.lax.stop_gradient(max_kl).astype(eta.dtype)
+        return size_within(lambda size: unbatched_kl(family, eta, eta + size * step), bound)
+
+    return like(_rescale(size_of, family, eta, step), eta)
+
+
+def _rescale(size_of: Callable[..., Array], family: Family, eta: Array, step: Array) -> Array:
+    """Multiply each member's step by `size_of(family, eta, step)`, which is not differentiated."""
     frozen, start, direction = jax.lax.stop_gradient((family, eta, step))
-    size = over_members(_step_size, frozen, {"params": start, "updates": direction})
-    return step * size.reshape(size.shape + (1,) * len(family.param_shape))
+    sizes = over_members(size_of, frozen, {"params": start, "updates": direction})
+    return step * sizes.reshape(sizes.shape + (1,) * len(family.param_shape))
 
 
 def without_overflow(step: Array) -> Array:
@@ -66,7 +103,7 @@ def without_overflow(step: Array) -> Array:
 
 
 def allowed_size(is_allowed: Callable[[Array], Array], is_valid: Array, dtype: Any) -> Array:
-    """1 if that is allowed, or else the first power of ½ that is allowed as its double is.
+    """1 if that size is allowed, or else half of the largest power of ½ that is.
 
     The spare halving keeps the point off the boundary. The size is NaN unless `is_valid`.
     """
@@ -93,13 +130,6 @@ def is_reachable(family: Family, eta: Array, end: Array) -> Array:
     return inside if family.domain is not None else walk_to(family, eta, end, inside)
 
 
-def _step_size(family: Family, eta: Array, step: Array) -> Array:
-    is_valid = unbatched.in_domain(family, eta) & ~jnp.any(jnp.isnan(step))
-    return allowed_size(
-        lambda size: is_reachable(family, eta, eta + size * step), is_valid, eta.dtype
-    )
-
-
 def _require_in_domain(family: Family, eta: Array) -> None:
     inside = map_examples(unbatched.in_domain, family, {"params": eta})
     if is_concrete(inside) and not np.all(inside):
@@ -109,3 +139,33 @@ def _require_in_domain(family: Family, eta: Array) -> None:
             "`jexpfam.from_standard` or `jexpfam.from_mean`. For the weights of a model, use "
             "`model_natural_gradient`."
         )
+
+
+class _Bracket(NamedTuple):
+    size: Array
+    low: Array  # the largest size known to be allowed
+    high: Array  # the least size known not to be
+    tries: Array
+    running: Array
+
+
+def size_within(divergence: Callable[[Array], Array], bound: Array) -> Array:
+    """1 if `divergence(1)` is at most `bound`, or else a size at which it is just below that."""
+
+    def attempt(state: _Bracket) -> _Bracket:
+        value = divergence(state.size)
+        allowed = value <= bound
+        low = jnp.where(allowed, state.size, state.low)
+        high = jnp.where(allowed, state.high, state.size)
+        # A short step's divergence is quadratic in its size. Bisection takes over where it is not.
+        guess = state.size * jnp.sqrt(bound * (1 - _SLACK / 2) / value)
+        trusted = (guess > low) & (guess < high) & ((state.tries < 3) | (low == 0))
+        size = jnp.where(
+            trusted, guess, jnp.where(low > 0, jnp.sqrt(low) * jnp.sqrt(high), high / 16)
+        )
+        done = allowed & ((state.size == 1) | (value >= bound * (1 - _SLACK)))
+        return _Bracket(size, low, high, state.tries + 1, ~done & (state.tries < _MAX_TRIES))
+
+    one = jnp.ones_like(bound)
+    start = _Bracket(one, 0 * one, one, jnp.int32(0), jnp.asarray(True))
+    return jax.lax.while_loop(lambda state: state.running, attempt, start).low

@@ -18,9 +18,16 @@ from jexpfam.core.inputs._batching import map_examples
 from jexpfam.numerics._arrays import epsilon, leading_shape, nan_unless
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.optim._extra_args import needs_true_gradient, with_extra_args, without_cached_gradient
 from jexpfam.optim._guard import shorten
-from jexpfam.optim._transformation import like, require_leaves, require_params, scale_by_rate
+from jexpfam.optim._transformation import (
+    like,
+    needs_true_gradient,
+    require_leaves,
+    require_params,
+    scale_by_rate,
+    with_extra_args,
+    without_cached_gradient,
+)
 
 
 @saved("optim.MirrorDescentState")
@@ -28,7 +35,7 @@ class MirrorDescentState(NamedTuple):
     """The iterate in the dual space, where a weight too small for a float is still held.
 
     Attributes:
-        natural_params: The iterate, which `params` display.
+        natural_params: The iterate. `params` are its means, rounded.
         inner_state: The state of the rate's schedule, or of the optimizer that stands for it.
         displayed: The `params` that the last step led to. Where the next step is given others, it
             starts from those.
@@ -126,7 +133,7 @@ class _Mirror(NamedTuple):
 
     Attributes:
         to_dual: From a mean to `η`.
-        follow: From `(η, displayed, params)` to `η`, but for rows of `params` that were changed.
+        follow: From `(η, displayed, params)` to `η`, restarted where the caller changed `params`.
         limit: From `(η, step)` to the step that can be taken.
         settle: From `η` to the form in which it is kept, and its mean.
     """
@@ -163,7 +170,7 @@ def _descent(
         dual, means = _arrive(mirror, dual, jax.tree.map(mirror.limit, dual, like(steps, dual)))
         updates = jax.tree.map(_difference, params, like(means, params))
         displayed = like(optax.apply_updates(params, updates), dual)
-        # A search keeps its last gradient, which is in the dual space and no use to the caller.
+        # A line search caches its last gradient for the caller, but here that is the dual one.
         return updates, MirrorDescentState(dual, without_cached_gradient(inner_state), displayed)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -194,7 +201,7 @@ def _dual_loss(
     def held_on_boundary(eta: Array, mean: Array) -> Array:
         return jnp.where(jnp.isinf(eta), jax.lax.stop_gradient(mean), mean)
 
-    # A search reads the signature, to pick the extra arguments that it passes on.
+    # A line search passes on only those extra arguments that the signature of `value_fn` names.
     @functools.wraps(value_fn)
     def loss(point: Any, /, *args: Any, **named: Any) -> Array:
         steps = jax.tree.map(lambda eta, end: _unless_infinite(eta, end - eta), dual, point)
@@ -202,7 +209,7 @@ def _dual_loss(
         means = jax.tree.map(held_on_boundary, dual, _arrive(mirror, dual, limited)[1])
         value = value_fn(like(means, params), *args, **named)
         is_inside = jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, limited, steps))).all()
-        # Finite, since backtracking that meets only infinities sets its rate to 0 for good.
+        # Huge but finite: if backtracking meets only infinities, its rate stays at 0 ever after.
         return jnp.where(is_inside, value, jnp.finfo(value.dtype).max / 2)
 
     return loss
@@ -215,7 +222,7 @@ def _unless_infinite(eta: Array, value: Array) -> Array:
 
 @jax.jit
 def _difference(old: Array, new: Array) -> Array:
-    """`new − old`, but not so rounded that a mean that has only shrunk is displayed as 0."""
+    """`new − old`, nudged so that adding it to `old` gives 0 only if `new` is 0."""
     change = new - old
     return jnp.where(change == -old, change * jnp.where(new == 0, 1, 1 - epsilon(new)), change)
 
@@ -244,7 +251,7 @@ def _follow_on_simplex(logits: Array, displayed: Array, weights: Array) -> Array
 
 @jax.jit
 def _limit(family: Family, eta: Array, step: Array) -> Array:
-    # A limit such as η = −inf may lie outside the domain, where the guard knows no step.
+    # At a limit such as η = −inf the guard may give NaN, so such entries take no step.
     return _unless_infinite(eta, shorten(family, eta, step))
 
 
@@ -256,7 +263,7 @@ def _settle(family: Family, eta: Array) -> tuple[Array, Array]:
 def _recentre(family: Family, eta: Array) -> tuple[Array, Array]:
     """Return `η` and its mean, less any large constant whose removal leaves that mean alone.
 
-    Logits drift together as fast as the gradient is large, and would lose their precision.
+    A gradient with a large common part moves all logits together, and they would lose digits.
     """
     mean = unbatched.mean_map(family, unbatched.saturate(family, eta))
     if eta.size == 1:

@@ -1,10 +1,11 @@
-"""Natural gradient descent, on natural parameters or on a model that yields them."""
+"""Natural gradient descent: on natural parameters, on a model, or from any Fisher product."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -14,28 +15,24 @@ from jax.tree_util import Partial
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._density import in_domain
-from jexpfam.core._divergences import kl_divergence, unbatched_kl
+from jexpfam.core._divergences import kl_divergence
 from jexpfam.core._family import Family, require_family
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._fisher import solve_fisher
 from jexpfam.numerics._arrays import cast, float_dtype, leading_shape, nan_unless
 from jexpfam.numerics._packing import join
-from jexpfam.numerics.solvers._linear import Account
+from jexpfam.numerics._sizes import COLUMNS_AT_ONCE, MAX_DENSE_FISHER
+from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.solvers._linear import Account, solve_dense, solve_iteratively
 from jexpfam.numerics.solvers._status import ConvergenceWarning, warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.optim._guard import (
     allowed_size,
     is_reachable,
     keep_in_domain,
+    limit_kl,
+    size_within,
     without_overflow,
-)
-from jexpfam.optim._inverse_fisher import (
-    InverseFisherState,
-    Prepare,
-    Product,
-    as_state,
-    initial_state,
-    precondition,
 )
 from jexpfam.optim._transformation import (
     like,
@@ -43,14 +40,84 @@ from jexpfam.optim._transformation import (
     require_arguments,
     require_non_negative,
     require_params,
+    require_shapes,
     scale_by_rate,
 )
-from jexpfam.optim._trust_region import size_within
 
+Product = Callable[[Any], Any]
+# Does the work that all products of one solve share. As a `Partial`, it can be passed into `jit`.
+Prepare = Callable[[], Product]
+
+_SOLVERS = ("auto", "dense", "cg")
 NaturalFn = Callable[[Any, Any], Array]
 
-# From this relative error on, a step says little of the natural gradient.
+# A step whose estimated relative error is this large gets a warning.
 _SPOILT = 0.5
+
+
+@saved("optim.InverseFisherState")
+class InverseFisherState(NamedTuple):
+    """How the last solve went. For several leaves or members, each field is the largest of theirs.
+
+    Attributes:
+        num_products: How many Fisher-vector products it took.
+        residual: `‖(F + λI) d − g‖ / ‖g‖`. Above the tolerance, the solve was cut short. A solve
+            in closed form takes no product, and repeats its `step_error` here.
+        step_error: An estimate of the relative error of `d`, from stopping early and from rounding.
+            Near 1, or NaN, the step is not the natural gradient.
+        num_dropped: Directions that got no step, since `F + λI` could not be told from zero there.
+            `natural_gradient` does not count those that change no distribution; the others do.
+    """
+
+    num_products: Array
+    residual: Array
+    step_error: Array
+    num_dropped: Array
+
+
+def scale_by_inverse_fisher(
+    fisher_vector_product: Callable[..., Any],
+    damping: float | Array = 0.0,
+    *,
+    solver: str = "auto",
+    max_cg_steps: int | Array = 200,
+    tolerance: float | Array | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Turn a gradient `g` into `(F + λI)⁻¹ g`, for the Fisher information `F` of any model.
+
+    Follow it with `optax.scale_by_learning_rate`. `F` may be singular if `g` is in its range.
+
+    Args:
+        fisher_vector_product: From `(params, v)` to `F v`, all pytrees of one structure. It also
+            receives those extra arguments of `update`, such as `batch`, that it names.
+        damping: `λ`, at least 0.
+        solver: `"cg"` is preconditioned conjugate gradients, in memory linear in the parameters.
+            `"dense"` forms and factors `F`, and is exact. `"auto"` is dense up to 256 parameters.
+        max_cg_steps: The most products that one solve by conjugate gradients may take. A solve
+            that is cut short still points downhill, and its state shows the residual.
+        tolerance: It stops when the residual and the estimated error of the step are both this
+            small, relatively. The default is `eps^⅔` of the dtype.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jexpfam import optim
+        >>> part = optim.scale_by_inverse_fisher(lambda params, v: jnp.array([4.0, 0.25]) * v)
+        >>> params = jnp.zeros(2)
+        >>> part.update(jnp.ones(2), part.init(params), params)[0].tolist()
+        [0.25, 4.0]
+    """
+    if not callable(fisher_vector_product):
+        raise TypeError("`fisher_vector_product` must be a function from `(params, v)` to `F v`.")
+
+    def product_at(params: optax.Params, extra: Mapping[str, Any]) -> Prepare:
+        # `jit` takes a function as an argument only if it is wrapped in `Partial`.
+        named = _named_by(fisher_vector_product, extra)
+        named = {k: Partial(v) if callable(v) else v for k, v in named.items()}
+        return Partial(functools.partial, Partial(fisher_vector_product), params, **named)
+
+    return _precondition(
+        "scale_by_inverse_fisher", product_at, damping, solver, max_cg_steps, tolerance
+    )
 
 
 def natural_gradient(
@@ -91,9 +158,8 @@ def natural_gradient(
     """
     require_family(family)
     require_non_negative(damping=damping)
-    _require_bound(max_kl)
 
-    def precondition(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+    def solve(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         require_params("natural_gradient", params)
         updates, state = _directions(family, params, updates, damping)
         if is_concrete(state) and state.step_error >= _SPOILT:
@@ -105,16 +171,12 @@ def natural_gradient(
             )
         return updates, state
 
-    def bound(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
-        return jax.tree.map(lambda *x: _within(family, *x, max_kl), params, updates), state
-
-    return optax.chain(
-        optax.GradientTransformationExtraArgs(initial_state, precondition),
+    parts = [
+        optax.GradientTransformationExtraArgs(_initial_state, solve),
         scale_by_rate(learning_rate),
         keep_in_domain(family),
-        *[optax.GradientTransformationExtraArgs(optax.init_empty_state, bound)]
-        * (max_kl is not None),
-    )
+    ]
+    return optax.chain(*parts) if max_kl is None else optax.chain(*parts, limit_kl(family, max_kl))
 
 
 def model_natural_gradient(
@@ -149,7 +211,8 @@ def model_natural_gradient(
     """
     require_family(family)
     require_arguments("natural_fn", natural_fn, "params", "batch")
-    _require_bound(max_kl)
+    if max_kl is not None:
+        require_non_negative(max_kl=max_kl)
 
     def product_at(params: optax.Params, extra: Mapping[str, Any]) -> Prepare:
         if "batch" not in extra:
@@ -163,7 +226,7 @@ def model_natural_gradient(
         return _shorten_model_step(natural_fn, family, params, updates, batch, max_kl), state
 
     return optax.chain(
-        precondition(
+        _precondition(
             "model_natural_gradient", product_at, damping, solver, max_cg_steps, tolerance
         ),
         scale_by_rate(learning_rate),
@@ -171,26 +234,87 @@ def model_natural_gradient(
     )
 
 
-def _require_bound(max_kl: Any) -> None:
-    if max_kl is not None:
-        require_non_negative(max_kl=max_kl)
+def _initial_state(params: optax.Params) -> InverseFisherState:
+    """The state before any solve."""
+    return _as_state(Account(*jnp.zeros(4, float_dtype(*jax.tree.leaves(params)))))
+
+
+def _as_state(account: Account) -> InverseFisherState:
+    """The public form of a solver's account."""
+    count, residual, error, dropped = account
+    return InverseFisherState(count.astype(jnp.int32), residual, error, dropped.astype(jnp.int32))
+
+
+def _precondition(
+    name: str,
+    product_at: Callable[[optax.Params, Mapping[str, Any]], Prepare],
+    damping: float | Array,
+    solver: str,
+    max_cg_steps: int | Array,
+    tolerance: float | Array | None,
+) -> optax.GradientTransformationExtraArgs:
+    """The transformation that inverts the product `product_at(params, extra_args)()`."""
+    if solver not in _SOLVERS:
+        raise ValueError(f"`solver` must be one of {_SOLVERS}, not {solver!r}.")
+    require_non_negative(damping=damping, max_cg_steps=max_cg_steps)
+    if tolerance is not None:
+        require_non_negative(tolerance=tolerance)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        require_params(name, params)
+        gradient = like(jax.tree.map(jnp.asarray, updates), params)
+        return _solve(product_at(params, extra), gradient, damping, max_cg_steps, tolerance, solver)
+
+    return optax.GradientTransformationExtraArgs(_initial_state, update)
+
+
+@jax.jit(static_argnames="solver")
+def _solve(
+    prepare: Prepare,
+    gradient: Any,
+    damping: Array,
+    max_steps: Array,
+    tolerance: Array | None,
+    solver: str,
+) -> tuple[Any, InverseFisherState]:
+    flat, unflatten = ravel_pytree(gradient)
+    dtype = float_dtype(flat)
+    with jax.default_matmul_precision("highest"):
+        product = prepare()
+
+    def damped(vector: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            image = product(unflatten(vector.astype(flat.dtype)))
+        require_shapes(image, gradient, "`fisher_vector_product` must return the shapes")
+        return ravel_pytree(image)[0].astype(dtype) + damping.astype(dtype) * vector
+
+    if solver == "dense" or (solver == "auto" and flat.size <= MAX_DENSE_FISHER):
+        matrix = jax.lax.map(damped, jnp.eye(flat.size, dtype=dtype), batch_size=COLUMNS_AT_ONCE)
+        matrix = (matrix + matrix.T) / 2
+        solution, account = solve_dense(matrix, flat.astype(dtype))
+    else:
+        solution, account = solve_iteratively(damped, flat.astype(dtype), max_steps, tolerance)
+    direction = nan_unless(jnp.isfinite(account.residual) & (damping.astype(dtype) >= 0), solution)
+    return unflatten(direction.astype(flat.dtype)), _as_state(account)
+
+
+def _named_by(function: Callable[..., Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    names = list(parameters)[2:]
+    return {name: value for name, value in extra.items() if takes_all or name in names}
 
 
 @jax.jit
 def _directions(
     family: Family, params: Any, gradients: Any, damping: Array
 ) -> tuple[Any, InverseFisherState]:
-    chex.assert_trees_all_equal_shapes(
-        gradients,
-        params,
-        custom_message="A gradient must have the shape of `params`.",
-        exception_type=ValueError,
-    )
+    require_shapes(gradients, params, "A gradient must have the shape")
 
     def solve(family: Family, eta: Array, gradient: Array) -> tuple[Array, Account]:
         shift = damping.astype(eta.dtype)
         direction, account = solve_fisher(family, eta, gradient, shift)
-        # Where F is at the edge of the floats, the answer may overflow; the guard shortens it.
+        # A tiny F can make the direction overflow. Kept finite, it is shortened by the guard.
         direction = jnp.nan_to_num(direction)
         account = jax.tree.map(lambda value: jnp.nan_to_num(value, nan=1), account)
         # A gradient that is not finite is no fault of rounding, and must not be reported as one.
@@ -203,18 +327,7 @@ def _directions(
     solved = [over_members(solve, family, {"params": eta, "grads": g}) for eta, g in pairs]
     blank = Account(*jnp.zeros(4, float_dtype(*leaves)))
     worst = jax.tree.map(lambda *v: jnp.max(join(list(v))), blank, *(part[1] for part in solved))
-    return jax.tree.unflatten(structure, [part[0] for part in solved]), as_state(worst)
-
-
-@jax.jit
-def _within(family: Family, eta: Array, step: Array, max_kl: Array) -> Array:
-    def size(family: Family, eta: Array, step: Array) -> Array:
-        bound = jax.lax.stop_gradient(max_kl).astype(eta.dtype)
-        return size_within(lambda size: unbatched_kl(family, eta, eta + size * step), bound)
-
-    frozen, start, direction = jax.lax.stop_gradient((family, eta, step))
-    sizes = over_members(size, frozen, {"params": start, "updates": direction})
-    return like(step * jnp.expand_dims(sizes, range(sizes.ndim, step.ndim)), eta)
+    return jax.tree.unflatten(structure, [part[0] for part in solved]), _as_state(worst)
 
 
 def _natural_params(natural_fn: NaturalFn, family: Family, params: Any, batch: Any) -> Array:

@@ -8,13 +8,9 @@ from jax import Array
 from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 
 _REFRESHES = 100
-_tickets = itertools.count()
 _bars: dict = {}
-
-
-def new_ticket() -> int:
-    """Name a bar by a number, which a compiled loop can take without compiling anew."""
-    return next(_tickets)
+# Numbers that name the bars. Unlike a bar itself, a number can be an argument of a compiled loop.
+tickets = itertools.count()
 
 
 def advance(ticket: Array, count: Array, total: int, loss: Array) -> None:

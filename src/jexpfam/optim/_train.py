@@ -28,9 +28,8 @@ from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 from jexpfam.numerics.tracing._sharding import with_auto_axes
 from jexpfam.optim import _progress
 from jexpfam.optim._batches import as_rows, take_batch, unshuffled_order
-from jexpfam.optim._extra_args import with_extra_args
 from jexpfam.optim._models import Frozen, split_model
-from jexpfam.optim._transformation import require_arguments
+from jexpfam.optim._transformation import require_arguments, with_extra_args
 
 
 @saved("optim.TrainResult")
@@ -136,7 +135,7 @@ def train(
     plan = _Plan(loss_fn, optimizer, num_rows, batch_size, require_size("num_epochs", num_epochs))
     params, frozen = split_model(params)
     start = _Point(params, optimizer.init(params) if opt_state is None else opt_state, state)
-    ticket = _progress.new_ticket() if progress else None
+    ticket = next(_progress.tickets) if progress else None
     result = _train(plan, as_key(key), start, frozen, data, ticket)
     result = dataclasses.replace(result, params=frozen.around(result.params))
     if is_concrete(result.status):
@@ -221,11 +220,11 @@ def _loop(
         return carry, jnp.full(len(sizes), jnp.nan, dtype)
 
     def epoch_unless_stopped(carry: _Carry, epoch: Array) -> tuple[_Carry, Array]:
-        # On a flag that differed between lanes, `vmap` would copy the data for each of them.
+        # One flag for all lanes of a `vmap`, which would otherwise copy the data for each lane.
         running = largest_in_any_lane(carry.running)
         return jax.lax.cond(running, run_epoch, skip_epoch, carry, epoch)
 
-    start = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), start)
+    start = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), start)  # drops weak types
     epochs = jnp.arange(plan.num_epochs, dtype=jnp.int32)
     carry, losses = jax.lax.scan(
         epoch_unless_stopped, _Carry(start, start, jnp.bool_(True)), epochs

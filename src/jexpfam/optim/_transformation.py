@@ -1,10 +1,11 @@
-"""What the transformations share: checks of their arguments, and maps over a batch of them."""
+"""What the transformations share: checks, maps over a batch, and wrapping another optimizer."""
 
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,8 @@ from jexpfam.core.combinators._pooling import pool_shared
 from jexpfam.core.inputs._batching import broadcast_over, cast_args
 from jexpfam.numerics._arrays import float_dtype, leading_shape
 from jexpfam.numerics.tracing._jax_version import is_concrete
+
+_SEARCHES = optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState
 
 
 def require_params(name: str, params: optax.Params | None) -> None:
@@ -34,7 +37,7 @@ def require_non_negative(**settings: Any) -> None:
 
 
 def scale_by_rate(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    """`optax.scale_by_learning_rate`, which would take anything and fail only at an update."""
+    """`optax.scale_by_learning_rate`, but a wrong type fails now and not at the first update."""
     is_number = isinstance(learning_rate, numbers.Real | Array | np.ndarray)
     if not (is_number or callable(learning_rate)):
         raise TypeError(
@@ -68,6 +71,13 @@ def require_leaves(family: Family, params: optax.Params) -> None:
         )
 
 
+def require_shapes(tree: Any, params: optax.Params, rule: str) -> None:
+    """Refuse a pytree whose shapes are not those of `params`. `rule` begins the message."""
+    chex.assert_trees_all_equal_shapes(
+        tree, params, custom_message=f"{rule} of `params`.", exception_type=ValueError
+    )
+
+
 def like(tree: Any, params: optax.Params) -> Any:
     """Cast each leaf to the float dtype of its parameter, which a rate may have promoted."""
 
@@ -88,3 +98,39 @@ def over_members(function: Callable[..., Any], family: Family, arrays: Mapping[s
     members = pool_shared(cast_args(family, dtype), leading_shape(name, first, shape), dtype)
     operands = {name: (jnp.asarray(value, dtype), shape) for name, value in arrays.items()}
     return broadcast_over(function, members, operands)
+
+
+def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    """`optax.with_extra_args_support`, which alone would drop the extras of `optax.MultiSteps`."""
+    parameters = inspect.signature(optimizer.update).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
+
+
+def needs_true_gradient(state: optax.OptState) -> bool:
+    """Whether the optimizer with this state needs the gradient, and not just a downhill direction.
+
+    L-BFGS estimates curvature from what it is given. And an average over steps, such as Adam's,
+    can turn other directions uphill, so that a line search after it stalls.
+    """
+    kinds = (*_SEARCHES, optax.ScaleByLBFGSState)
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kinds))
+    rest = [part for part in parts if not _is_search(part)]
+    if any(isinstance(part, optax.ScaleByLBFGSState) for part in rest):
+        return True
+    remembers = any(jnp.issubdtype(jnp.result_type(part), jnp.inexact) for part in rest)
+    return remembers and any(map(_is_search, parts))
+
+
+def without_cached_gradient(state: optax.OptState) -> optax.OptState:
+    """Make `optax.value_and_grad_from_state` evaluate anew, as it does for an infinite value."""
+
+    def forget(part: Any) -> Any:
+        return part._replace(value=jnp.full_like(part.value, jnp.inf)) if _is_search(part) else part
+
+    return jax.tree.map(forget, state, is_leaf=_is_search)
+
+
+def _is_search(part: Any) -> bool:
+    return isinstance(part, _SEARCHES)

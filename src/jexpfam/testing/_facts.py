@@ -23,7 +23,7 @@ from jexpfam.numerics._linalg import matmul, whiten
 from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints
 
 NUM_DRAWS = 4000
-# A tail is heavy if nodes with under this mass hold over this share of the variance.
+# A tail counts as heavy if nodes of a mass under `_FAR_MASS` hold `_FAR_SHARE` of the variance.
 _FAR_MASS, _FAR_SHARE = 1e-9, 1e-4
 
 Facts = dict[str, Any]
@@ -153,7 +153,7 @@ def _another_member(family: Family, eta: Array) -> Array:
 
 
 def _frame(family: Family, eta: Array) -> Facts:
-    """The member moved by its own centre and by a little more, which is never no move at all."""
+    """The member after a shift to near its centre. The centre itself may be 0, and test nothing."""
     own: Any = unbatched.member_centre(family, eta)
     if family.frame and family.frame.statistic is None:
         chex.assert_shape(own, family.event_shape)

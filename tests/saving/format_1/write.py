@@ -66,7 +66,7 @@ def results():
         energy.BoltzmannMachine(jnp.ones(2), jnp.eye(2, k=1)),
         energy.estimate_log_partition(KEY, trained.params, num_chains=20, num_steps=100),
         optim.TrainResult(**vars(trained) | {"opt_state": ()}),  # which would name optax's classes
-        optim.InverseFisherState(jnp.ones((), int), jnp.zeros(())),
+        optim.InverseFisherState(jnp.ones((), int), jnp.zeros(()), 0.0, 0),
         optim.MirrorDescentState(jnp.zeros(2), (), jnp.full(2, 0.5)),
         jef.testing.CheckReport(("shapes",), ()),
     ]
