@@ -1,12 +1,15 @@
 """What must work with no extras installed."""
 
 import importlib
+import importlib.metadata
 import importlib.resources
 
 import numpy as np
 
+import jexpfam
 from jexpfam import glm
 
+assert jexpfam.__version__ == importlib.metadata.version("jexpfam")
 assert importlib.resources.files("jexpfam").joinpath("py.typed").is_file()
 fit = glm.fit(glm.poisson(), [[0], [0], [1], [1]], [1, 3, 5, 7])
 np.testing.assert_allclose(fit.params, np.log([2, 3]), rtol=1e-5)

@@ -35,6 +35,17 @@ class Case:
         return np.array([_ask(self.member(i), quantity, x) for i, x in enumerate(self.x)])
 
 
+def stripped(family, **fields):
+    """A family of the same three functions, without any optional field but `fields`."""
+    functions = family.sufficient_statistic, family.log_base_measure, family.log_partition
+    shapes = {"arg_ndims": family.arg_ndims, "event_shape": family.event_shape}
+    return jef.Family(*functions, args=family.args, **shapes, **fields)
+
+
+def is_real_scalar(case):
+    return not case.family.event_shape and np.isrealobj(case.x)
+
+
 def _ask(oracle, quantity, x):
     if quantity == "log_prob":
         return (getattr(oracle, "logpmf", None) or oracle.logpdf)(np.asarray(x))

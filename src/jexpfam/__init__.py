@@ -40,6 +40,8 @@ from jexpfam.core.combinators._truncate import truncate
 from jexpfam.numerics.saving._format import restore
 from jexpfam.numerics.solvers._status import ConvergenceWarning, Status
 
+__version__ = "0.3.0.dev0"
+
 __all__ = [
     "Bijection",
     "ClosedForms",

@@ -1,13 +1,11 @@
 """Every family against its oracle, and against its own three functions."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 from marks import slow_if
 from numpy.testing import assert_allclose
-from registry import CASES
+from registry import CASES, is_real_scalar, stripped
 
 import jexpfam as jef
 
@@ -22,8 +20,6 @@ COMMON = {
     "normal",
     "multivariate_normal",
 }
-# Their closed-form entropy and moments are also compared with sums and integrals of `s` and `M`.
-INTEGRATED = {"bernoulli", "categorical", "poisson", "gamma", "von_mises"}
 
 
 def test_the_registry_has_every_family():
@@ -33,12 +29,11 @@ def test_the_registry_has_every_family():
 @jax.jit
 def describe(family, params, x):
     eta = jef.from_standard(family, **params)
-    plain = dataclasses.replace(family, closed_forms=jef.ClosedForms())
     return {
         "eta": eta,
         "standard": jef.to_standard(family, eta),
         "log_prob": jef.log_prob(family, eta, x),
-        "plain_log_prob": jef.log_prob(plain, eta, x),
+        "bare_log_prob": jef.log_prob(stripped(family), eta, x),
         "entropy": jef.entropy(family, eta),
         "mean": jef.mean(family, eta),
         "variance": jef.variance(family, eta),
@@ -53,19 +48,16 @@ def test_against_the_oracle(name):
     for quantity in ("log_prob", "entropy", "mean", "variance"):
         expected = case.expected(quantity)
         assert_allclose(found[quantity], expected, rtol=1e-9, atol=1e-13, err_msg=quantity)
-    assert_allclose(found["plain_log_prob"], case.expected("log_prob"), rtol=1e-9)
+    assert_allclose(found["bare_log_prob"], case.expected("log_prob"), rtol=1e-9)
     for name, value in params.items():
         assert_allclose(found["standard"][name], value, rtol=1e-12, atol=1e-14)
 
-    # The oracle has confirmed the normalisation, and compiling a quadrature takes seconds, so most
-    # families are checked on their draws alone.
     family = case.family
-    if family.name not in INTEGRATED:
-        family = dataclasses.replace(family, support=None)
     report = jef.testing.check_family(family, found["eta"])
     assert {"convexity", "standard parameters"} <= set(report.passed)
-    assert "sampler" in report.passed or family.sampler is None
-    assert "normalisation" in report.passed or family.name not in INTEGRATED
+    assert ("sampler" in report.passed) == (family.sampler is not None)
+    # No quadrature covers a vector. There the oracle's density, above, confirms the normalisation.
+    assert ("normalisation" in report.passed) == is_real_scalar(case)
 
 
 @pytest.mark.slow
