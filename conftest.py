@@ -24,7 +24,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # Tracing and compiling take most of the time. These settings shorten them, and change no result.
+    # Tracing and compiling take most of the time. These settings shorten both.
     gc.set_threshold(100_000, 20, 20)
     jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -38,11 +38,12 @@ def pytest_configure(config):
             "--xla_backend_optimization_level=0",
             "--xla_llvm_disable_expensive_passes=true",
             "--xla_cpu_parallel_codegen_split_count=1",
-            "--xla_cpu_multi_thread_eigen=false",
             "--xla_disable_hlo_passes=while-loop-invariant-code-motion",
         ]
         if jax.__version_info__ < (0, 11):
             flags.append("--xla_cpu_use_fusion_emitters=false")
+            # With two threads, this release deadlocks when two batched LAPACK calls run at once.
+            os.environ.setdefault("PJRT_NPROC", "1")
         # Through the environment, they reach subprocesses.
         os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
 

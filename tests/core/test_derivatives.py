@@ -70,7 +70,7 @@ def test_score_covariance_leaves_indices_as_integers():
 
     got = jax.jit(lambda logits: jef.score_covariance(log_prob, logits, [0, 1]))(np.zeros(2))
     assert_allclose(got, [[0.25, -0.25], [-0.25, 0.25]])
-    with pytest.raises(ValueError, match="`samples` has no rows"):
+    with pytest.raises(ValueError, match=r"`samples` must hold .* rows, at least one"):
         jef.score_covariance(log_prob, np.zeros(2), [])
 
 

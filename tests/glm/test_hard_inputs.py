@@ -42,10 +42,11 @@ def has_recession_direction(X, y):
         pytest.param("cloglog", float, marks=pytest.mark.slow),
     ],
 )
-def test_separation_is_reported_exactly_when_linear_programming_finds_it(link, dtype):
+def test_separation_is_reported_exactly_when_linear_programming_finds_it(link, dtype, route):
     rng, seen = np.random.default_rng(0), set()
+    sizes = range(6, 30) if route == "host" else (6, 13, 29)  # each traced size compiles
     for _ in range(150):
-        X = rng.integers(-2, 3, (rng.integers(6, 30), 2)).astype(dtype)
+        X = rng.integers(-2, 3, (rng.choice(sizes), 2)).astype(dtype)
         y = (rng.logistic(size=len(X)) < X @ rng.normal(size=2) * 2).astype(int)
         if np.linalg.matrix_rank(np.c_[np.ones(len(X)), X]) == 3:
             expected = Status.BOUNDARY if has_recession_direction(X, y) else Status.CONVERGED

@@ -1,6 +1,5 @@
 """The conjugate prior, and what needs no normalising constant: its update and its mode."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ from jexpfam.numerics._arrays import Data, as_numbers, cast, nan_unless
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import pytree
 
 _PROPER_COUNT = ranges.Range(
     "positive and finite, or the prior is improper (it has no finite integral)",
@@ -27,8 +27,7 @@ _PROPER_COUNT = ranges.Range(
 
 
 @saved("bayes.Prior")
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Prior:
     """A conjugate prior or posterior, as made by `prior` and `update`.
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -14,9 +13,10 @@ from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.inputs._ranges import require_size
+from jexpfam.core.inputs._rows import as_rows
 from jexpfam.core.solvers._domain import require_interior_point
 from jexpfam.core.solvers._fisher import interior_rank
-from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless
+from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, is_list_of_numbers, nan_unless
 from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import bind
@@ -95,16 +95,9 @@ def score_covariance(log_prob_fn: Callable[[Any, Any], Array], theta: Any, sampl
         The same shape as `pullback_fisher`.
     """
     flat, unflatten, shape = _flatten(theta)
-    if not isinstance(samples, tuple | dict):
-        numbers = as_numbers("samples", samples)
-        # Integers stay integers, since a model may index with them.
-        is_integer = is_concrete(samples) and np.asarray(samples).dtype.kind in "iu"
-        samples = jnp.asarray(np.asarray(samples) if is_integer else numbers)
-    if any(np.shape(leaf)[:1] in ((), (0,)) for leaf in jax.tree.leaves(samples)):
-        raise ValueError("`samples` has no rows. Give the draws along its leading axis.")
     gradient = jax.grad(lambda flat, x: log_prob_fn(unflatten(flat), x))
     with jax.default_matmul_precision("highest"):
-        scores = jax.vmap(gradient, (None, 0))(flat, samples)
+        scores = jax.vmap(gradient, (None, 0))(flat, as_rows("samples", samples))
     return (matmul(scores.T, scores) / len(scores)).reshape(shape + shape)
 
 
@@ -134,15 +127,9 @@ def _fisher_vector_product(family: Family, eta: Array, v: Array) -> Array:
     return nan_unless(unbatched.in_domain(family, eta), unbatched.fisher_product(family, eta, v))
 
 
-def _is_list_of_numbers(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(entry, int | float) or _is_list_of_numbers(entry) for entry in value
-    )
-
-
 def _flatten(theta: Any) -> tuple[Array, Callable[[Array], Any], tuple[int, ...]]:
     """Return `theta` as a float vector, the way back, and the shape that it has in results."""
-    if hasattr(theta, "__array__") or _is_list_of_numbers(theta):
+    if hasattr(theta, "__array__") or is_list_of_numbers(theta):
         theta = as_numbers("theta", theta)
     dtype = float_dtype(*jax.tree.leaves(theta))
     theta = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), theta)

@@ -293,9 +293,9 @@ def origin_of(family: Family) -> Origin:
     return family._structure.origin
 
 
-def made_by(call: Origin, family: _F) -> _F:
-    """The same family, recorded as made by `call`, which must determine all but its `args`."""
-    return family.tree_unflatten(Structure(call, family._structure.fields), family.args)
+def made_by(call: Origin, family: _F, **fields: Any) -> _F:
+    """The family with `fields` set, recorded as made by `call`, which fixes all but its `args`."""
+    return family.tree_unflatten(Structure(call, _fields(family) | fields), family.args)
 
 
 @builds("with args")

@@ -37,6 +37,7 @@ from jexpfam.numerics._masking import pick_row
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._sharding import with_auto_axes
+from jexpfam.numerics.tracing._static import pytree
 
 
 @saved("centred mean")
@@ -81,8 +82,7 @@ def best_known(family: Family, data: Centred, mu: Array) -> tuple[Array, Array]:
 
 
 @saved("Summary")
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Summary:
     """All that a fit needs of a data set. `a + b` is the summary of both sets together.
 

@@ -1,5 +1,7 @@
 """The defining quantities for one example: no batch axes, and `args` of the working dtype."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -138,10 +140,17 @@ def in_domain(family: Family, eta: Array) -> Array:
     family, eta = jax.lax.stop_gradient((family, eta))
     if family.closed_forms.in_domain is not None:
         return jnp.asarray(family.closed_forms.in_domain(eta, *family.args))
-    inside = jnp.isfinite(partition(family, saturate(family, eta)))
-    if family.domain is not None:
-        inside &= jnp.all(family.domain(eta, *family.args))
-    return inside
+    return jnp.isfinite(partition(family, saturate(family, eta))) & domain_holds(family, eta)
+
+
+def domain_holds(family: Family, eta: Array) -> Any:
+    """Whether the declared `domain` holds; true without one."""
+    return family.domain is None or jnp.all(family.domain(eta, *family.args))
+
+
+def guarded_partition(family: Family, eta: Array) -> Array:
+    """`A(η)`, which is not finite outside the domain."""
+    return nan_unless(domain_holds(family, eta), partition(family, eta))
 
 
 def on_support(family: Family, x: Array) -> Array:

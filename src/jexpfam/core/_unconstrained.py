@@ -121,13 +121,7 @@ def _holds_line(family: Family, direction: Array) -> Array:
     reach = _RESOLVED_DISTANCE if family._traits.edges else np.inf
     distances = _DISTANCES[reach >= _DISTANCES]
     steps: Any = np.concatenate([-distances[::-1], distances]).astype(direction.dtype)
-
-    def at(step: Array) -> Array:
-        value = unbatched.partition(family, step * direction)
-        inside = jnp.all(family.domain is None or family.domain(step * direction, *family.args))
-        return nan_unless(inside, value)
-
-    values = jax.vmap(at)(steps)
+    values = jax.vmap(lambda step: unbatched.guarded_partition(family, step * direction))(steps)
     defined = jnp.where(abs(steps) < _OVERFLOW_DISTANCE, jnp.isfinite(values), ~jnp.isnan(values))
     slopes = jnp.diff(values) / np.diff(steps)
     slack = epsilon(values) ** 0.5 * (1 + jnp.abs(slopes[1:]) + jnp.abs(values[1:-1]))

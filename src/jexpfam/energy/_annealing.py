@@ -1,6 +1,5 @@
 """Annealed importance sampling for the log partition."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -10,6 +9,7 @@ from jax import Array
 
 from jexpfam.core._sampling import as_key
 from jexpfam.core.inputs._ranges import require_size
+from jexpfam.core.inputs._rows import as_rows
 from jexpfam.energy._learning import Kernel, LogDensity, step_chains
 from jexpfam.numerics._arrays import float_dtype
 from jexpfam.numerics.saving._format import saved
@@ -20,7 +20,7 @@ from jexpfam.numerics.solvers._status import (
     first_status,
     report,
 )
-from jexpfam.optim._batches import as_rows
+from jexpfam.numerics.tracing._static import pytree
 
 # `std_error` is unreliable if the effective sample size is below this share or count of chains.
 _MIN_EFFECTIVE_SHARE = 0.1
@@ -36,8 +36,7 @@ _ADVICE = {
 
 
 @saved("energy.AnnealingResult")
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class AnnealingResult(HasStatus):
     """An estimate of `A = log Σ exp f_θ(x)`.
 
@@ -99,7 +98,7 @@ def annealed_importance_sampling(
         require_size("num_steps", num_steps),
         as_key(key),
         (base_params, params),
-        as_rows(base_samples),
+        as_rows("base_samples", base_samples),
         base_log_partition,
     )
     report(result.status, "annealed_importance_sampling", _ADVICE)

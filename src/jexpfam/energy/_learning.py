@@ -10,8 +10,8 @@ from jax import Array
 
 from jexpfam.core._sampling import as_key
 from jexpfam.core.inputs._ranges import require_size
+from jexpfam.core.inputs._rows import as_rows
 from jexpfam.numerics.tracing._static import bind
-from jexpfam.optim._batches import as_rows
 from jexpfam.optim._train import TrainResult, train
 from jexpfam.optim._transformation import require_arguments
 
@@ -32,12 +32,13 @@ def contrastive_loss(log_density: LogDensity, params: Any, data: Any, samples: A
         samples: Draws from the model along the first axis, in any number.
     """
     values = jax.vmap(log_density, (None, 0))
-    of_data = values(params, as_rows(data))
+    of_data = values(params, as_rows("data", data))
     if of_data.ndim != 1:
         raise ValueError(
             f"`log_density` must return a scalar for one example, not shape {of_data.shape[1:]}."
         )
-    return jnp.mean(values(params, jax.lax.stop_gradient(as_rows(samples)))) - jnp.mean(of_data)
+    of_samples = values(params, jax.lax.stop_gradient(as_rows("samples", samples)))
+    return jnp.mean(of_samples) - jnp.mean(of_data)
 
 
 def log_likelihood_gradient(log_density: LogDensity, params: Any, data: Any, samples: Any) -> Any:
@@ -65,7 +66,7 @@ def run_chains(key: Array, kernel: Kernel, params: Any, chains: Any, num_steps: 
         num_steps: How often to apply `kernel`.
     """
     num_steps = require_size("num_steps", num_steps)
-    return _run_chains(kernel, num_steps, as_key(key), params, as_rows(chains))
+    return _run_chains(kernel, num_steps, as_key(key), params, as_rows("chains", chains))
 
 
 def fit(
@@ -110,7 +111,7 @@ def fit(
     require_arguments("kernel", kernel, "key", "params", "x")
     if chains is not None and not persistent:
         raise ValueError("`chains` need `persistent=True`; otherwise they start at each batch.")
-    data, (chain_key, train_key) = as_rows(data), jax.random.split(as_key(key))
+    data, (chain_key, train_key) = as_rows("data", data), jax.random.split(as_key(key))
     if persistent and chains is None:
         chains = _random_rows(chain_key, data, require_size("batch_size", batch_size))
     loss_fn = bind(
@@ -129,7 +130,7 @@ def fit(
         num_epochs=num_epochs,
         progress=progress,
         opt_state=opt_state,
-        state=None if chains is None else as_rows(chains),
+        state=None if chains is None else as_rows("chains", chains),
     )
 
 

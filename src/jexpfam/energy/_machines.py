@@ -23,6 +23,7 @@ from jexpfam.numerics.quadrature._hypercube import log_sum_over_corners
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.special._elementary import softplus
 from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import pytree
 from jexpfam.optim._train import TrainResult
 
 _BINARY = ranges.Range("0 or 1 (threshold or sample other values)", lambda x: (x == 0) | (x == 1))
@@ -31,8 +32,7 @@ _PILOT_SWEEPS = 100
 
 
 @saved("energy.BoltzmannMachine")
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class BoltzmannMachine:
     """`log p(x) = bias·x + Σ_{i<j} couplings_ij x_i x_j − A` for `x` in {0, 1}ⁿ. A pytree.
 
@@ -97,8 +97,7 @@ class BoltzmannMachine:
 
 
 @saved("energy.RestrictedBoltzmannMachine")
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class RestrictedBoltzmannMachine:
     """`log p(x, h) = visible_bias·x + hidden_bias·h + xᵀ weights h − A`, all binary. A pytree.
 

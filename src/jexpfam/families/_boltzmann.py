@@ -74,7 +74,6 @@ def boltzmann(num_units: int) -> Family:
         closed_forms=ClosedForms(
             entropy=_entropy, mean=mean, variance=lambda eta: mean(eta) * (1 - mean(eta))
         ),
-        name="boltzmann",
         unconstrained=FREE,
     )
 

@@ -129,7 +129,6 @@ def beta() -> Family:
             in_domain=_in_domain,
             kl_divergence=divergences.of_log_beta,
         ),
-        name="beta",
         unconstrained=ABOVE_ZERO,
     )
 
@@ -169,7 +168,6 @@ def dirichlet(dim: int) -> Family:
             kl_divergence=divergences.of_log_beta,
             solve_fisher=_solve_fisher,
         ),
-        name="dirichlet",
         unconstrained=ABOVE_ZERO,
     )
 
@@ -241,7 +239,6 @@ def generalized_dirichlet(dim: int) -> Family:
             lambda x: x[:-1] / _stick_lengths(x),
             log_det_jacobian=lambda x: -jnp.sum(jnp.log(_stick_lengths(x))),
             support=simplex(),
-            name="generalized_dirichlet",
         ),
         sufficient_statistic=_stick_statistic,
         log_base_measure=lambda x: -jnp.sum(jnp.log(x)),
@@ -320,6 +317,5 @@ def continuous_bernoulli() -> Family:
                 _tilted_log_cdf(eta, x, 1 - x), _tilted_log_cdf(-eta, 1 - x, x)
             ),
         ),
-        name="continuous_bernoulli",
         unconstrained=FREE,
     )

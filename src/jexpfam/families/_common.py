@@ -42,14 +42,14 @@ ORDINARY_SHAPE = 3.0
 
 
 def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P, Family]:
-    """Mark a constructor of the catalogue. Its families record its name and its `int` arguments.
+    """Mark a constructor of the catalogue. Its families get its name, and its `int` arguments.
 
     Those are sizes, and are checked here. A constructor that takes nothing else is cached, so that
     its families share their functions, and with them what JAX has traced.
     """
-    signature = inspect.signature(function)
+    name, signature = function.__name__, inspect.signature(function)
     parameters = signature.parameters
-    sizes = [name for name, parameter in parameters.items() if parameter.annotation is int]
+    sizes = [key for key, parameter in parameters.items() if parameter.annotation is int]
     make: Any = functools.cache(function) if len(sizes) == len(parameters) else function
 
     @explain_arguments(
@@ -63,10 +63,10 @@ def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P,
         family = make(**(given | static))
         if any(family.arg_ndims):  # a matrix argument sets the shape of the observation
             static["event_shape"] = family.event_shape
-        return made_by(origin(f"families.{function.__name__}", **static), family)
+        return made_by(origin(f"families.{name}", **static), family, name=name)
 
     # Loading a stored family calls this, and then puts the stored `args` in place of the stand-ins.
-    @builds(f"families.{function.__name__}")
+    @builds(f"families.{name}")
     def blank(event_shape: tuple[int, ...] = (), **static: int) -> Family:
         stand_in = np.eye(event_shape[0]) if event_shape else 1
         return construct(**(dict.fromkeys(parameters, stand_in) | static))  # type: ignore[call-arg, arg-type]

@@ -126,7 +126,6 @@ def normal_gamma() -> Family:
         closed_forms=ClosedForms(
             guess_from_mean=guess, log_prob=log_prob, entropy=entropy, mean=mean, variance=variance
         ),
-        name="normal_gamma",
         unconstrained=Bijection(from_free, to_free),
         frame=Frame(lambda mu: jnp.stack([mu[2] / mu[1], 0]), shift),
     )
@@ -236,7 +235,6 @@ def normal_wishart(dim: int) -> Family:
         closed_forms=ClosedForms(
             guess_from_mean=guess, log_prob=log_prob, entropy=entropy, mean=mean, variance=variance
         ),
-        name="normal_wishart",
         unconstrained=Bijection(from_free, to_free),
         frame=Frame(centre, shift),
     )

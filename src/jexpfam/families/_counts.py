@@ -67,7 +67,6 @@ def poisson() -> Family:
             kl_divergence=divergences.of_exp,
             log_tails=lambda eta, x: tails.gamma_tails(x + 1, jnp.exp(eta), eta)[::-1],
         ),
-        name="poisson",
         unconstrained=FREE,
         _traits=conjugate_to(gamma, lambda mu, n: {"concentration": n * mu, "rate": n}, jnp.log),
     )
@@ -130,7 +129,6 @@ def geometric() -> Family:
             variance=lambda eta: _odds(eta) * (1 + _odds(eta)),
             log_tails=lambda eta, x: (log1m_exp(eta * (x + 1)), eta * (x + 1)),
         ),
-        name="geometric",
         unconstrained=_BY_ODDS,
         _traits=_BETA_PRIOR,
     )
@@ -181,7 +179,6 @@ _NEGATIVE_BINOMIAL = Family(
         variance=lambda eta, r: r * _odds(eta) * (1 + _odds(eta)),
         log_tails=lambda eta, x, r: tails.beta_tails(r, x + 1, log1m_exp(eta), eta),
     ),
-    name="negative_binomial",
     unconstrained=_BY_ODDS,
     _traits=_BETA_PRIOR,
 )
@@ -249,7 +246,6 @@ def logarithmic() -> Family:
             mean=lambda eta: 1 + excess(eta),
             variance=jax.grad(excess),
         ),
-        name="logarithmic",
         unconstrained=_BY_ODDS,
     )
 
@@ -279,7 +275,6 @@ def conway_maxwell_poisson() -> Family:
             {"rate": ranges.NON_NEGATIVE, "decay": ranges.NON_NEGATIVE},
         ),
         closed_forms=ClosedForms(guess_from_mean=_guess_conway_maxwell_poisson),
-        name="conway_maxwell_poisson",
         unconstrained=Bijection(
             lambda h: positive(h[1]) * jnp.stack([jnp.log(positive(h[0])), 1]),
             lambda eta: from_positive(jnp.stack([jnp.exp(eta[0] / eta[1]), eta[1]])),

@@ -113,7 +113,6 @@ def von_mises() -> Family:
             mean=_angle,
             variance=lambda eta: _shortfall(_polar(eta)[0], 2),
         ),
-        name="von_mises",
         unconstrained=FREE,
     )
 
@@ -160,6 +159,5 @@ def von_mises_fisher(dim: int) -> Family:
             mean=jax.grad(_log_partition),
             variance=_coordinate_variance,
         ),
-        name="von_mises_fisher",
         unconstrained=FREE,
     )

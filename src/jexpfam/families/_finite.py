@@ -117,7 +117,6 @@ def bernoulli() -> Family:
             kl_divergence=divergences.of_softplus,
             log_tails=lambda eta, x: (-softplus(eta), -softplus(-eta)),
         ),
-        name="bernoulli",
         unconstrained=FREE,
         _traits=_BETA_PRIOR,
     )
@@ -184,7 +183,6 @@ _BINOMIAL = Family(
             jnp.maximum(n - x, 1), x + 1, -softplus(eta), -softplus(-eta)
         ),
     ),
-    name="binomial",
     unconstrained=FREE,
     _traits=_BETA_PRIOR,
 )
@@ -256,7 +254,6 @@ def categorical(num_categories: int) -> Family:
             inner_product=lambda eta, x: eta[x.astype(jnp.int32)],
             log_tails=lambda eta, x: tails.finite_tails(eta, classes(x) <= x),
         ),
-        name="categorical",
         unconstrained=FREE,
         _traits=_dirichlet_prior(num_categories),
     )
@@ -330,7 +327,6 @@ def _multinomial(size: int) -> Family:
             kl_divergence=lambda p, q, n: inner(n, divergences.of_log_sum_exp(p, q)),
             solve_fisher=_solve_fisher,
         ),
-        name="multinomial",
         unconstrained=FREE,
         _traits=_dirichlet_prior(size),
     )

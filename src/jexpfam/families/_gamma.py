@@ -115,7 +115,6 @@ def gamma() -> Family:
             kl_divergence=divergences.of_log_gamma_integral,
             log_tails=lambda eta, x: _log_tails(eta[0], -eta[1], x),
         ),
-        name="gamma",
         unconstrained=Bijection(
             lambda h: positive(h[1]) * jnp.stack([1, -positive(-h[0])]),
             lambda eta: from_positive(jnp.stack([-eta[0] / eta[1], eta[0]])),
@@ -150,7 +149,6 @@ _GAMMA_KNOWN_SHAPE = Family(
         kl_divergence=lambda p, q, shape: shape * divergences.of_log(p, q),
         log_tails=lambda eta, x, shape: _log_tails(shape, -eta, x),
     ),
-    name="gamma_known_shape",
     unconstrained=Bijection(
         lambda h, shape: -shape * positive(-h), lambda eta, shape: from_positive(-shape / eta)
     ),
@@ -191,7 +189,6 @@ def inverse_gamma() -> Family:
             lambda x: 1 / jnp.abs(x),
             log_det_jacobian=lambda x: -2 * jnp.log(x),
             support=supports.positive(),
-            name="inverse_gamma",
         ),
         standard=Parameterization(
             lambda eta: {"concentration": eta[0], "scale": -eta[1]},
@@ -238,7 +235,6 @@ def chi_squared() -> Family:
             variance=lambda eta: 4 * eta,
             log_tails=lambda eta, x: _log_tails(eta, 0.5, x),
         ),
-        name="chi_squared",
         unconstrained=ABOVE_ZERO,
     )
 
@@ -271,7 +267,7 @@ def chi() -> Family:
     - Standard: `df = 2η`
     """
     return revised(
-        transform(chi_squared(), jnp.sqrt, jnp.square, support=supports.positive(), name="chi"),
+        transform(chi_squared(), jnp.sqrt, jnp.square, support=supports.positive()),
         log_prob=_chi_log_prob,
         entropy=lambda eta: gamma_entropy(eta, 0.5, power=0.5) - math.log(2),
         mean=lambda eta: jnp.sqrt(2 * eta) * jnp.exp(_log_chi_shrinkage(eta) / 2),

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core._family import Family, revised
+from jexpfam.core._family import Family
 from jexpfam.core._hooks import Bijection, ClosedForms, Parameterization
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports import _entrywise as supports
@@ -78,7 +78,6 @@ def inverse_gaussian() -> Family:
             variance=lambda eta: _loc(eta) ** 2 / _shape(eta),
             log_tails=lambda eta, x: tails.inverse_gaussian_tails(_shape(eta), x / _loc(eta)),
         ),
-        name="inverse_gaussian",
         unconstrained=Bijection(
             lambda h: -positive(h[1]) / 2 * jnp.stack([positive(-h[0]), positive(h[0])]),
             lambda eta: from_positive(jnp.stack([_loc(eta), _shape(eta)])),
@@ -100,7 +99,7 @@ def generalized_inverse_gaussian() -> Family:
     - Domain: `η₂ < 0`, `η₃ < 0`
     - Standard: `p`, `a`, `b`
     """
-    family = Family.from_support(
+    return Family.from_support(
         sufficient_statistic=lambda x: jnp.stack([jnp.log(x), x, 1 / x]),
         log_base_measure=lambda x: -jnp.log(x),
         support=supports.positive(),
@@ -111,23 +110,9 @@ def generalized_inverse_gaussian() -> Family:
             lambda p, a, b: jnp.stack([p, -a / 2, -b / 2]),
             {"p": ranges.FINITE, "a": ranges.POSITIVE, "b": ranges.POSITIVE},
         ),
-        name="generalized_inverse_gaussian",
+        closed_forms=ClosedForms(guess_from_mean=lambda mu: jnp.hstack([-0.5, _from_mean(mu[1:])])),
         unconstrained=Bijection(
             lambda h: jnp.concatenate([h[:1], -positive(h[1:]) / 2]),
             lambda eta: jnp.concatenate([eta[:1], from_positive(-2 * eta[1:])]),
         ),
-    )
-
-    def log_prob(eta: Array, x: Array) -> Array:
-        # At 0 the terms of η·s + M are infinite, with both signs.
-        safe = jnp.where(x == 0, 1, x)
-        kernel = (eta[0] - 1) * jnp.log(safe) + eta[1] * safe + eta[2] / safe
-        return jnp.where(x == 0, -jnp.inf, kernel - family.log_partition(eta))
-
-    return revised(
-        family,
-        guess_from_mean=lambda mu: jnp.concatenate(
-            [jnp.full(1, -0.5, mu.dtype), _from_mean(mu[1:])]
-        ),
-        log_prob=log_prob,
     )

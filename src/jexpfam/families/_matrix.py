@@ -153,7 +153,6 @@ def wishart(dim: int) -> Family:
             mean=lambda eta: eta[0] * invert(_parts(eta)[1]),
             variance=lambda eta: wishart_variance(*_parts(eta)),
         ),
-        name="wishart",
         unconstrained=Bijection(
             lambda h: natural_wishart(*free_to_wishart(h)),
             lambda eta: wishart_to_free(*_parts(eta)),
@@ -195,7 +194,6 @@ def inverse_wishart(dim: int) -> Family:
             invert,
             log_det_jacobian=lambda x: -(dim + 1) * log_det(x),
             support=positive_definite(),
-            name="inverse_wishart",
         ),
         standard=Parameterization(
             lambda eta: {"df": 2 * eta[0], "scale": 2 * _parts(eta)[1]},

@@ -86,7 +86,6 @@ def _known_covariance(dim: int) -> Family:
             variance=lambda eta, cov: jnp.diagonal(cov),
             kl_divergence=lambda p, q, cov: (q - p) @ cov @ (q - p) / 2,
         ),
-        name="multivariate_normal_known_covariance",
         unconstrained=Bijection(lambda h, cov: _solve(cov, h), lambda eta, cov: cov @ eta),
         _traits=conjugate_to(
             lambda: multivariate_normal(dim),
@@ -109,7 +108,6 @@ def diagonal_normal(dim: int) -> Family:
     """
     return revised(
         product(*[normal()] * dim),
-        name="diagonal_normal",
         support=supports.real(),
         standard=Parameterization(
             lambda eta: {"loc": eta[::2] / (-2 * eta[1::2]), "scale": (-2 * eta[1::2]) ** -0.5},
@@ -180,7 +178,6 @@ def isotropic_normal(dim: int) -> Family:
             variance=lambda eta: jnp.full(dim, _variance(eta)),
             kl_divergence=kl_divergence,
         ),
-        name="isotropic_normal",
         unconstrained=Bijection(
             lambda h: _isotropic_natural(h[:-1], positive(h[-1]) ** 2),
             lambda eta: jnp.append(_loc(eta), from_positive(jnp.sqrt(_variance(eta)))),
@@ -219,7 +216,6 @@ def complex_normal() -> Family:
             _as_pair,
             log_det_jacobian=lambda z: 0.0,
             support=ComplexPlane(),
-            name="complex_normal",
         ),
         standard=Parameterization(
             lambda eta: {"loc": _as_complex(_loc(eta)), "scale": jax.lax.rsqrt(-eta[2])},

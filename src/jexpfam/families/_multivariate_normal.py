@@ -223,7 +223,6 @@ def multivariate_normal(dim: int) -> Family:
             solve_fisher=_solve_fisher,
             inner_product=_inner_product,
         ),
-        name="multivariate_normal",
         unconstrained=Bijection(
             lambda h: _from_precision(h[:dim], bijections.positive_definite(-h[dim:])),
             lambda eta: jnp.append(

@@ -63,7 +63,6 @@ def exponential() -> Family:
             kl_divergence=divergences.of_log,
             log_tails=lambda eta, x: (log1m_exp(eta * x), eta * x),
         ),
-        name="exponential",
         unconstrained=BELOW_ZERO,
         _traits=GAMMA_PRIOR,
     )
@@ -92,7 +91,6 @@ def rayleigh() -> Family:
     """
     return revised(
         transform(exponential(), jnp.sqrt, jnp.square, support=supports.positive()),
-        name="rayleigh",
         unconstrained=_BY_SCALE,
         standard=_NORMAL_SCALE,
         entropy=lambda eta: 1 + np.euler_gamma / 2 - jnp.log(-4 * eta) / 2,
@@ -129,7 +127,6 @@ def half_normal() -> Family:
             kl_divergence=lambda p, q: divergences.of_log(p, q) / 2,
             log_tails=lambda eta, x: tails.half_normal_tails(x * jnp.sqrt(-2 * eta)),
         ),
-        name="half_normal",
         unconstrained=_BY_SCALE,
     )
 
@@ -175,7 +172,6 @@ def _weibull() -> Family:
             args=(1.0,),
             log_det_jacobian=lambda x, k: jnp.log(k) + xlogy(k - 1, x),
             support=supports.positive(),
-            name="weibull",
         ),
         standard=Parameterization(
             lambda eta, k: {"scale": (-eta) ** (-1 / k)},
@@ -212,7 +208,6 @@ def _pareto() -> Family:
             args=(1.0,),
             log_det_jacobian=lambda x, scale: -jnp.log(x),
             support=lambda scale: supports.interval(scale, math.inf),
-            name="pareto",
         ),
         standard=Parameterization(
             lambda eta, scale: {"concentration": -eta},

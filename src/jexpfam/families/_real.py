@@ -149,7 +149,6 @@ def normal() -> Family:
             solve_fisher=_solve_fisher,
             log_tails=lambda eta, x: tails.normal_tails((x - _loc(eta)) * jnp.sqrt(-2 * eta[1])),
         ),
-        name="normal",
         unconstrained=Bijection(
             lambda h: natural_normal(h[0], positive(h[1]) ** 2),
             lambda eta: jnp.stack([_loc(eta), from_positive(jnp.sqrt(_variance(eta)))]),
@@ -177,7 +176,6 @@ def log_normal() -> Family:
             jnp.log,
             log_det_jacobian=lambda x: -jnp.log(x),
             support=supports.positive(),
-            name="log_normal",
         ),
         entropy=lambda eta: _entropy(eta) + _loc(eta),
         mean=lambda eta: jnp.exp(_loc(eta) + _variance(eta) / 2),
@@ -212,7 +210,6 @@ _NORMAL_KNOWN_SCALE = Family(
         kl_divergence=lambda p, q, scale: 0.5 * (scale * (q - p)) ** 2,
         log_tails=lambda eta, x, scale: tails.normal_tails((x - eta * scale**2) / scale),
     ),
-    name="normal_known_scale",
     unconstrained=Bijection(lambda h, scale: h / scale**2, lambda eta, scale: eta * scale**2),
     _traits=conjugate_to(
         normal,
@@ -260,7 +257,6 @@ _LAPLACE = Family(
             x < loc, eta * jnp.where(x < loc, loc - x, x - loc) - math.log(2)
         ),
     ),
-    name="laplace",
     unconstrained=BELOW_ZERO,
 )
 
@@ -360,7 +356,6 @@ _BERNOULLI_NORMAL = Family(
         mean=_labelled_mean,
         variance=_labelled_variance,
     ),
-    name="bernoulli_normal",
     unconstrained=Bijection(
         lambda h, scale: _labelled_natural(scale, h[0], h[1:]),
         lambda eta, scale: jnp.append(_label_logit(eta, scale), scale**2 * eta[1:]),

@@ -1,6 +1,5 @@
 """Fitting a mixture: checks, restarts and the result."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +29,7 @@ from jexpfam.numerics.solvers._implicit import implicit_root, only_derivative
 from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status, report
 from jexpfam.numerics.special._logits import nearly_certain
 from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import pytree
 
 _ADVICE = {
     Status.BOUNDARY: (
@@ -47,8 +47,7 @@ _ADVICE = {
 
 
 @saved("mixture.Fit")
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Fit(Mixture, HasStatus, HasCriteria):
     """A fitted `Mixture`: the best of the restarts.
 

@@ -1,6 +1,5 @@
 """A finite mixture as a distribution: its density, draws, tails and quantiles."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,14 +19,14 @@ from jexpfam.numerics._arrays import Data, Shape, as_numbers, cast, float_dtype,
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.special._tails import Tails, from_smaller
 from jexpfam.numerics.tracing._jax_version import is_eager
+from jexpfam.numerics.tracing._static import pytree
 
 # Caps the log density of a component of weight 0 above the mixture's, as 0 · inf would be NaN.
 _LARGEST_GAP = 40.0
 
 
 @saved("mixture.Mixture")
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Mixture:
     """The distribution `p(x) = Σ_k π_k p(x | η_k)`, or a batch of them.
 

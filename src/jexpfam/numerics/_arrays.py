@@ -59,6 +59,25 @@ def as_numbers(name: str, value: Data) -> Any:
     return array
 
 
+def as_numbers_or_indices(name: str, value: Data) -> Any:
+    """`as_numbers`, but integers stay integers if they fit JAX's, so that they can index."""
+    array = as_numbers(name, value)
+    if isinstance(array, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+        original = np.asarray(value)
+        if original.dtype.kind in "iu" and original.size:
+            narrow = jax.dtypes.canonicalize_dtype(original.dtype)
+            if np.iinfo(narrow).min <= original.min() and original.max() <= np.iinfo(narrow).max:
+                return original
+    return array
+
+
+def is_list_of_numbers(value: Any) -> bool:
+    """Whether a list is meant as one array, and not as a pytree of several."""
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[0], int | float | str | np.generic) or is_list_of_numbers(value[0])
+
+
 def leading_shape(name: str, value: Any, trailing: Shape) -> Shape:
     """The batch axes of `value`, whose shape must end in `trailing`."""
     shape = np.shape(value)
@@ -138,7 +157,7 @@ def _one_or_nan(ok: Array, dtype: np.dtype) -> Array:
 
 def nan_unless(ok: Array, tree: Any) -> Any:
     """Make values, and their gradients, NaN where `ok` is false. `where` would zero the latter."""
-    return jax.tree.map(lambda v: v * _one_or_nan(ok, v.dtype), tree)
+    return tree if ok is True else jax.tree.map(lambda v: v * _one_or_nan(ok, v.dtype), tree)
 
 
 @jax.custom_jvp

@@ -1,30 +1,13 @@
-"""Rows of data, and shuffled minibatches of them that leave sharded rows where they are."""
+"""Shuffled minibatches that leave sharded rows where they are."""
 
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jexpfam.numerics._arrays import as_numbers
 from jexpfam.numerics.tracing._sharding import is_sharded
-
-
-def as_rows(data: Any) -> Any:
-    """Return a pytree of arrays with one number of rows. A list of numbers is one array."""
-    leaves, structure = jax.tree.flatten_with_path(data, is_leaf=_is_list_of_numbers)
-    arrays = {f"data{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
-    arrays = {name: _as_array(name, leaf) for name, leaf in arrays.items()}
-    lengths = {np.shape(array)[:1] for array in arrays.values()}
-    if len(lengths) != 1 or lengths <= {(), (0,)}:
-        shapes = ", ".join(f"`{name}` {np.shape(array)}" for name, array in arrays.items())
-        raise ValueError(
-            "`data` must hold arrays with the same number of rows, at least one, along their first "
-            f"axis, but the shapes are: {shapes or 'none'}."
-        )
-    return jax.tree.unflatten(structure, list(arrays.values()))
 
 
 def unshuffled_order(data: Any, num_rows: int, batch_size: int) -> Array:
@@ -60,21 +43,3 @@ def take_batch(data: Any, order: Array, step: Array | int, batch_size: int, size
 
 def _pick(rows: Array, index: Array) -> Array:
     return rows.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _is_list_of_numbers(value: Any) -> bool:
-    if not isinstance(value, list) or not value:
-        return False
-    return isinstance(value[0], int | float | str | np.generic) or _is_list_of_numbers(value[0])
-
-
-def _as_array(name: str, value: Any) -> Any:
-    array = as_numbers(name, value)
-    if isinstance(array, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
-        # Labels stay integers, since the loss may index with them.
-        original = np.asarray(value)
-        if original.dtype.kind in "iu" and original.size:
-            narrow = jax.dtypes.canonicalize_dtype(original.dtype)
-            if np.iinfo(narrow).min <= original.min() and original.max() <= np.iinfo(narrow).max:
-                return original
-    return array

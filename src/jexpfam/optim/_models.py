@@ -1,6 +1,5 @@
 """A model from another library, split into the arrays to train and the rest."""
 
-import dataclasses
 import numbers
 from typing import Any
 
@@ -9,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jexpfam.numerics._arrays import float_dtype
+from jexpfam.numerics.tracing._static import pytree, static
 
 _ARRAYS = jax.Array | np.ndarray | np.generic
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Frozen:
     """What is not trained: `arrays` are traced, and `others`, such as functions, are static."""
 
     arrays: list[Any]
-    others: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
-    tree: Any = dataclasses.field(metadata={"static": True})
+    others: tuple[Any, ...] = static()
+    tree: Any = static()
 
     def around(self, trained: Any) -> Any:
         """The whole model again."""

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from jexpfam.core._sampling import as_key, key_first
 from jexpfam.core.inputs._ranges import require_size
+from jexpfam.core.inputs._rows import as_rows
 from jexpfam.numerics._arrays import float_dtype
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._status import (
@@ -26,15 +27,15 @@ from jexpfam.numerics.solvers._status import (
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 from jexpfam.numerics.tracing._sharding import with_auto_axes
+from jexpfam.numerics.tracing._static import pytree
 from jexpfam.optim import _progress
-from jexpfam.optim._batches import as_rows, take_batch, unshuffled_order
+from jexpfam.optim._batches import take_batch, unshuffled_order
 from jexpfam.optim._models import Frozen, split_model
 from jexpfam.optim._transformation import require_arguments, with_extra_args
 
 
 @saved("optim.TrainResult")
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class TrainResult(HasStatus):
     """Where training ended.
 
@@ -129,7 +130,7 @@ def train(
         raise TypeError(
             f"`optimizer` must be an optax optimizer, such as `optax.sgd(0.1)`, not {optimizer!r}."
         )
-    data = as_rows(data)
+    data = as_rows("data", data)
     num_rows = len(jax.tree.leaves(data)[0])
     batch_size = min(require_size("batch_size", batch_size), num_rows)
     plan = _Plan(loss_fn, optimizer, num_rows, batch_size, require_size("num_epochs", num_epochs))

@@ -50,8 +50,7 @@ def _facts(family: Family, eta: Array) -> Facts:
     with blame("`log_partition` cannot be differentiated twice"):
         facts["declared"] = _derivatives(lambda eta: unbatched.partition(family, eta), eta)
     with blame("`domain` is not traceable"):
-        inside = True if family.domain is None else jnp.all(family.domain(eta, *family.args))
-        facts["inside"] = jnp.asarray(inside)
+        facts["inside"] = jnp.asarray(unbatched.domain_holds(family, eta))
     if family.interior_point is not None:
         with blame("`interior_point` is not usable"):
             facts["hint_inside"] = unbatched.in_domain(family, interior_point(family, eta.dtype))

@@ -135,7 +135,7 @@ def joint_family(factors: FactorRuns, event_shape: Shape, traits: Traits, **fiel
     return Family(
         sufficient_statistic=factors.over_observations(unbatched.statistic),
         log_base_measure=summed(factors.over_observations(unbatched.base_measure)),
-        log_partition=summed(factors.over_params(_guarded_partition)),
+        log_partition=summed(factors.over_params(unbatched.guarded_partition)),
         args=tuple(np.zeros((1,) * ndim) for ndim in factors.arg_ndims),
         arg_ndims=factors.arg_ndims,
         event_shape=event_shape,
@@ -157,13 +157,6 @@ def joint_family(factors: FactorRuns, event_shape: Shape, traits: Traits, **fiel
         _traits=dataclasses.replace(traits, factors=factors),
         **fields,
     )
-
-
-def _guarded_partition(family: Family, eta: Array) -> Array:
-    value = unbatched.partition(family, eta)
-    if family.domain is None:
-        return value
-    return nan_unless(jnp.all(family.domain(eta, *family.args)), value)
 
 
 def _draw(family: Family, key: Array, eta: Array) -> Array:

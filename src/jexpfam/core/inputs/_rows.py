@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,9 +11,30 @@ from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family, map_row_args
 from jexpfam.core._row_sums import are_observable
 from jexpfam.core.inputs._batching import map_examples
-from jexpfam.numerics._arrays import Data, Shape, as_numbers
+from jexpfam.numerics._arrays import (
+    Data,
+    Shape,
+    as_numbers,
+    as_numbers_or_indices,
+    is_list_of_numbers,
+)
 from jexpfam.numerics._masking import fill_unused
 from jexpfam.numerics.tracing._jax_version import is_concrete
+
+
+def as_rows(name: str, data: Any) -> Any:
+    """Return a pytree of arrays with one number of rows. A list of numbers is one array."""
+    leaves, structure = jax.tree.flatten_with_path(data, is_leaf=is_list_of_numbers)
+    arrays = {name + jax.tree_util.keystr(path): leaf for path, leaf in leaves}
+    arrays = {key: as_numbers_or_indices(key, leaf) for key, leaf in arrays.items()}
+    lengths = {np.shape(array)[:1] for array in arrays.values()}
+    if len(lengths) != 1 or lengths <= {(), (0,)}:
+        shapes = ", ".join(f"`{key}` {np.shape(array)}" for key, array in arrays.items())
+        raise ValueError(
+            f"`{name}` must hold arrays with the same number of rows, at least one, along their "
+            f"first axis, but the shapes are: {shapes or 'none'}."
+        )
+    return jax.tree.unflatten(structure, list(arrays.values()))
 
 
 def count_rows(family: Family, name: str, x: Any) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,6 @@ def _require_ndim(support: Support, x: Array, ndim: int) -> None:
 
 
 @saved("supports.simplex")
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Simplex(Support):
     """Vectors of non-negative entries with a sum of 1."""
 
@@ -54,7 +53,6 @@ class Simplex(Support):
 
 
 @saved("supports.sphere")
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Sphere(Support):
     """Vectors of length 1."""
 
@@ -73,7 +71,6 @@ class Sphere(Support):
 
 
 @saved("supports.positive_definite")
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PositiveDefinite(Support):
     """Symmetric positive definite matrices."""
 
@@ -109,7 +106,6 @@ class Circle(Interval):
 
 
 @saved("complex plane")
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ComplexPlane(Support):
     """Finite complex numbers."""
 
@@ -129,11 +125,7 @@ class Counts(Support):
     """Vectors of counts with a fixed sum."""
 
     total: Any
-    is_discrete: ClassVar[bool] = True
-
-    @property
-    def holds_integers(self) -> bool:
-        return True
+    is_discrete = holds_integers = True
 
     def contains(self, x: Array) -> Array:
         return Integers(0, self.total).contains(x) & (jnp.sum(x) == self.total)

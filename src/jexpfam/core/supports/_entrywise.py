@@ -93,11 +93,7 @@ class Integers(Support):
 
     low: Any
     high: Any
-    is_discrete: ClassVar[bool] = True
-
-    @property
-    def holds_integers(self) -> bool:
-        return True
+    is_discrete = holds_integers = True
 
     def contains(self, x: Array) -> Array:
         return Interval(self.low, self.high).contains(x) & jnp.all(x == jnp.floor(x))
@@ -118,7 +114,7 @@ class Finite(Support):
     """The rows of `points`."""
 
     points: Any
-    is_discrete: ClassVar[bool] = True
+    is_discrete = True
 
     @property
     def holds_integers(self) -> bool:

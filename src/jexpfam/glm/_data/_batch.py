@@ -20,10 +20,10 @@ from jexpfam.numerics._backend import HOST, Backend, backend_of
 from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._sizes import KERNEL_ROWS, MAX_STACKED_ROWS
 from jexpfam.numerics.lanes._array import Lanes, count_lanes, in_full
+from jexpfam.numerics.tracing._static import pytree
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Batch:
     """Rows, with everything that differs between them. `offset` has shape `(N, K)`.
 

@@ -4,7 +4,6 @@ The arrays are JAX's in a traced fit and NumPy's on the host. Per-row results ke
 last axis, so that arithmetic on them vectorises.
 """
 
-import dataclasses
 import functools
 from typing import Any, Self
 
@@ -17,7 +16,7 @@ from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._packing import triangle
 from jexpfam.numerics.tracing._blocks import block_starts
-from jexpfam.numerics.tracing._static import static
+from jexpfam.numerics.tracing._static import pytree, static
 
 
 class Design:
@@ -109,8 +108,7 @@ def widened(values: Any) -> Any:
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Dense(Design):
     """Rows as users hold them.
 
@@ -172,8 +170,7 @@ class Dense(Design):
         return Dense(jax.lax.dynamic_slice_in_dim(self.rows, start, size))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Tiled(Design):
     """Large dense rows on a CPU, in column-major tiles so that loss and gradient read memory once.
 
@@ -228,8 +225,7 @@ class Tiled(Design):
         return Dense(widened(joined).T)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class _Tile(Design):
     """The tile at a traced `index`. A product is a `switch` over the tiles, so none is copied."""
 

@@ -12,11 +12,10 @@ from jax import Array
 from jexpfam.glm._data._layouts import Dense, Design, widened
 from jexpfam.numerics._backend import HOST, TRACED, backend_of
 from jexpfam.numerics._masking import without_junk
-from jexpfam.numerics.tracing._static import static
+from jexpfam.numerics.tracing._static import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Coded(Design):
     """Dense columns, then an indicator for each level but the first of each factor."""
 
@@ -107,8 +106,7 @@ class _NoDenseColumns(Design):
         return backend_of(weights).xp.block([[corner, sums.T], [sums, gram]])
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Sparse(_NoDenseColumns):
     """The nonzero entries, sorted by row and then by column, with none repeated."""
 

@@ -1,7 +1,6 @@
 """`glm.fit_path`: fits along a sequence of penalties, and cross-validation to choose among them."""
 
 import contextlib
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -39,14 +38,13 @@ from jexpfam.numerics.solvers._status import (
     warn,
 )
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
-from jexpfam.numerics.tracing._static import bind, static
+from jexpfam.numerics.tracing._static import bind, pytree, static
 
 # No ridge penalty zeroes a coefficient, so its path starts where this share of lasso would.
 _LEAST_L1_RATIO = 1e-3
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Path(HasCoefficients):
     """Fits to all rows along a sequence of penalties, which is the leading axis of every array.
 

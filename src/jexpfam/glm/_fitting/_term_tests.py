@@ -1,6 +1,5 @@
 """Type II tests of whole terms, by refitting without them or from the covariance."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -21,11 +20,10 @@ from jexpfam.glm._inference._training import training_runner
 from jexpfam.glm._inference._wald import flat_estimates, tail_for, wald_statistic
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics.solvers._status import Status, warn
-from jexpfam.numerics.tracing._static import static
+from jexpfam.numerics.tracing._static import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class TermTests(Tabular):
     """A test for each term. For a batch of fits the arrays have its leading axis.
 

@@ -1,11 +1,9 @@
 """Tests between nested fits."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jexpfam.glm._inference._result import Fit
@@ -13,7 +11,7 @@ from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._report import Report, number
 from jexpfam.numerics.solvers._status import Status, describe_status, warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._static import static
+from jexpfam.numerics.tracing._static import pytree, static
 
 _HEADINGS = {
     "df_residual": "Resid. Df",
@@ -25,8 +23,7 @@ _HEADINGS = {
 }
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Anova:
     """An analysis of deviance, with an entry for each fit. Each is tested against the one before.
 

@@ -1,6 +1,5 @@
 """How well each row is fitted, and how much it moves the fit."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -23,11 +22,10 @@ from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.numerics._arrays import Data, describe_fields, epsilon
 from jexpfam.numerics._linalg import matmul, total
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._static import bind
+from jexpfam.numerics.tracing._static import bind, pytree
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Diagnostics:
     """One value for each row, as R's functions of these names give them.
 

@@ -1,6 +1,5 @@
 """Average effects of variables on the mean, with errors by the delta method."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -31,11 +30,10 @@ from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._static import static
+from jexpfam.numerics.tracing._static import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class MarginalEffects(Tabular):
     """An entry for each of `names`, followed by the axes of one prediction, such as classes.
 

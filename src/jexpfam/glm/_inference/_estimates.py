@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -17,13 +16,12 @@ from jexpfam.glm._solving._penalty import Penalty
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._status import HasStatus
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._static import bind, static
+from jexpfam.numerics.tracing._static import bind, pytree, static
 
 _ROUTES = ("host", "host, from a sample", "traced", "traced, from a sample")
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Internals:
     """The fit in the solver's basis, where quadratic forms in `x` do not cancel."""
 

@@ -26,11 +26,10 @@ from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._report import Report
 from jexpfam.numerics.solvers._status import describe_status
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._static import bind
+from jexpfam.numerics.tracing._static import bind, pytree
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Fit(Estimates):
     """A fitted GLM. It holds neither `X` nor `y`.
 

@@ -1,12 +1,10 @@
 """Wald tests of linear hypotheses, which are matrices or text such as `"a - b = 0"`."""
 
 import ast
-import dataclasses
 import itertools
 import re
 from typing import Any
 
-import jax
 import numpy as np
 
 from jexpfam.glm._data._design import read_numbers
@@ -16,11 +14,10 @@ from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import Tabular, coefficient_labels, list_names
 from jexpfam.numerics._arrays import Data, epsilon
 from jexpfam.numerics.solvers._status import warn
-from jexpfam.numerics.tracing._static import static
+from jexpfam.numerics.tracing._static import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class WaldTest(Tabular):
     """A joint test of `Q` equations. For a batch of fits the arrays have its leading axis.
 

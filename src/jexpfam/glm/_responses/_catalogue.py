@@ -31,9 +31,6 @@ from jexpfam.numerics.special._gamma import gamma_excess
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
 _LOG = as_link("log")
-# These tests use only operators, so that they run in NumPy too.
-_NON_NEGATIVE = ranges.NON_NEGATIVE._replace(test=lambda n: (n >= 0) & (n < jnp.inf))
-_COUNT = ranges.COUNT._replace(test=lambda n: (n >= 0) & (n % 1 == 0))
 _TWEEDIE_POWER = ranges.Range("0, or at least 1", lambda p: (p == 0) | ((p >= 1) & (p < jnp.inf)))
 _THETA = ranges.Range("positive (inf is the Poisson limit)", lambda theta: theta > 0)
 
@@ -49,7 +46,7 @@ def binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
     if isinstance(trials, int) and trials == 1:
         family = families.bernoulli()  # which has no binomial coefficient to compute
     else:
-        family = with_args(families.binomial(2), [_fixed("trials", trials, _COUNT)])
+        family = with_args(families.binomial(2), [_fixed("trials", trials, ranges.COUNT)])
     advice = "`y` counts successes in `trials`. For proportions use `glm.quasi_binomial()`."
     scale = _BINOMIAL._replace(has_base_measure=bool(family.args))
     fields: Any = {
@@ -63,7 +60,7 @@ def binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
 def quasi_binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
     """The binomial's mean with `φ` times its variance; `y` is any number from 0 to `trials`."""
     _require_link_first(link, trials)
-    family = with_args(unit.BINOMIAL, [_fixed("trials", trials, _NON_NEGATIVE)])
+    family = with_args(unit.BINOMIAL, [_fixed("trials", trials, ranges.NON_NEGATIVE)])
     fields = _dispersed() | {"_from_trials": quasi_binomial}
     return _scalar("quasi_binomial", family, link, _BINOMIAL, **fields)
 

@@ -214,12 +214,6 @@ class Response(Likelihood):
         eta, recentre = self._natural(z), self._formulas.recentre
         return (eta, y) if recentre is None else recentre(eta, y, *self.family.args)
 
-    def _within_domain(self, eta: Array, value: Array) -> Array:
-        """NaN outside a declared `domain`. Without one, `A` has already made `value` not finite."""
-        if self.family.domain is None:
-            return value
-        return nan_unless(jnp.all(self.family.domain(eta, *self.family.args)), value)
-
     def _natural_params(self, z: Array) -> Array:
         eta = self._natural(z)
         return nan_unless(unbatched.in_domain(self.family, eta), eta)
@@ -236,14 +230,15 @@ class Response(Likelihood):
         """`A(η) − η·s(y)`, which is not finite outside the domain."""
         family, (eta, y) = self.family, self._pair(z, y)
         partition, terms = unbatched.partition(family, eta), eta * unbatched.statistic(family, y)
-        value = self._within_domain(eta, partition - total(terms))
+        value = nan_unless(unbatched.domain_holds(family, eta), partition - total(terms))
         return value, jnp.abs(partition) + total(jnp.abs(terms))
 
     def _log_prob(self, z: Array, y: Array) -> Array:
         if not self._formulas.has_base_measure:
             return -self._loss(z, y)[0]
-        eta, y = self._pair(z, y)
-        return self._within_domain(eta, unbatched.unchecked_log_prob(self.family, eta, y))
+        family, (eta, y) = self.family, self._pair(z, y)
+        value = unbatched.unchecked_log_prob(family, eta, y)
+        return nan_unless(unbatched.domain_holds(family, eta), value)
 
     def _information(self, z: Array, y: Array, residual: Array) -> Array:
         """`JᵀF(η)J` for the Jacobian `J` of `η(z)`. `y` is only passed on to `_pair`."""

@@ -5,10 +5,8 @@ not the model has one. `beta` is in the user's coordinates and `gamma` in those 
 vector holds them row by row, and then any auxiliary parameters.
 """
 
-import dataclasses
 from typing import Literal
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -17,13 +15,12 @@ from jexpfam.glm._data._layouts import Dense, Design
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._packing import triangle
 from jexpfam.numerics._sizes import COLUMNS_AT_ONCE
-from jexpfam.numerics.tracing._static import static
+from jexpfam.numerics.tracing._static import pytree, static
 
 Kind = Literal["exact", "lazy", "applied", "null"]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Basis:
     """The dense columns become `[1, X − centre] @ transform`; the others stay as they are.
 

@@ -1,9 +1,7 @@
 """A value of all parameters, and the loss near it as sums over rows."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -11,11 +9,10 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._responses._calculus import Derivatives, derivatives
 from jexpfam.glm._solving._basis import Basis, View
 from jexpfam.numerics._backend import backend_of
-from jexpfam.numerics.tracing._static import static
+from jexpfam.numerics.tracing._static import pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Iterate:
     """Coefficients in a basis, and any auxiliary parameters, which can be taken as known."""
 

@@ -1,10 +1,8 @@
 """What is fitted: the function that the solver minimises, and the derivatives of its optimum."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.sparse.linalg import cg
@@ -15,11 +13,10 @@ from jexpfam.glm._solving._iterate import Iterate, Terms, summed_terms
 from jexpfam.glm._solving._penalty import Penalty
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics.solvers._implicit import implicit_root
-from jexpfam.numerics.tracing._static import bind, static
+from jexpfam.numerics.tracing._static import bind, pytree, static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Specification:
     """Everything about a fit but its rows.
 

@@ -1,6 +1,5 @@
 """Penalties: a smooth part, which joins the loss, and a nonsmooth part, which shapes the step."""
 
-import dataclasses
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -13,10 +12,10 @@ from jexpfam.glm._solving._factor import Factor, factorize, factorize_any, restr
 from jexpfam.glm._solving._iterate import Iterate, Terms
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics.tracing._static import pytree
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Penalty:
     """`Σ l1 |beta| + Σ l2 beta² / 2`, with factors of shape `(P, K)`. The default is no penalty."""
 
@@ -129,8 +128,7 @@ class Penalty:
         return lasso_step(hessian, gradient, point.vector, kinks, free)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree
 class Jeffreys(Penalty):
     """Also `−½ log det I`, which is Firth's correction for a canonical link."""
 

@@ -2,7 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
+
+import jax
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,13 @@ def bind(function: Callable[..., Any], **keywords: Hashable) -> Callable[..., An
 def static(default: Any = dataclasses.MISSING) -> Any:
     """A dataclass field that is part of a pytree's structure."""
     return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[_T]) -> type[_T]:
+    """Make a frozen dataclass that JAX can trace. It keeps any `repr` that it inherits."""
+    record = dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)
+    return jax.tree_util.register_dataclass(record(cls))
 
 
 class Origin(NamedTuple):
