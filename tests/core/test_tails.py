@@ -1,5 +1,7 @@
 """Distribution functions and quantiles, against scipy in the bulk and mpmath far out."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -9,7 +11,7 @@ import pytest
 from marks import slow_if
 from numpy.testing import assert_allclose, assert_array_equal
 from registry import CASES
-from scipy import stats
+from scipy import integrate, stats
 
 import jexpfam as jef
 from jexpfam import families, supports
@@ -35,8 +37,11 @@ def expected_tails(case, index, x):
         return oracle.cdf(x), oracle.sf(x)
     cuts = [support.low, *(c for c in np.linspace(-3, 3, 13) if support.low < c < support.high)]
     cuts = sorted([*cuts, x, min(support.high, 3000)])
-    sides = cuts[: cuts.index(x) + 1], cuts[cuts.index(x) :]
-    return [float(mp.quad(lambda t: mp.exp(oracle.logpdf(float(t))), side)) for side in sides]
+    pieces = [
+        integrate.quad(lambda t: np.exp(oracle.logpdf(t)), *ends, epsabs=0, epsrel=1e-11)[0]
+        for ends in itertools.pairwise(cuts)
+    ]
+    return sum(pieces[: cuts.index(x)]), sum(pieces[cuts.index(x) :])
 
 
 @pytest.mark.parametrize("name", slow_if(lambda name: name not in QUICK, SCALARS))

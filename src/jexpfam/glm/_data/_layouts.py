@@ -119,8 +119,8 @@ class Dense(Design):
     """
 
     rows: Array
-    sharded: bool = static(False)
-    shared: bool = static(False)
+    sharded: bool = static(default=False)
+    shared: bool = static(default=False)
 
     @property
     def shape(self) -> tuple[int, int]:

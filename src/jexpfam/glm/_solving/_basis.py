@@ -36,7 +36,7 @@ class Basis:
     centre: Array
     transform: Array
     aliased: Array
-    kind: Kind = static("exact")
+    kind: Kind = static(default="exact")
 
     def of_kind(self, kind: Kind) -> "Basis":
         return Basis(self.centre, self.transform, self.aliased, kind)

@@ -19,7 +19,7 @@ class Iterate:
     basis: Basis
     gamma: Array
     auxiliary: Array | None = None
-    holds_auxiliary: bool = static(False)
+    holds_auxiliary: bool = static(default=False)
 
     @property
     def beta(self) -> Array:

@@ -32,11 +32,11 @@ class Specification:
     init: Array | None
     max_steps: Array | int
     coefficients: CoefficientMap = static()
-    cov_type: str | None = static(None)
-    cluster_terms: tuple[tuple[int, int], ...] = static(())
-    trusts_init: bool = static(False)
-    shares_basis: bool = static(False)
-    differentiable: bool = static(False)
+    cov_type: str | None = static(default=None)
+    cluster_terms: tuple[tuple[int, int], ...] = static(default=())
+    trusts_init: bool = static(default=False)
+    shares_basis: bool = static(default=False)
+    differentiable: bool = static(default=False)
 
     def replace(self, **fields: Any) -> "Specification":
         return Specification(**(vars(self) | fields))

@@ -23,12 +23,14 @@ def bind(function: Callable[..., Any], **keywords: Hashable) -> Callable[..., An
     return _Bound(function, tuple(sorted(keywords.items())))
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A dataclass field that is part of a pytree's structure."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(
+    eq_default=False, frozen_default=True, field_specifiers=(static, dataclasses.field)
+)
 def pytree(cls: type[_T]) -> type[_T]:
     """Make a frozen dataclass that JAX can trace. It keeps any `repr` that it inherits."""
     record = dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)
