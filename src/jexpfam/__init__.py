@@ -17,7 +17,14 @@ from jexpfam.core._derivatives import (
     score_covariance,
     to_mean,
 )
-from jexpfam.core._divergences import bregman_divergence, dual_divergence, kl_divergence
+from jexpfam.core._divergences import (
+    bregman_divergence,
+    chernoff_information,
+    dual_divergence,
+    hellinger_distance,
+    kl_divergence,
+    renyi_divergence,
+)
 from jexpfam.core._duality import convex_dual, fisher_information_mean, from_mean, log_prob_mean
 from jexpfam.core._estimate import Estimate
 from jexpfam.core._estimation import fit
@@ -25,9 +32,7 @@ from jexpfam.core._expectations import cross_entropy, entropy, mean, variance
 from jexpfam.core._family import Family
 from jexpfam.core._hooks import Bijection, ClosedForms, Frame, Parameterization
 from jexpfam.core._losses import expected_log_loss, log_loss
-from jexpfam.core._matrices import pack, unpack
 from jexpfam.core._maximum_entropy import maximum_entropy
-from jexpfam.core._renyi import chernoff_information, hellinger_distance, renyi_divergence
 from jexpfam.core._sampling import sample
 from jexpfam.core._standard import from_standard, to_standard
 from jexpfam.core._summary import Summary, summarize
@@ -37,6 +42,7 @@ from jexpfam.core.combinators._independent import independent
 from jexpfam.core.combinators._product import product
 from jexpfam.core.combinators._transform import transform
 from jexpfam.core.combinators._truncate import truncate
+from jexpfam.numerics._packing import pack, unpack
 from jexpfam.numerics.saving._format import restore
 from jexpfam.numerics.solvers._status import ConvergenceWarning, Status
 

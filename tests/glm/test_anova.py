@@ -30,6 +30,7 @@ def test_a_level_without_events_is_tested_at_the_limit():
     table = glm.anova(*(quietly(glm.fit_formula, glm.binomial(), f, frame) for f in formulas))
     assert table.df[1] == 3
     assert_allclose([table.statistic[1], table.p_values[1]], [13.9150257, 0.00302312884], 1e-6)
+    assert "13.915  0.00302313" in repr(table) and "<td>13.915</td>" in table._repr_html_()
 
 
 def test_each_response_of_a_batch_gets_its_test():

@@ -65,7 +65,6 @@ def fisher_information_mean(family: Family, mu: Data) -> Array:
 
 
 def _convex_dual(family: Family, mu: Array) -> Array:
-    """`convex_dual` for one example."""
     match = match_moments(family, mu)
     return jnp.where(
         diverges(family, match, mu), jnp.inf, unbatched.dual_value(family, match.eta, mu)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
@@ -18,9 +19,9 @@ from jexpfam.core.supports._entrywise import Support, real
 from jexpfam.core.supports._integration import Enumerated
 from jexpfam.core.supports._tail_integrals import integrated_tails
 from jexpfam.numerics._arrays import Data, epsilon, nan_unless
-from jexpfam.numerics.solvers._bisection import least_float
 from jexpfam.numerics.solvers._implicit import implicit_root
 from jexpfam.numerics.special._tails import Tails, finite_tails
+from jexpfam.numerics.tracing._static import bind
 
 
 def cdf(family: Family, eta: Data, x: Data) -> Array:
@@ -44,7 +45,7 @@ def cdf(family: Family, eta: Data, x: Data) -> Array:
 
 def log_cdf(family: Family, eta: Data, x: Data) -> Array:
     """`log P(X ≤ x)`, which keeps its digits far into both tails. Shapes are as in `cdf`."""
-    return map_examples(_log_cdf, family, {"eta": eta}, scalars={"x": x})
+    return map_examples(bind(_log_tail, side=0), family, {"eta": eta}, scalars={"x": x})
 
 
 def log_survival(family: Family, eta: Data, x: Data) -> Array:
@@ -55,7 +56,7 @@ def log_survival(family: Family, eta: Data, x: Data) -> Array:
         >>> float(jef.log_survival(jef.families.normal(), [0.0, -0.5], 100.0))
         -5005.524
     """
-    return map_examples(_log_survival, family, {"eta": eta}, scalars={"x": x})
+    return map_examples(bind(_log_tail, side=1), family, {"eta": eta}, scalars={"x": x})
 
 
 def quantile(family: Family, eta: Data, p: Data) -> Array:
@@ -73,16 +74,12 @@ def quantile(family: Family, eta: Data, p: Data) -> Array:
     return map_examples(_quantile, family, {"eta": eta}, scalars={"p": p})
 
 
-def _log_cdf(family: Family, eta: Array, x: Array) -> Array:
-    return cumulative(family, eta).log_tails(x)[0]
-
-
-def _log_survival(family: Family, eta: Array, x: Array) -> Array:
-    return cumulative(family, eta).log_tails(x)[1]
+def _log_tail(family: Family, eta: Array, x: Array, side: int) -> Array:
+    return cumulative(family, eta).log_tails(x)[side]
 
 
 def _cdf(family: Family, eta: Array, x: Array) -> Array:
-    return jnp.exp(_log_cdf(family, eta, x))
+    return jnp.exp(_log_tail(family, eta, x, 0))
 
 
 def _quantile(family: Family, eta: Array, p: Array) -> Array:
@@ -129,7 +126,7 @@ class Cumulative(NamedTuple):
             is_sure = ~jnp.isnan(lower + upper)
             return jnp.where(is_sure, excess(tails) >= 0, jnp.isnan(upper)), is_sure
 
-        x = least_float(is_reached, p.dtype)
+        x = _least_float(is_reached, p.dtype)
         if not self.is_discrete:
             x = implicit_root(lambda x: excess(self.tails(x)), x, _divide)
         end = jnp.where(is_lower, self.low, self.high).astype(p.dtype)
@@ -187,3 +184,33 @@ def _inner_tails(family: Family, eta: Array) -> Callable[[Array], Tails]:
 def _divide(product: Callable[[Array], Array], value: Array) -> Array:
     slope = product(jnp.ones_like(value))
     return jnp.where(slope > 0, value / jnp.where(slope > 0, slope, 1), 0)
+
+
+def _least_float(test: Callable[[Array], tuple[Array, Array]], dtype: Any) -> Array:
+    """The least float at which a rising predicate holds. Bisecting the bits needs no bracket.
+
+    `test(x)` gives the predicate and whether it is sure. The result is NaN unless it is sure on
+    both sides of the answer.
+    """
+    bits = 8 * np.dtype(dtype).itemsize
+    integer = np.dtype(f"int{bits}")
+
+    def as_float(rank: Array) -> Array:
+        size = jax.lax.bitcast_convert_type(jnp.abs(rank), dtype)
+        return jnp.where(size < jnp.finfo(dtype).tiny, 0, jnp.where(rank < 0, -size, size))
+
+    def halve(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        low, high, low_is_sure, high_is_sure = state
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        holds, is_sure = test(as_float(middle))
+        return (
+            jnp.where(holds, low, middle),
+            jnp.where(holds, middle, high),
+            jnp.where(holds, low_is_sure, is_sure),
+            jnp.where(holds, is_sure, high_is_sure),
+        )
+
+    infinity, yes = np.array(np.inf, dtype).view(integer), jnp.asarray(True)
+    start = jnp.asarray(-infinity), jnp.asarray(infinity), yes, yes
+    _, high, low_is_sure, high_is_sure = jax.lax.fori_loop(0, bits, halve, start)
+    return jnp.where(low_is_sure & high_is_sure, as_float(high), jnp.nan)

@@ -46,8 +46,7 @@ class BoltzmannMachine:
     bias: Array
     couplings: Array
 
-    def __repr__(self) -> str:
-        return describe_fields(self)
+    __repr__ = describe_fields
 
     @classmethod
     def independent(cls, logits: Data) -> Self:
@@ -111,8 +110,7 @@ class RestrictedBoltzmannMachine:
     hidden_bias: Array
     weights: Array
 
-    def __repr__(self) -> str:
-        return describe_fields(self)
+    __repr__ = describe_fields
 
     @classmethod
     def init(cls, key: Array, logits: Data, num_hidden: int, scale: float = 0.01) -> Self:

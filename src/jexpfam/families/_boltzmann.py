@@ -11,7 +11,7 @@ from jexpfam.core._family import Family
 from jexpfam.core._hooks import ClosedForms, Parameterization
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports import _entrywise as supports
-from jexpfam.families._common import FREE, anywhere, factory
+from jexpfam.families._common import ANY_ETA, factory
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics._packing import packed_dim
@@ -63,8 +63,6 @@ def boltzmann(num_units: int) -> Family:
         log_partition=_log_partition,
         event_shape=(num_units,),
         support=supports.integers(0, 1),
-        domain=anywhere,
-        interior_point=0.0,
         sampler=_sample,
         standard=Parameterization(
             to_standard,
@@ -74,7 +72,7 @@ def boltzmann(num_units: int) -> Family:
         closed_forms=ClosedForms(
             entropy=_entropy, mean=mean, variance=lambda eta: mean(eta) * (1 - mean(eta))
         ),
-        unconstrained=FREE,
+        **ANY_ETA,
     )
 
 

@@ -16,7 +16,7 @@ from jexpfam.core.supports import _entrywise as supports
 from jexpfam.core.supports._constrained import simplex
 from jexpfam.families._common import (
     ABOVE_ZERO,
-    FREE,
+    ANY_ETA,
     LOGITS_OR_PROBABILITY,
     anywhere,
     factory,
@@ -303,8 +303,6 @@ def continuous_bernoulli() -> Family:
         log_base_measure=lambda x: 0.0,
         log_partition=lambda eta: eta * _pivot(eta) + _pivoted_log_partition(eta),
         support=supports.interval(0.0, 1.0),
-        domain=anywhere,
-        interior_point=0.0,
         sampler=_tilted_draw,
         standard=LOGITS_OR_PROBABILITY,
         closed_forms=ClosedForms(
@@ -317,5 +315,5 @@ def continuous_bernoulli() -> Family:
                 _tilted_log_cdf(eta, x, 1 - x), _tilted_log_cdf(-eta, 1 - x, x)
             ),
         ),
-        unconstrained=FREE,
+        **ANY_ETA,
     )

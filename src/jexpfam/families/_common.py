@@ -34,9 +34,24 @@ LOGITS_OR_PROBABILITY = (
     ),
 )
 
-FREE = Bijection(lambda h, *_: h, lambda eta, *_: eta)
+
+def anywhere(*_: Any) -> bool:
+    """The `domain` of a family whose `A` is finite only at a valid `η`."""
+    return True
+
+
+# The fields that go with the commonest domains.
+ANY_ETA: dict[str, Any] = {
+    "domain": anywhere,
+    "interior_point": 0.0,
+    "unconstrained": Bijection(lambda h, *_: h, lambda eta, *_: eta),
+}
+NEGATIVE_ETA: dict[str, Any] = {
+    "domain": lambda eta, *_: eta < 0,
+    "interior_point": -1.0,
+    "unconstrained": Bijection(lambda h, *_: -positive(-h), lambda eta, *_: -from_positive(-eta)),
+}
 ABOVE_ZERO = Bijection(lambda h, *_: positive(h), lambda eta, *_: from_positive(eta))
-BELOW_ZERO = Bijection(lambda h, *_: -positive(-h), lambda eta, *_: -from_positive(-eta))
 # The shape at an unconstrained value of 0. At 2 or less, heavy-tailed families have no variance.
 ORDINARY_SHAPE = 3.0
 
@@ -91,11 +106,6 @@ def conjugate_to(family: Callable[[], Family], params: Function, to_natural: Fun
         return standard_forms(family())[0].from_standard(**params(*prior))
 
     return Traits(conjugate=ConjugatePair(family, natural_params, to_natural))
-
-
-def anywhere(*_: Any) -> bool:
-    """The `domain` of a family whose `A` is finite only at a valid `η`."""
-    return True
 
 
 def pole_at_zero(x: Array, exponent: Array) -> Array:

@@ -9,7 +9,7 @@ from jexpfam.core._hooks import Bijection, ClosedForms, Parameterization
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports import _entrywise as supports
 from jexpfam.families._bounded import beta
-from jexpfam.families._common import FREE, anywhere, conjugate_to, factory
+from jexpfam.families._common import ANY_ETA, conjugate_to, factory
 from jexpfam.families._gamma import gamma
 from jexpfam.numerics import _count_variates as counts
 from jexpfam.numerics import _variates as variates
@@ -50,8 +50,6 @@ def poisson() -> Family:
         log_base_measure=lambda x: -log_gamma(x + 1),
         log_partition=jnp.exp,
         support=supports.integers(),
-        domain=anywhere,
-        interior_point=0.0,
         sampler=counts.CountSampler(lambda key, eta: counts.poisson.count(key, jnp.exp(eta))),
         standard=Parameterization(
             lambda eta: {"rate": jnp.exp(eta)},
@@ -67,7 +65,7 @@ def poisson() -> Family:
             kl_divergence=divergences.of_exp,
             log_tails=lambda eta, x: tails.gamma_tails(x + 1, jnp.exp(eta), eta)[::-1],
         ),
-        unconstrained=FREE,
+        **ANY_ETA,
         _traits=conjugate_to(gamma, lambda mu, n: {"concentration": n * mu, "rate": n}, jnp.log),
     )
 

@@ -8,7 +8,7 @@ from jexpfam.core._family import Family
 from jexpfam.core._hooks import ClosedForms, Parameterization
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports._constrained import Circle, sphere
-from jexpfam.families._common import FREE, anywhere, factory, factory_from_dim_2
+from jexpfam.families._common import ANY_ETA, factory, factory_from_dim_2
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics.special._bessel import (
@@ -98,8 +98,6 @@ def von_mises() -> Family:
         log_base_measure=lambda x: -log_sphere_area(2),
         log_partition=_log_partition,
         support=Circle(),
-        domain=anywhere,
-        interior_point=0.0,
         sampler=lambda key, eta: _angle(_draw(key, eta)),
         standard=Parameterization(
             lambda eta: {"loc": _angle(eta), "concentration": _polar(eta)[0]},
@@ -113,7 +111,7 @@ def von_mises() -> Family:
             mean=_angle,
             variance=lambda eta: _shortfall(_polar(eta)[0], 2),
         ),
-        unconstrained=FREE,
+        **ANY_ETA,
     )
 
 
@@ -144,8 +142,6 @@ def von_mises_fisher(dim: int) -> Family:
         log_partition=_log_partition,
         event_shape=(dim,),
         support=sphere(),
-        domain=anywhere,
-        interior_point=0.0,
         sampler=_draw,
         standard=Parameterization(
             lambda eta: {"loc": _polar(eta)[1], "concentration": _polar(eta)[0]},
@@ -159,5 +155,5 @@ def von_mises_fisher(dim: int) -> Family:
             mean=jax.grad(_log_partition),
             variance=_coordinate_variance,
         ),
-        unconstrained=FREE,
+        **ANY_ETA,
     )

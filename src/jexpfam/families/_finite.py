@@ -1,6 +1,7 @@
 """Families of trials with finitely many outcomes."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,9 @@ from jexpfam.core.supports import _entrywise as supports
 from jexpfam.core.supports._constrained import Counts
 from jexpfam.families._bounded import beta, dirichlet
 from jexpfam.families._common import (
-    FREE,
+    ANY_ETA,
     LOGITS,
     LOGITS_OR_PROBABILITY,
-    anywhere,
     conjugate_to,
     factory,
 )
@@ -101,8 +101,6 @@ def bernoulli() -> Family:
         log_base_measure=lambda x: 0.0,
         log_partition=softplus,
         support=supports.integers(0, 1),
-        domain=anywhere,
-        interior_point=0.0,
         sampler=variates.bernoulli,
         standard=LOGITS_OR_PROBABILITY,
         closed_forms=ClosedForms(
@@ -117,13 +115,12 @@ def bernoulli() -> Family:
             kl_divergence=divergences.of_softplus,
             log_tails=lambda eta, x: (-softplus(eta), -softplus(-eta)),
         ),
-        unconstrained=FREE,
+        **ANY_ETA,
         _traits=_BETA_PRIOR,
     )
 
 
-def _has_trials(eta: Array, n: Array) -> Array:
-    return n >= 0
+_WITH_TRIALS: dict[str, Any] = ANY_ETA | {"domain": lambda eta, n: n >= 0}
 
 
 def _per_trial(mu: Array, n: Array, default: float) -> Array:
@@ -168,8 +165,6 @@ _BINOMIAL = Family(
     log_partition=lambda eta, n: n * softplus(eta),
     args=(1.0,),
     support=lambda n: supports.integers(0, n),
-    domain=_has_trials,
-    interior_point=0.0,
     sampler=counts.binomial,
     standard=LOGITS_OR_PROBABILITY,
     closed_forms=ClosedForms(
@@ -183,7 +178,7 @@ _BINOMIAL = Family(
             jnp.maximum(n - x, 1), x + 1, -softplus(eta), -softplus(-eta)
         ),
     ),
-    unconstrained=FREE,
+    **_WITH_TRIALS,
     _traits=_BETA_PRIOR,
 )
 
@@ -238,8 +233,6 @@ def categorical(num_categories: int) -> Family:
         log_base_measure=lambda x: 0.0,
         log_partition=log_sum_exp,
         support=supports.integers(0, num_categories - 1),
-        domain=anywhere,
-        interior_point=0.0,
         sampler=draw,
         standard=_LOGITS_OR_DISTRIBUTION,
         closed_forms=ClosedForms(
@@ -254,7 +247,7 @@ def categorical(num_categories: int) -> Family:
             inner_product=lambda eta, x: eta[x.astype(jnp.int32)],
             log_tails=lambda eta, x: tails.finite_tails(eta, classes(x) <= x),
         ),
-        unconstrained=FREE,
+        **ANY_ETA,
         _traits=_dirichlet_prior(num_categories),
     )
 
@@ -314,8 +307,6 @@ def _multinomial(size: int) -> Family:
         args=(1.0,),
         event_shape=(size,),
         support=Counts,
-        domain=_has_trials,
-        interior_point=0.0,
         sampler=counts.multinomial,
         standard=_LOGITS_OR_DISTRIBUTION,
         closed_forms=ClosedForms(
@@ -327,6 +318,6 @@ def _multinomial(size: int) -> Family:
             kl_divergence=lambda p, q, n: inner(n, divergences.of_log_sum_exp(p, q)),
             solve_fisher=_solve_fisher,
         ),
-        unconstrained=FREE,
+        **_WITH_TRIALS,
         _traits=_dirichlet_prior(size),
     )

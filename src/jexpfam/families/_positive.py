@@ -15,7 +15,7 @@ from jexpfam.core.combinators._transform import transform
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports import _entrywise as supports
 from jexpfam.families._common import (
-    BELOW_ZERO,
+    NEGATIVE_ETA,
     ORDINARY_SHAPE,
     factory,
     natural_decay,
@@ -51,8 +51,6 @@ def exponential() -> Family:
         log_base_measure=lambda x: 0.0,
         log_partition=lambda eta: -jnp.log(-eta),
         support=supports.positive(),
-        domain=lambda eta: eta < 0,
-        interior_point=-1.0,
         sampler=_waiting_time,
         standard=RATE,
         closed_forms=ClosedForms(
@@ -63,7 +61,7 @@ def exponential() -> Family:
             kl_divergence=divergences.of_log,
             log_tails=lambda eta, x: (log1m_exp(eta * x), eta * x),
         ),
-        unconstrained=BELOW_ZERO,
+        **NEGATIVE_ETA,
         _traits=GAMMA_PRIOR,
     )
 

@@ -13,7 +13,7 @@ from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports import _entrywise as supports
 from jexpfam.core.supports._constrained import Joint
 from jexpfam.families._common import (
-    BELOW_ZERO,
+    NEGATIVE_ETA,
     STANDARD_NORMAL_ENTROPY,
     anywhere,
     conjugate_to,
@@ -239,8 +239,6 @@ _LAPLACE = Family(
     log_partition=lambda eta, loc: -jnp.log(-eta),
     args=(0.0,),
     support=supports.real(),
-    domain=lambda eta, loc: eta < 0,
-    interior_point=-1.0,
     sampler=lambda key, eta, loc: loc - jax.random.laplace(key, (), eta.dtype) / eta,
     standard=Parameterization(
         lambda eta, loc: {"scale": -1 / eta},
@@ -257,7 +255,7 @@ _LAPLACE = Family(
             x < loc, eta * jnp.where(x < loc, loc - x, x - loc) - math.log(2)
         ),
     ),
-    unconstrained=BELOW_ZERO,
+    **NEGATIVE_ETA,
 )
 
 

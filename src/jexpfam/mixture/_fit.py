@@ -17,7 +17,6 @@ from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample
 from jexpfam.core.combinators._pooling import heaviest_row
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import map_examples
-from jexpfam.core.inputs._rows import valid_weights
 from jexpfam.core.solvers._domain import require_interior_point
 from jexpfam.core.solvers._fisher import interior_rank
 from jexpfam.mixture import _em
@@ -178,16 +177,15 @@ def _fit(
     row_family, x, weights = clean_rows(family, x, weights)
     measure = map_examples(unbatched.base_measure, row_family, {}, {"x": x})
     inside = map_examples(unbatched.on_support, row_family, {}, {"x": x}) & jnp.isfinite(measure)
-    rows, prior_count = (
-        _em.MixtureData(row_family, x, weights, measure),
-        prior_count.astype(weights.dtype),
-    )
+    rows = _em.MixtureData(row_family, x, weights, measure)
+    prior_count = prior_count.astype(weights.dtype)
     limit = max(1e-8, 8 * epsilon(weights)) if tolerance is None else tolerance
 
     frozen, init, frozen_prior, limit = jax.lax.stop_gradient((rows, init, prior_count, limit))
     bounds = _em.statistic_range(frozen)
     finite = jnp.all(jnp.isfinite(x)) & jnp.all(jnp.isfinite(jnp.stack(bounds)))
-    valid = jnp.all(inside) & finite & valid_weights(weights)
+    has_weights = jnp.all(jnp.isfinite(weights) & (weights >= 0)) & jnp.any(weights > 0)
+    valid = jnp.all(inside) & finite & has_weights
     iterate = functools.partial(
         _em.iterate,
         frozen,

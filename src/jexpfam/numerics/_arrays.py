@@ -149,15 +149,12 @@ def _epsilon_of(dtype: np.dtype) -> float:
     return float(jnp.finfo(dtype).eps)
 
 
-def _one_or_nan(ok: Array, dtype: np.dtype) -> Array:
-    # Typed constants, since under x64 Python's would make a float64 mask in a float32 program.
-    one, nan = np.array([1, np.nan]).astype(dtype)
-    return jnp.where(ok, one, nan)
-
-
 def nan_unless(ok: Array, tree: Any) -> Any:
     """Make values, and their gradients, NaN where `ok` is false. `where` would zero the latter."""
-    return tree if ok is True else jax.tree.map(lambda v: v * _one_or_nan(ok, v.dtype), tree)
+    if ok is True:
+        return tree
+    # Typed constants, since under x64 Python's would make a float64 mask in a float32 program.
+    return jax.tree.map(lambda v: v * jnp.where(ok, *np.array([1, np.nan]).astype(v.dtype)), tree)
 
 
 @jax.custom_jvp

@@ -3,7 +3,8 @@
 import functools
 import math
 import operator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,17 @@ def inner(a: Array, b: Array) -> Array:
         return functools.reduce(operator.add, map(inner, a.reshape(-1), b.reshape(-1)))
     vanishes = (jnp.isinf(a) & (b == 0)) | (jnp.isinf(b) & (a == 0))
     return total(jnp.where(vanishes, 0, a) * jnp.where(vanishes, 0, b))
+
+
+def two_derivatives(function: Callable[[Array], Any], x: Array, has_aux: bool = False) -> Any:
+    """The value, the gradient and the Hessian, from one trace of `function`."""
+
+    def gradient(x: Array) -> tuple[Array, Any]:
+        value, slope = jax.value_and_grad(function, has_aux=has_aux)(x)
+        return slope, (value, slope)
+
+    hessian, (value, slope) = jax.jacfwd(gradient, has_aux=True)(x)
+    return value, slope, hessian
 
 
 class Whitening(NamedTuple):

@@ -1,14 +1,12 @@
-"""Several arrays, or a symmetric matrix, as one vector.
-
-A matrix packs as its upper triangle by rows, with off-diagonals times √2. The dot product of two
-packed matrices is then `tr(A B)`, and no entry appears twice.
-"""
+"""Several arrays, or a symmetric matrix, as one vector."""
 
 import math
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype
 
 
 def packed_dim(size: int) -> int:
@@ -24,17 +22,40 @@ def triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return rows, columns, index
 
 
-def pack(matrix: Array) -> Array:
-    """Pack a symmetric `(D, D)` matrix into `D (D + 1) / 2` numbers."""
-    rows, columns = np.triu_indices(len(matrix))
-    scale = np.where(rows == columns, 0.5, math.sqrt(0.5)).astype(matrix.dtype)
-    return (matrix + matrix.T)[rows, columns] * scale
+def pack(matrix: Data) -> Array:
+    """The upper triangle by rows, with off-diagonals times √2, so `pack(A)·pack(B) = tr(A B)`.
+
+    It takes shape `batch + (D, D)` to `batch + (D (D + 1) / 2,)`. Of a matrix that is not
+    symmetric, such as a triangular factor, only the symmetric part `(X + Xᵀ) / 2` is kept.
+
+    Examples:
+        >>> import jexpfam as jef
+        >>> jef.pack([[1.0, 2.0], [2.0, 3.0]]).tolist()
+        [1.0, 2.828427, 3.0]
+    """
+    matrix = as_numbers("matrix", matrix)
+    if len(shape := np.shape(matrix)) < 2 or shape[-1] != shape[-2]:
+        raise ValueError(f"`matrix` must be square in its last two axes, not of shape {shape}.")
+    matrix, (rows, columns) = cast(matrix, float_dtype(matrix)), np.triu_indices(shape[-1])
+    doubled = (matrix + matrix.mT)[..., rows, columns]
+    return _scaled(doubled, np.where(rows == columns, 0.5, math.sqrt(0.5)))
 
 
-def unpack(vector: Array) -> Array:
-    """Invert `pack`."""
-    dim = packed_dim(len(vector))
-    return vector[triangle(dim)[2]] * np.where(np.eye(dim), 1, math.sqrt(0.5)).astype(vector.dtype)
+def unpack(vector: Data) -> Array:
+    """Invert `pack`, from shape `batch + (D (D + 1) / 2,)` to `batch + (D, D)`."""
+    vector = as_numbers("vector", vector)
+    shape = np.shape(vector)
+    if not shape or (dim := packed_dim(shape[-1])) * (dim + 1) != 2 * shape[-1]:
+        raise ValueError(
+            f"The last axis of `vector` must have length D (D + 1) / 2, but its shape is {shape}. "
+            "Pass only the matrix's part of a parameter, such as `eta[..., D:]` for a normal."
+        )
+    vector = cast(vector, float_dtype(vector))
+    return _scaled(vector[..., triangle(dim)[2]], np.where(np.eye(dim), 1, math.sqrt(0.5)))
+
+
+def _scaled(values: Array, scale: np.ndarray) -> Array:
+    return values * jnp.broadcast_to(scale.astype(values.dtype), values.shape)
 
 
 def packed_identity(dim: int) -> np.ndarray:

@@ -83,7 +83,7 @@ def mirror_descent(
                 f"own mean, but `params` has batch shape {batch}."
             )
         eta = from_mean(family, mu)
-        if is_concrete(eta) and np.isnan(eta).any():
+        if is_concrete(eta) and np.isnan(np.asarray(eta)).any():
             raise ValueError(
                 f"`params` must be mean parameters, but no member of the {family.name} family has "
                 "some of these means. Make them from natural parameters with `jexpfam.to_mean`."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,10 +27,9 @@ from jexpfam.numerics.solvers._status import (
 )
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._lanes import largest_in_any_lane
-from jexpfam.numerics.tracing._sharding import with_auto_axes
+from jexpfam.numerics.tracing._sharding import is_sharded, with_auto_axes
 from jexpfam.numerics.tracing._static import pytree
 from jexpfam.optim import _progress
-from jexpfam.optim._batches import take_batch, unshuffled_order
 from jexpfam.optim._models import Frozen, split_model
 from jexpfam.optim._transformation import require_arguments, with_extra_args
 
@@ -193,7 +193,7 @@ def _loop(
     sizes = [plan.batch_size] * num_whole + [remainder] * (remainder > 0)
     total = plan.num_epochs * len(sizes)
     dtype = float_dtype(*jax.tree.leaves(start.params))
-    runs = unshuffled_order(data, plan.num_rows, plan.batch_size)
+    runs = _unshuffled_order(data, plan.num_rows, plan.batch_size)
     order_key, loss_key = jax.random.split(key)
 
     def run_epoch(carry: _Carry, epoch: Array) -> tuple[_Carry, Array]:
@@ -203,7 +203,7 @@ def _loop(
 
         def run_step(size: int, carry: _Carry, step: Array | int) -> tuple[_Carry, Array]:
             count = epoch * len(sizes) + step
-            batch = take_batch(data, order, step, plan.batch_size, size)
+            batch = _take_batch(data, order, step, plan.batch_size, size)
             carry, loss = _step(plan, carry, batch, jax.random.fold_in(loss_key, count))
             if ticket is not None:
                 done = largest_in_any_lane(carry.point.num_steps)
@@ -231,7 +231,7 @@ def _loop(
         epoch_unless_stopped, _Carry(start, start, jnp.bool_(True)), epochs
     )
 
-    batch = take_batch(data, runs, 0, plan.batch_size, plan.batch_size)
+    batch = _take_batch(data, runs, 0, plan.batch_size, plan.batch_size)
     last_key = jax.random.fold_in(loss_key, total)
     loss, _ = _evaluate(plan, carry.point.params, batch, last_key, carry.point.state)
     finished = carry.running & jnp.isfinite(loss)
@@ -287,3 +287,38 @@ def _evaluate(plan: _Plan, params: Any, batch: Any, key: Array, state: Any) -> t
 def _select(condition: Array, new: _Point, old: _Point) -> _Point:
     """Choose a point, in the dtypes of the old one."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), new, old)
+
+
+def _unshuffled_order(data: Any, num_rows: int, batch_size: int) -> Array:
+    """Positions to shuffle, `(num_runs, length)`, within equal runs of consecutive rows.
+
+    Unsharded data are one run. Data on a mesh are `gcd(num_rows, batch_size)` runs, and a batch
+    takes equally from each. A device then draws from its own rows, however many devices there are.
+    """
+    on_mesh = any(map(is_sharded, jax.tree.leaves(data)))
+    num_runs = math.gcd(num_rows, batch_size) if on_mesh else 1
+    length = num_rows // num_runs
+    return jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (num_runs, length))
+
+
+def _take_batch(data: Any, order: Array, step: Array | int, batch_size: int, size: int) -> Any:
+    """The first `size` rows of batch number `step`."""
+    num_runs, length = order.shape
+    if size == order.size:
+        return data
+    start = step * (batch_size // num_runs)
+    positions = jax.lax.dynamic_slice_in_dim(order, start, size // num_runs, axis=1)
+
+    def take(rows: Array) -> Array:
+        num_devices = jax.typeof(rows).sharding.mesh.size
+        if num_devices > 1 and num_runs % num_devices == 0:
+            runs = rows.reshape(num_runs, length, *rows.shape[1:])
+            return jax.vmap(_pick)(runs, positions).reshape(size, *rows.shape[1:])
+        offsets = length * jnp.arange(num_runs, dtype=positions.dtype)
+        return _pick(rows, (offsets[:, None] + positions).reshape(-1))
+
+    return jax.tree.map(take, data)
+
+
+def _pick(rows: Array, index: Array) -> Array:
+    return rows.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -9,6 +9,7 @@ from jax.scipy.special import ndtri
 from matplotlib.axes import Axes
 
 from jexpfam import glm
+from jexpfam.glm._inference._training import require_one_fit
 from jexpfam.numerics._arrays import Data
 
 _NUM_MARKED = 3
@@ -35,7 +36,7 @@ def coefficients(
         ax: Where to draw; by default the current axes.
         **style: Passed to `ax.errorbar`, such as `color`.
     """
-    _require_one_fit(fit)
+    require_one_fit(fit, "coefficients", needs_hessian=False)
     names = fit.names
     params = np.asarray(fit.params).reshape(len(names), -1)
     bounds = np.full((*params.shape, 2), np.nan)
@@ -75,7 +76,7 @@ def diagnostics(
     Returns:
         The four axes, as an array.
     """
-    _require_one_fit(fit)
+    require_one_fit(fit, "diagnostics")
     if np.ndim(fit.params) != 1:
         raise ValueError("`diagnostics` draws fits with one predictor, and so one residual a row.")
     if axes is not None and np.size(np.asarray(axes)) != 4:
@@ -156,10 +157,3 @@ def penalty_path(
 def _as_text(name: str) -> str:
     """Keep matplotlib from reading what stands between two `$` as mathematics."""
     return name.replace("$", r"\$") if name.count("$") > 1 else name
-
-
-def _require_one_fit(fit: Any) -> None:
-    if not isinstance(fit, glm.Fit):
-        raise TypeError(f"`fit` must come from `glm.fit`, not be a {type(fit).__name__}.")
-    if np.ndim(fit.status):
-        raise ValueError("`fit` is a batch. Pick one with `fit[i]`.")

@@ -19,7 +19,7 @@ from jexpfam.core.solvers._domain import interior_point
 from jexpfam.core.supports._constrained import Circle
 from jexpfam.core.supports._integration import Enumerated, Integrated
 from jexpfam.numerics._arrays import cast, nan_unless
-from jexpfam.numerics._linalg import matmul, whiten
+from jexpfam.numerics._linalg import matmul, two_derivatives, whiten
 from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints
 
 NUM_DRAWS = 4000
@@ -48,7 +48,8 @@ def gather_facts(family: Family, eta: Array) -> Facts:
 def _facts(family: Family, eta: Array) -> Facts:
     facts: Facts = {"eta": eta}
     with blame("`log_partition` cannot be differentiated twice"):
-        facts["declared"] = _derivatives(lambda eta: unbatched.partition(family, eta), eta)
+        value, mu, fisher = two_derivatives(lambda eta: unbatched.partition(family, eta), eta)
+    facts["declared"] = value, mu.reshape(-1), fisher.reshape(eta.size, eta.size)
     with blame("`domain` is not traceable"):
         facts["inside"] = jnp.asarray(unbatched.domain_holds(family, eta))
     if family.interior_point is not None:
@@ -56,7 +57,7 @@ def _facts(family: Family, eta: Array) -> Facts:
             facts["hint_inside"] = unbatched.in_domain(family, interior_point(family, eta.dtype))
     with blame("`support` is not usable"):
         support, integrable = unbatched.support_of(family), is_integrable(family)
-    facts["closed"] = _closed_forms(family, eta, facts["declared"][1])
+    facts["closed"] = _closed_forms(family, eta, mu)
     facts["standard"] = [_round_trip(family, eta, form) for form in standard_forms(family)]
     if (free := family.unconstrained) is not None:
         with blame("`unconstrained` is not traceable, or gives a wrong shape"):
@@ -77,7 +78,7 @@ def _facts(family: Family, eta: Array) -> Facts:
     if family.sampler is not None:
         with blame("`sampler` is not traceable, or gives a wrong shape"):
             # A rejection sampler may never stop outside the domain.
-            valid = facts["inside"] & jnp.isfinite(facts["declared"][0])
+            valid = facts["inside"] & jnp.isfinite(value)
             safe = jnp.where(valid, eta, interior_point(family, eta.dtype))
             keys = jax.random.split(as_key(jax.random.key(0)), NUM_DRAWS)
             points = jax.vmap(lambda key: draw(key, family, safe))(keys)
@@ -88,17 +89,6 @@ def _facts(family: Family, eta: Array) -> Facts:
     return facts
 
 
-def _derivatives(function: Any, eta: Array) -> tuple[Array, Array, Array]:
-    """The value, the gradient as a vector and the Hessian as a matrix."""
-
-    def gradient(eta: Array) -> tuple[Array, tuple[Array, Array]]:
-        value, slope = jax.value_and_grad(function)(eta)
-        return slope, (value, slope)
-
-    hessian, (value, slope) = jax.jacfwd(gradient, has_aux=True)(eta)
-    return value, slope.reshape(-1), hessian.reshape(eta.size, eta.size)
-
-
 def _closed_forms(family: Family, eta: Array, mu: Array) -> Facts:
     event = family.event_shape
     shapes = {"from_mean": eta.shape, "entropy": (), "mean": event, "variance": event}
@@ -106,7 +96,7 @@ def _closed_forms(family: Family, eta: Array, mu: Array) -> Facts:
     for name, shape in shapes.items():
         if (formula := getattr(family.closed_forms, name)) is not None:
             with blame(f"`closed_forms.{name}` is not traceable, or gives a wrong shape"):
-                argument = mu.reshape(eta.shape) if name == "from_mean" else eta
+                argument = mu if name == "from_mean" else eta
                 values[name] = _shaped(formula(argument, *family.args), shape, eta)
     return values
 
@@ -166,7 +156,7 @@ def _frame(family: Family, eta: Array) -> Facts:
         "centre": centre,
         "jacobian": jax.jacfwd(moved)(eta).reshape(eta.size, eta.size),
         "mean": unbatched.mean_map(family, moved(eta)).reshape(-1),
-        "fisher": _derivatives(lambda eta: unbatched.partition(family, moved(eta)), eta)[2],
+        "fisher": jax.hessian(lambda eta: unbatched.partition(family, moved(eta)))(eta),
         "back": unbatched.unshift(family, moved(eta), centre),
         "left": unbatched.member_centre(family, unbatched.shift(family, eta, own)),
         "size": jnp.abs(own) + jnp.abs(own - wider),

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics._arrays import Data, as_numbers, cast, epsilon, float_dtype
+from jexpfam.numerics._arrays import (
+    Data,
+    as_numbers,
+    as_numbers_or_indices,
+    cast,
+    epsilon,
+    float_dtype,
+)
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import bind
 
@@ -84,14 +91,9 @@ def require_count(name: str, value: Data, allowed: Range = COUNT) -> Array:
     A traced one cannot become NaN, so a family must refuse a negative count itself.
     """
     checked = require(name, value, allowed)
-    given = (
-        jnp.asarray(value) if isinstance(value, list | tuple) and not is_concrete(value) else value
-    )
-    given = given if isinstance(given, Array) else np.asarray(given)
-    if given.dtype.kind not in "iu":
-        return checked
-    fits = isinstance(given, Array) or np.all(given <= np.iinfo(jnp.result_type(int)).max)
-    return jnp.asarray(given, int if given.dtype.itemsize == 8 else None) if fits else checked
+    given = as_numbers_or_indices(name, np.asarray(value) if isinstance(value, int) else value)
+    dtype = jnp.result_type(given)
+    return jnp.asarray(given, dtype) if jnp.issubdtype(dtype, jnp.integer) else checked
 
 
 @jax.jit(static_argnums=1)

@@ -80,11 +80,6 @@ def as_weights(weights: Data | None, num_rows: int, name: str = "weights") -> An
     return weights
 
 
-def valid_weights(weights: Array) -> Array:
-    """Whether weights are finite, non-negative and not all zero."""
-    return jnp.all(jnp.isfinite(weights) & (weights >= 0)) & jnp.any(weights > 0)
-
-
 def leave_out(weights: Array, sound: Array, family: Family, *columns: Array) -> tuple[Any, ...]:
     """Return `(weights, family, *columns)` with the unsound rows of weight zero overwritten."""
     kept = (weights != 0) | sound

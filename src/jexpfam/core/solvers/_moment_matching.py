@@ -9,11 +9,10 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
-from jexpfam.core.solvers._barrier import follow_barrier
 from jexpfam.core.solvers._domain import interior_point
 from jexpfam.core.solvers._matching_steps import DenseSteps, LargeSteps, Verdict, steps_for
 from jexpfam.numerics._arrays import epsilon, nan_unless
-from jexpfam.numerics._linalg import total
+from jexpfam.numerics._linalg import matmul, total, two_derivatives, whiten
 from jexpfam.numerics._packing import join
 from jexpfam.numerics.solvers import _newton
 from jexpfam.numerics.solvers._implicit import implicit_root, only_derivative
@@ -21,6 +20,9 @@ from jexpfam.numerics.solvers._status import Status, first_status
 from jexpfam.numerics.tracing._lanes import compute_where
 
 _MAX_STEPS = 500
+_MAX_BARRIER_STEPS = 100
+# The barrier's weight is divided by the first in each round, until it reaches the second.
+_SHRINK, _LAST_WEIGHT = 30.0, 1e-6
 
 
 class Match(NamedTuple):
@@ -132,9 +134,46 @@ def _start(family: Family, mu: Array, inside: Array) -> Array:
     if family.closed_forms.guess_from_mean is not None:
         guess = jnp.asarray(family.closed_forms.guess_from_mean(mu, *family.args), mu.dtype)
     elif family._traits.edges is not None and mu.size > 1:
-        guess = follow_barrier(family, mu, inside, *family._traits.edges(inside, *family.args))
+        guess = _follow_barrier(family, mu, inside, *family._traits.edges(inside, *family.args))
     else:
         return inside
     return jnp.where(
         unbatched.in_domain(family, guess) & jnp.all(jnp.isfinite(guess)), guess, inside
     )
+
+
+def _follow_barrier(
+    family: Family, mu: Array, start: Array, slopes: Array, intercepts: Array
+) -> Array:
+    """Roughly minimise `A(η) − η·μ − w Σ log(slopes @ η + intercepts)`, as `w` falls from 1.
+
+    `A` can stay finite at the edge of its domain, as it does for `exp(η₁x² + η₂x⁴)` at `η₂ = 0`,
+    and Newton's method then jams against that edge. The logarithms keep the iterates off it.
+    """
+
+    def propose(eta: Array, point: _newton.Point, weight: Array) -> _newton.Step:
+        direction = -whiten(point.extra).solve(point.gradient)
+        slope = jnp.sum(direction * point.gradient)
+        return _newton.Step(
+            direction, slope, jnp.full_like(slope, jnp.inf), -slope < weight / 100, weight
+        )
+
+    def descend(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        eta, weight, _ = state
+
+        def evaluate(eta: Array) -> _newton.Point:
+            value, mean, fisher = two_derivatives(lambda v: unbatched.partition(family, v), eta)
+            rates = matmul(slopes, eta) + intercepts
+            pushes = slopes / rates[:, None]
+            return _newton.Point(
+                value - jnp.sum(eta * mu) - weight * jnp.sum(jnp.log(rates)),
+                8 * epsilon(mu) * (1 + jnp.abs(value) + jnp.sum(jnp.abs(eta * mu))),
+                mean - mu - weight * jnp.sum(pushes, axis=0),
+                fisher + weight * matmul(pushes.T, pushes),
+            )
+
+        solution = _newton.minimize(evaluate, propose, eta, weight, _MAX_BARRIER_STEPS)
+        return solution.x, weight / _SHRINK, solution.step.done & (weight > 2 * _LAST_WEIGHT)
+
+    state = start, jnp.ones((), mu.dtype), jnp.asarray(True)
+    return jax.lax.while_loop(lambda state: state[2], descend, state)[0]

@@ -113,7 +113,7 @@ def check_design(laid_out: Design, used: Any = True) -> None:
         # several processes, which NumPy cannot read.
         rows = np.asarray(laid_out.rows) if is_on_host(laid_out.rows) else laid_out.rows
         with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
-            if not np.isfinite(rows.sum()):
+            if not math.isfinite(rows.sum()):
                 check_finite("X", rows, used)
 
 

@@ -123,10 +123,11 @@ class Path(HasCoefficients):
     def _scores(self) -> np.ndarray:
         if self.cv_deviance is None:
             raise ValueError("This path was fitted with `folds=None`, so no penalty is the best.")
-        usable = np.isfinite(self.cv_deviance) & (np.asarray(self.status) == Status.CONVERGED)
+        scores = np.asarray(self.cv_deviance)
+        usable = np.isfinite(scores) & (np.asarray(self.status) == Status.CONVERGED)
         if not usable.any():
             raise ValueError("No penalty has both a converged fit and a finite `cv_deviance`.")
-        return np.where(usable, self.cv_deviance, np.inf)
+        return np.where(usable, scores, np.inf)
 
     def __repr__(self) -> str:
         parts = [str(self.response), f"l1_ratio={self.l1_ratio:g}"]

@@ -81,11 +81,10 @@ def term_tests(
     masks = np.zeros((len(terms), coefficients.params_shape[0], coefficients.shape[1]), bool)
     for mask, term in zip(masks, terms, strict=True):
         mask[term.rows, slice(None) if term.predictor is None else term.predictor] = True
-    pairs = [
-        (mask, masks[[t.factors > term.factors and t.predictor == term.predictor for t in terms]])
-        for mask, term in zip(masks, terms, strict=True)
-    ]
-    pairs = [(own.ravel(), higher.any(axis=0).ravel()) for own, higher in pairs]
+    pairs = []
+    for mask, term in zip(masks, terms, strict=True):
+        is_higher = [t.factors > term.factors and t.predictor == term.predictor for t in terms]
+        pairs.append((mask.ravel(), masks[is_higher].any(axis=0).ravel()))
     if test == "wald":
         chi2, df = _by_wald(fit, pairs)
     elif fit.status.ndim:

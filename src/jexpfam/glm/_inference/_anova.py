@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jexpfam.glm._inference._result import Fit
+from jexpfam.glm._inference._summary import Tabular
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._report import Report, number
 from jexpfam.numerics.solvers._status import Status, describe_status, warn
@@ -24,7 +25,7 @@ _HEADINGS = {
 
 
 @pytree
-class Anova:
+class Anova(Tabular):
     """An analysis of deviance, with an entry for each fit. Each is tested against the one before.
 
     For batches of fits every array has a leading axis of responses, and the models on the last.
@@ -49,13 +50,14 @@ class Anova:
 
     def summary(self) -> Report:
         """The table, as a string that a notebook renders."""
+        title = "Analysis of deviance"
         if self.df.ndim > 1:
-            raise ValueError("This holds the tests of several responses. Use `to_frame()`.")
+            return Report.of(title, [], [[f"Tests of shape {self.df.shape}; see `to_frame()`."]])
         keys = [key for key in _HEADINGS if not np.isnan(getattr(self, key)).all()]
         table = [["Fit", *(_HEADINGS[key].format(test=self.test) for key in keys)]]
         for i in range(len(self.df)):
             table.append([str(i), *(number(getattr(self, key)[i], blank="") for key in keys)])
-        return Report.of("Analysis of deviance", [], table)
+        return Report.of(title, [], table)
 
     def to_frame(self) -> Any:
         """The table as a pandas data frame, indexed by any `response` and then the `model`."""
@@ -66,14 +68,6 @@ class Anova:
             ranges = range(self.df[..., 0].size), range(self.df.shape[-1])
             frame.index = pandas.MultiIndex.from_product(ranges, names=("response", "model"))
         return frame
-
-    def __repr__(self) -> str:
-        if self.df.ndim > 1:
-            return f"Anova({self.test} tests of shape {self.df.shape})"
-        return str(self.summary())
-
-    def _repr_html_(self) -> str | None:
-        return None if self.df.ndim > 1 else self.summary()._repr_html_()
 
 
 def anova(*fits: Fit, test: str | None = None) -> Anova:

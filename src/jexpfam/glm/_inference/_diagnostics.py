@@ -48,8 +48,7 @@ class Diagnostics:
     pearson_residuals: Array
     cooks_distance: Array
 
-    def __repr__(self) -> str:
-        return describe_fields(self)
+    __repr__ = describe_fields
 
 
 def diagnostics(

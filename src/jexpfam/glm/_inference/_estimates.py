@@ -1,6 +1,5 @@
 """The numbers of a fit, and the Wald tests that follow from them alone."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -70,7 +69,7 @@ class HasCoefficients(HasStatus):
         return compute(split, self.params, like=self.params)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@pytree
 class Estimates(HasCoefficients):
     """The fields of a `Fit`, where they are documented. Tables and tests need only these."""
 
@@ -85,9 +84,7 @@ class Estimates(HasCoefficients):
     dispersion: Array
     df_residual: Array
     aliased: Array
-    divergent: Array
     auxiliary: Array | None
-    auxiliary_std_errors: Array | None
     num_observations: Array
     is_penalized: Array
     status: Array
@@ -95,6 +92,8 @@ class Estimates(HasCoefficients):
     _precise: Precise
     cov_type: str | None = static()
     _schema: Schema = static()
+    divergent: Array
+    auxiliary_std_errors: Array | None
 
     @property
     def _internals(self) -> Internals:

@@ -15,13 +15,13 @@ from jexpfam.numerics._sizes import MAX_DENSE_COEFFICIENTS
 from jexpfam.numerics.tracing._static import bind
 
 
-def require_one_fit(fit: Fit, caller: str) -> None:
-    """Refuse a batch, and a model whose Hessian cannot be formed."""
+def require_one_fit(fit: Fit, caller: str, needs_hessian: bool = True) -> None:
+    """Refuse a batch, and a model whose Hessian is needed and cannot be formed."""
     if not isinstance(fit, Fit):
-        raise TypeError(f"`fit` must be the result of `glm.fit`, not {type(fit).__name__}.")
+        raise TypeError(f"`fit` must come from `glm.fit`, not be a {type(fit).__name__}.")
     if fit.status.ndim:
         raise ValueError("`fit` holds several fits. Pass one of them, as `fit[i]`.")
-    if fit.params.size > MAX_DENSE_COEFFICIENTS:
+    if needs_hessian and fit.params.size > MAX_DENSE_COEFFICIENTS:
         raise ValueError(
             f"`{caller}` needs the dense Hessian, which is limited to {MAX_DENSE_COEFFICIENTS} "
             f"coefficients, and this fit has {fit.params.size}. `predict` works at any size."

@@ -13,7 +13,7 @@ from jax import Array
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._arrays import nan_unless
 from jexpfam.numerics._backend import TRACED
-from jexpfam.numerics._linalg import generalized_inverse, total
+from jexpfam.numerics._linalg import generalized_inverse, total, two_derivatives
 
 
 class Basics(NamedTuple):
@@ -77,12 +77,7 @@ def derivatives(likelihood: Likelihood, z: Array, y: Array) -> Derivatives:
         moved, z = split(likelihood, values)
         return moved._loss(z, y)
 
-    def with_residual(values: Array) -> tuple[Array, tuple[tuple[Array, Array], Array]]:
-        sums, residual = jax.value_and_grad(loss, has_aux=True)(values)
-        return residual, (sums, residual)
-
-    values = extend(likelihood, z)
-    hessian, ((value, size), residual) = jax.jacfwd(with_residual, has_aux=True)(values)
+    (value, size), residual, hessian = two_derivatives(loss, extend(likelihood, z), has_aux=True)
     expected = None if likelihood._is_canonical else likelihood._information(z, y, residual)
     hessians = (hessian, None) if expected is None else (expected, hessian)
     # A likelihood may subtract terms that `size` does not see, such as `y z` and `exp(z)`. The

@@ -171,7 +171,7 @@ def of_log_beta(p: Array, q: Array) -> Array:
     """For `A = Σ log Γ(η) − log Γ(Σ η)`: that of independent gammas, less that of their sum."""
     sums = total(p), total(q), total(q - p)
     is_sum = np.arange(len(p) + 1) == len(p)
-    entries = *map(jnp.append, (p, q, q - p), sums), is_sum
+    entries = [*map(jnp.append, (p, q, q - p), sums), jnp.asarray(is_sum)]
 
     def term(p: Array, q: Array, gap: Array, is_sum: Array) -> Array:
         excess = _of_excess(p, q, gap)
