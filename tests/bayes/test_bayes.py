@@ -120,6 +120,7 @@ def test_quadrature_draws_stop_at_a_pole():
     assert stats.kstest(draws, lambda eta: np.interp(eta, grid, cdf / cdf[-1])).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_laplace_must_be_named_and_approaches_the_exact_evidence():
     family = families.categorical(3).replace(log_partition=jax.nn.logsumexp)
     mu, x = np.array([0.2, 0.3, 0.5]), np.repeat([0, 1, 2], [300, 100, 50])

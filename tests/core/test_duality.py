@@ -74,6 +74,7 @@ def test_a_family_that_is_not_minimal():
     assert_allclose(special.softmax(eta[:3], axis=1), mu, atol=1e-15)
 
 
+@pytest.mark.slow
 def test_the_dual_and_its_limits():
     mu = [[1.0, 5.0], [1e4, 1e8 + 1], [0, 1e-12], [1, 1], [0, 0], [1, 0.5]]
     dual = jef.convex_dual(NORMAL, mu)
@@ -98,6 +99,7 @@ def test_the_duals_derivatives_are_eta_and_the_inverse_fisher_information():
     assert_allclose(got, [inverse, np.full((2, 2), np.nan)])
 
 
+@pytest.mark.slow
 def test_implicit_derivatives_match_finite_differences():
     eta, step = gamma_eta(2.5, 0.7), 1e-6
     mu = np.array([special.psi(2.5) + np.log(0.7), 2.5 * 0.7])

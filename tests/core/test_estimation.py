@@ -15,6 +15,7 @@ from jexpfam import Status, families
 COUNTS = np.array([3.0, 0.0, 7.0, 2.0])
 
 
+@pytest.mark.slow
 def test_gamma_fits_match_scipy_and_are_asymptotically_normal():
     x = np.random.default_rng(0).gamma(2.5, 3.0, (2000, 1000))
     estimates = jax.vmap(lambda x: jef.fit(GAMMA, x))(x)
@@ -177,6 +178,7 @@ def test_a_maximum_on_the_edge_of_a_quadrature_family_is_the_limiting_family():
     assert_allclose(estimate.natural_params, [-shape, 0, -scale], rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_maximum_on_the_edge_of_a_declared_domain_is_on_the_boundary():
     family = jef.Family(
         lambda x: x,

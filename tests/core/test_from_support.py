@@ -54,6 +54,7 @@ def double_well(a, tilt):
     return [tilt, a, -1, 0, 0], a * a / 4 + np.log(area[0])
 
 
+@pytest.mark.slow
 def test_line_off_centre_narrow_two_peaked_kinked_and_divergent():
     normals = [
         ([m / s**2, -0.5 / s**2, 0, 0, 0], m**2 / (2 * s**2) + np.log(s * np.sqrt(2 * np.pi)))
@@ -73,6 +74,7 @@ def test_line_off_centre_narrow_two_peaked_kinked_and_divergent():
     assert_log_partition(LINE, normals + wells + kinks + secant + [(e, NAN) for e in divergent])
 
 
+@pytest.mark.slow
 def test_half_line_value_and_three_derivatives():
     shape = np.array([1, 0.5, 0.01, 1e-3, 1e4, 3, 3, 0, -1e-3, 2, 2])
     rate = np.array([1, 1, 1, 1e3, 1e-3, 1e12, 1e-12, 1, 1, 0, -1e-20])

@@ -67,6 +67,7 @@ def test_a_declared_log_normal_has_no_density_at_zero():
     assert_allclose(found, [stats.lognorm.logpdf(x, 1), [np.nan] * 3])
 
 
+@pytest.mark.slow
 def test_the_mean_of_a_transform_onto_a_bounded_interval():
     squashed = jef.transform(families.normal(), jnp.tanh, jnp.arctanh)
     expected = stats.norm(1, 4).expect(np.tanh, epsabs=1e-12)

@@ -21,6 +21,7 @@ def restore(y):
     return (y - 1) / 0.1
 
 
+@pytest.mark.slow
 def test_a_product_carries_args_standard_parameters_and_moments():
     trials = np.array([3, 10])
     pair = jef.product(families.binomial(trials), families.normal(), families.normal())

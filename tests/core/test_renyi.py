@@ -19,6 +19,7 @@ def log_overlap(p, q, alpha, low=-INF):
     return np.log(integrate.quad(integrand, low, INF, epsabs=0, epsrel=1e-11)[0])
 
 
+@pytest.mark.slow
 def test_all_three_match_numerical_integration():
     family, p, q = families.normal(), stats.norm(0.5, 1.5), stats.norm(-1, 1)
     eta_p, eta_q = normal_eta(0.5, 1.5), normal_eta(-1.0, 1.0)

@@ -207,6 +207,7 @@ def test_the_quantile_of_a_step_is_that_step():
         assert_array_equal(jef.quantile(family, 0.0, p), counts)
 
 
+@pytest.mark.slow
 def test_a_quantile_has_every_derivative():
     def point(params):
         eta = jef.from_standard(families.normal(), loc=params[0], scale=params[1])

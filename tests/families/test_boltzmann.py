@@ -43,6 +43,7 @@ def test_draws_follow_the_density():
     assert stats.chisquare(counts, 100_000 * probs).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_twenty_units_against_a_transfer_matrix_in_bounded_memory():
     family, bias, coupling = families.boltzmann(20), np.linspace(-1, 1, 20), 0.7
     eta = jef.from_standard(family, bias=bias, couplings=coupling * np.eye(20, k=1))

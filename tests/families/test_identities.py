@@ -39,6 +39,7 @@ def derive(family, eta, other, x):
         "dual": jef.convex_dual(family, mu),
         "mean_form": jef.log_prob_mean(family, mu, x),
         "entropy": jef.entropy(family, eta),
+        "cross_entropy": jef.cross_entropy(family, eta, other),
         "scores": jef.score(family, eta, draws),
         "log_probs": jef.log_prob(family, jnp.stack([eta, other])[:, None], draws),
     }
@@ -49,7 +50,7 @@ def assert_mean(draws, expected):
     assert np.all(np.abs(draws.mean(axis=0) - expected) <= 5 * error + 1e-12)
 
 
-@pytest.mark.parametrize("name", slow_if(lambda name: "known" in name, FIRST))
+@pytest.mark.parametrize("name", slow_if(lambda name: "known" in name or "multi" in name, FIRST))
 def test_identities(name):
     case = CASES[name]
     _, eta, other = np.asarray(case.eta)
@@ -67,6 +68,7 @@ def test_identities(name):
     assert_mean(np.einsum("ni,nj->nij", scores, scores), fisher)
     assert_mean(np.einsum("ni,nj,nk->nijk", *[scores] * 3), found["third"].reshape([size] * 3))
     assert_mean(-found["log_probs"][0], found["entropy"])
+    assert_mean(-found["log_probs"][1], found["cross_entropy"])
     assert_mean(found["log_probs"][0] - found["log_probs"][1], found["kl"])
     assert (np.linalg.matrix_rank(fisher) == size) == case.minimal
 
@@ -89,6 +91,7 @@ def test_the_solver_needs_no_closed_form(name):
     assert_allclose(*round_trip(plain, CASES[name].eta), rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_maximum_likelihood_is_the_textbook_estimate_and_may_be_on_the_boundary():
     family, x = jef.families.multivariate_normal(2), np.random.default_rng(0).normal(size=(8, 2))
     on_a_line, constant_column, equal = x[:, :1] * [1, -2] + 3, x * [1, 0] + 0.1, 0 * x + 0.3

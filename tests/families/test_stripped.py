@@ -18,22 +18,20 @@ def assert_agree(derive, bare, case):
     for name, value in expected.items():
         assert not np.isnan(value).any(), name
         assert_allclose(found[name], value, rtol=1e-7, atol=1e-9, err_msg=name)
+    return expected
 
 
 def direct(family, eta, other, x):
     """What needs no support, and a built-in may compute by a formula of its own."""
-    mu = jef.to_mean(family, eta)
     return {
         "in_domain": jef.in_domain(family, eta),
         "log_partition": jef.log_partition(family, eta),
         "log_prob": jef.log_prob(family, eta, x),
         "score": jef.score(family, eta, x),
-        "to_mean": mu,
+        "to_mean": jef.to_mean(family, eta),
         "fisher_information": jef.fisher_information(family, eta),
         "fisher_vector_product": jef.fisher_vector_product(family, eta, other),
         "kl_divergence": jef.kl_divergence(family, eta, other),
-        # Through the mean again, since a family that is not minimal has many answers.
-        "from_mean": jef.to_mean(family, jef.from_mean(family, mu)),
     }
 
 
@@ -60,6 +58,7 @@ def integrated(family, eta, other, x):
     """What is summed or integrated over the support."""
     return {
         "entropy": jef.entropy(family, eta),
+        "cross_entropy": jef.cross_entropy(family, eta, other),
         "mean": jef.mean(family, eta),
         "variance": jef.variance(family, eta),
         "log_cdf": jef.log_cdf(family, eta, x),
@@ -75,7 +74,9 @@ def test_direct(name):
         # These have no formula for `A`: a support is their third function.
         s, m = family.sufficient_statistic, family.log_base_measure
         bare = jef.Family.from_support(s, m, family.support)
-    assert_agree(direct, bare, CASES[name])
+    mu = assert_agree(direct, bare, CASES[name])["to_mean"]
+    # Through the mean again, since a family that is not minimal has many answers.
+    assert_allclose(jef.to_mean(family, jef.from_mean(bare, mu)), mu, rtol=1e-7, atol=1e-9)
 
 
 # Each takes long to compile, so one family stands for those with a frame, and one for the rest.

@@ -27,6 +27,7 @@ def assert_matches_differences(function, inputs, forward=False):
     return gradients
 
 
+@pytest.mark.slow
 def test_every_input_with_a_link_that_is_not_canonical():
     def objective(inputs):
         fit = glm.fit(glm.gamma("log"), **inputs)
@@ -43,6 +44,7 @@ def test_every_input_with_a_link_that_is_not_canonical():
     assert_matches_differences(objective, inputs, forward=True)
 
 
+@pytest.mark.slow
 def test_the_lasso_and_junk_in_a_row_of_weight_zero():
     y, design = np.r_[np.nan, RNG.poisson(MEAN[1:])], np.vstack([[np.nan] * 3, X[1:]])
 

@@ -75,6 +75,7 @@ def test_bad_responses_and_links_are_refused():
         glm.tweedie(0.5)
 
 
+@pytest.mark.slow
 def test_under_jit_and_vmap_each_lane_has_its_own_status():
     responses = np.stack([Y, changed(Y, 0, np.nan), 0 * Y, changed(Y, 0, -2)])
     fits = jax.jit(jax.vmap(lambda y: glm.fit(glm.poisson(), X, y)))(responses)

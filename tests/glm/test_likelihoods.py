@@ -155,6 +155,7 @@ def test_only_counts_can_be_inflated(response):
         glm.zero_inflated(response)
 
 
+@pytest.mark.slow
 def test_a_users_likelihood_is_beta_regression():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(80, 2)), rng.beta(2, 3, 80)

@@ -56,6 +56,7 @@ def test_the_fast_path_and_what_it_must_hand_over(route):
         glm.fit(glm.poisson(), X, y)
 
 
+@pytest.mark.slow
 def test_vmap_over_more_designs_than_one_block_of_lanes():
     rng = np.random.default_rng(8)
     X = rng.normal(size=(71, 1000, 3))

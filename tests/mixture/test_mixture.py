@@ -39,6 +39,7 @@ def test_a_labelled_normal_with_its_label_summed_out_is_a_mixture():
     assert_allclose(marginal, mixture.log_prob(NORMALS, x))
 
 
+@pytest.mark.slow
 def test_iris_reaches_the_likelihood_of_scikit_learn():
     x = load_iris().data
     result = mixture.fit(KEY, families.multivariate_normal(4), pd.DataFrame(x), 3)
@@ -75,6 +76,7 @@ def test_von_mises_components_across_the_wrap_in_float32():
     assert_climbs(result)
 
 
+@pytest.mark.slow
 def test_weights_statuses_and_derivatives_for_a_plain_family():
     counts, frequencies = np.arange(10.0), np.array([300, 200, 90, 60, 70, 80, 80, 60, 50, 40.0])
 
@@ -112,6 +114,7 @@ def test_trial_counts_may_differ_per_row():
     assert_allclose(result.history[0], mixture.log_prob(start, x).sum())
 
 
+@pytest.mark.slow
 def test_a_product_whose_probabilities_reach_zero_and_one_has_not_collapsed():
     family = jef.product(families.bernoulli(), families.normal())
     noise = np.random.default_rng(0).normal(size=100)

@@ -151,6 +151,7 @@ def test_a_loaded_family_keeps_its_conjugate_pair_and_compiles_nothing(caplog):
         assert "Compiling" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_covariance_that_is_not_formed_stays_so():
     counts = np.random.default_rng(0).multinomial(1500, np.full(300, 1 / 300), 8)
     counts[0] *= 2
