@@ -74,6 +74,19 @@ def test_score_covariance_leaves_indices_as_integers():
         jef.score_covariance(log_prob, np.zeros(2), [])
 
 
+@pytest.mark.parametrize("row", [np.array, jnp.array, tuple, list])
+def test_a_list_of_samples_holds_one_draw_in_each_entry(row):
+    x = np.array([[1.0, 2.0], [3.0, 5.0]])
+    got = jef.score_covariance(lambda theta, x: theta @ x, np.zeros(2), list(map(row, x.tolist())))
+    assert_allclose(got, x.T @ x / 2)
+
+
+def test_a_list_of_a_number_and_an_array_is_a_pytree():
+    theta, scores = [0.5, np.ones(2)], np.array([1.0, 2.0, 3.0])
+    got = jef.score_covariance(lambda theta, x: theta[0] + theta[1] @ x, theta, [[2.0, 3.0]])
+    assert_allclose(got, np.outer(scores, scores))
+
+
 def test_minimality():
     assert jef.is_minimal(NORMAL) is True
     assert jef.is_minimal(CATEGORICAL) is False

@@ -241,3 +241,12 @@ def test_the_tolerance_of_a_support_follows_the_dtype(dtype):
     assert_allclose(jef.log_prob(sphere, eta, units), expected, rtol=1e-5)
     assert np.all(jef.log_prob(sphere, eta, 1.1 * units) == -np.inf)
     assert np.isfinite(jef.summarize(families.dirichlet(64), shares).mean_statistic).all()
+
+
+@pytest.mark.slow
+def test_a_zero_in_the_batch_leaves_the_other_gradients_alone():
+    family, eta = families.generalized_inverse_gaussian(), np.array([0.5, -1.0, -1.0])
+    gradient = jax.grad(lambda eta: jef.log_prob(family, eta, [0, 1.6])[1])(eta)
+    # With p = ½, this is the reciprocal of an inverse Gaussian of mean 1 and shape 2.
+    assert_allclose(gradient[1:], [1.6 - 1.5, 1 / 1.6 - 1], rtol=1e-7)
+    assert np.isfinite(gradient[0]) and jef.log_prob(family, eta, 0.0) == -np.inf

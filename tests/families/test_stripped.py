@@ -61,6 +61,7 @@ def integrated(family, eta, other, x):
         "cross_entropy": jef.cross_entropy(family, eta, other),
         "mean": jef.mean(family, eta),
         "variance": jef.variance(family, eta),
+        "quantile": jef.quantile(family, eta, 0.3),
         "log_cdf": jef.log_cdf(family, eta, x),
         "log_survival": jef.log_survival(family, eta, x),
     }
@@ -86,7 +87,7 @@ def test_compound(name):
     assert_agree(compound, stripped(CASES[name].family), CASES[name])
 
 
-# `check_family` compares the entropy and the moments of every other family with integrals.
+# For the other families, `test_catalogue.py` and `test_tails.py` compare these with oracles.
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["normal", "gamma", "poisson"])
 def test_integrated(name):

@@ -95,9 +95,10 @@ def score_covariance(log_prob_fn: Callable[[Any, Any], Array], theta: Any, sampl
         The same shape as `pullback_fisher`.
     """
     flat, unflatten, shape = _flatten(theta)
+    draws = as_rows("samples", samples, is_array=lambda part: isinstance(part, list))
     gradient = jax.grad(lambda flat, x: log_prob_fn(unflatten(flat), x))
     with jax.default_matmul_precision("highest"):
-        scores = jax.vmap(gradient, (None, 0))(flat, as_rows("samples", samples))
+        scores = jax.vmap(gradient, (None, 0))(flat, draws)
     return (matmul(scores.T, scores) / len(scores)).reshape(shape + shape)
 
 

@@ -202,7 +202,7 @@ def _hellinger(family: Family, eta_p: Array, eta_q: Array) -> Array:
 
 def _chernoff(family: Family, eta_p: Array, eta_q: Array) -> Array:
     alpha, found = _best_order(*jax.lax.stop_gradient((family, eta_p, eta_q)))
-    # Second derivatives need that of the best α. A Newton step has it, and is zero at the optimum.
+    # Second derivatives depend on how the best α moves. A Newton step of size zero carries that.
     middle, gap = _between(eta_p, eta_q, alpha), finite_difference(eta_p, eta_q)
     slope = -jnp.diff(_to_ends(family, eta_p, eta_q, middle))[0]
     curvature = jax.lax.stop_gradient(_curvature(family, middle, gap))

@@ -91,7 +91,7 @@ def is_excluded(family: Family, match: Match, mu: Array, other: Array) -> Array:
     number of standard deviations away, or along a direction with no variance left.
     """
     if family.closed_forms.from_mean is not None and unbatched.is_discrete(family):
-        return jnp.asarray(False)  # its infinite η excludes exactly
+        return jnp.asarray(False)  # the formula's η is infinite, which rules `other` out
     family, eta, gap = jax.lax.stop_gradient((family, match.eta, (other - mu).reshape(-1)))
     fisher = unbatched.fisher(family, eta)
     whitening, eps = whiten(fisher), epsilon(mu)

@@ -46,7 +46,7 @@ def from_unconstrained(family: Family, h: Data) -> Array:
         [3.0, -0.5]
     """
     is_mapped = _require_map(family)
-    eta = map_examples(_forward, family, {"h": h})
+    eta = map_examples(_apply, family, {"h": h})
     return eta if is_mapped is None else nan_unless(is_mapped, eta)
 
 
@@ -57,7 +57,7 @@ def to_unconstrained(family: Family, eta: Data) -> Array:
     return h if is_mapped is None else nan_unless(is_mapped, h)
 
 
-def _apply(family: Family, value: Array, direction: str) -> Array:
+def _apply(family: Family, value: Array, direction: str = "forward") -> Array:
     if family.unconstrained is not None:
         image = getattr(family.unconstrained, direction)(value, *family.args)
         if (image := jnp.asarray(image, value.dtype)).shape != value.shape:
@@ -71,10 +71,6 @@ def _apply(family: Family, value: Array, direction: str) -> Array:
     return value
 
 
-def _forward(family: Family, h: Array) -> Array:
-    return _apply(family, h, "forward")
-
-
 def _checked_inverse(family: Family, eta: Array) -> Array:
     return nan_unless(unbatched.in_domain(family, eta), _apply(family, eta, "inverse"))
 
@@ -85,7 +81,7 @@ def _declares_map(family: Family) -> bool:
 
 
 def _require_map(family: Family) -> Array | None:
-    """Raise unless `_forward` stays in the domain. For traced `args`, return whether it does."""
+    """Raise unless `_apply` stays in the domain. For traced `args`, return whether it does."""
     require_family(family)
     if _declares_map(family):
         return None

@@ -83,7 +83,7 @@ class BoltzmannMachine:
         return log_partition(family, from_standard(family, **vars(self)))
 
     def _checked(self) -> Self:
-        bias, couplings = _as_fields(self, "n", "nn")
+        bias, couplings = _as_fields(self, ["units"], ["units", "units"])
         return type(self)(bias, ranges.require("couplings", couplings, COUPLINGS))
 
     def _symmetrized(self) -> Self:
@@ -156,7 +156,7 @@ class RestrictedBoltzmannMachine:
         return type(self)(self.hidden_bias, self.visible_bias, self.weights.mT)
 
     def _checked(self) -> Self:
-        return type(self)(*_as_fields(self, "n", "m", "nm"))
+        return type(self)(*_as_fields(self, ["visible"], ["hidden"], ["visible", "hidden"]))
 
     def _symmetrized(self) -> Self:
         return self
@@ -218,16 +218,16 @@ def _as_arrays(machine: Any, x: Data) -> tuple[Any, Array]:
     return machine, x
 
 
-def _as_fields(machine: Machine, *axes: str) -> list[Array]:
-    """The finite fields, whose shapes must agree wherever `axes` has the same letter."""
+def _as_fields(machine: Machine, *axes: list[str]) -> list[Array]:
+    """The finite fields, whose shapes must agree wherever `axes` has the same name."""
     fields = {name: ranges.require(name, v, ranges.FINITE) for name, v in vars(machine).items()}
     sizes: dict[str, int] = {}
-    for (name, field), letters in zip(fields.items(), axes, strict=True):
-        if field.ndim != len(letters) or any(
-            sizes.setdefault(letter, size) != size
-            for letter, size in zip(letters, field.shape, strict=True)
+    for (name, field), labels in zip(fields.items(), axes, strict=True):
+        if field.ndim != len(labels) or any(
+            sizes.setdefault(label, size) != size
+            for label, size in zip(labels, field.shape, strict=True)
         ):
-            wanted = ", ".join(str(sizes.get(letter, letter)) for letter in letters)
+            wanted = ", ".join(str(sizes.get(label, label)) for label in labels)
             raise ValueError(f"`{name}` must have shape [{wanted}], not {list(field.shape)}.")
     dtype = float_dtype(*fields.values())
     return [field.astype(dtype) for field in fields.values()]

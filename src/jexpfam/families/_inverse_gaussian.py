@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core._family import Family
+from jexpfam.core._family import Family, revised
 from jexpfam.core._hooks import Bijection, ClosedForms, Parameterization
+from jexpfam.core._unbatched import unchecked_log_prob
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports import _entrywise as supports
 from jexpfam.families._common import STANDARD_NORMAL_ENTROPY, factory, resolvable
@@ -99,7 +100,7 @@ def generalized_inverse_gaussian() -> Family:
     - Domain: `η₂ < 0`, `η₃ < 0`
     - Standard: `p`, `a`, `b`
     """
-    return Family.from_support(
+    family = Family.from_support(
         sufficient_statistic=lambda x: jnp.stack([jnp.log(x), x, 1 / x]),
         log_base_measure=lambda x: -jnp.log(x),
         support=supports.positive(),
@@ -116,3 +117,9 @@ def generalized_inverse_gaussian() -> Family:
             lambda eta: jnp.concatenate([eta[:1], from_positive(-2 * eta[1:])]),
         ),
     )
+
+    def log_prob(eta: Array, x: Array) -> Array:
+        # At 0 the statistic is infinite, which would make the gradient of a whole batch NaN.
+        return jnp.where(x == 0, -jnp.inf, unchecked_log_prob(family, eta, jnp.where(x == 0, 1, x)))
+
+    return revised(family, log_prob=log_prob)

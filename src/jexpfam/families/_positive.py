@@ -31,10 +31,6 @@ from jexpfam.numerics.special._elementary import log1m_exp
 from jexpfam.numerics.special._gamma import gamma_excess, log_gamma
 
 
-def _waiting_time(key: Array, eta: Array) -> Array:
-    return variates.above_zero(variates.exponential(key, eta) / -eta)
-
-
 @factory
 def exponential() -> Family:
     """The waiting time for an event that occurs at a constant rate.
@@ -51,7 +47,7 @@ def exponential() -> Family:
         log_base_measure=lambda x: 0.0,
         log_partition=lambda eta: -jnp.log(-eta),
         support=supports.positive(),
-        sampler=_waiting_time,
+        sampler=lambda key, eta: variates.above_zero(variates.exponential(key, eta) / -eta),
         standard=RATE,
         closed_forms=ClosedForms(
             from_mean=lambda mu: natural_decay(1.0, mu),

@@ -216,7 +216,7 @@ def maximize(
     low, high = bounds
     extent = jnp.maximum(jnp.abs(low), jnp.abs(high))
     extent = jnp.where(extent == 0, 1, extent)
-    # Only a density grows without bound as it narrows, so a discrete component cannot collapse so.
+    # A narrowing density grows without bound, but a discrete component's probability stops at 1.
     can_narrow = ~jnp.all(
         broadcast_over(lambda row: jnp.bool(unbatched.is_discrete(row)), family, {})
     )
@@ -227,7 +227,7 @@ def maximize(
         clipped = jnp.clip(mu, low, high - eps * jnp.abs(high))
         if centre is not None:
             # `bounds` hold for the uncentred statistic, so entries that centring changes are not
-            # clipped. Two probes find them: the transpose of the shift, and one row.
+            # clipped. They are those that the shift mixes with others, or that differ for one row.
             probe = jnp.linspace(1, 2, len(mu), dtype=mu.dtype).reshape(shape)
             pulled = jax.vjp(lambda eta: unbatched.shift(model, eta, centre), probe)[1](probe)[0]
             around = unbatched.statistic_around(model, row, centre)

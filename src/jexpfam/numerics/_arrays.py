@@ -75,7 +75,7 @@ def is_list_of_numbers(value: Any) -> bool:
     """Whether a list is meant as one array, and not as a pytree of several."""
     if not isinstance(value, list) or not value:
         return False
-    return isinstance(value[0], int | float | str | np.generic) or is_list_of_numbers(value[0])
+    return all(entry is None or np.isscalar(entry) or is_list_of_numbers(entry) for entry in value)
 
 
 def leading_shape(name: str, value: Any, trailing: Shape) -> Shape:

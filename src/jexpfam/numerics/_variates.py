@@ -88,7 +88,7 @@ def _fraction(high: Array, low: Array, dtype: np.dtype) -> Array:
 
 def _digits(key: Array, like: Array, stream: Array | int) -> tuple[Array, Array]:
     high, low = _words(key, like.shape, stream)
-    # `jax.random` takes its leading bits so, and a key then gives the same draws up to rounding.
+    # These are the leading bits that `jax.random` uses, so a key gives its draws up to rounding.
     return high if is_double(like) else high ^ low, low
 
 

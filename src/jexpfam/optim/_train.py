@@ -135,7 +135,7 @@ def train(
     batch_size = min(require_size("batch_size", batch_size), num_rows)
     plan = _Plan(loss_fn, optimizer, num_rows, batch_size, require_size("num_epochs", num_epochs))
     params, frozen = split_model(params)
-    start = _Point(params, optimizer.init(params) if opt_state is None else opt_state, state)
+    start = _Snapshot(params, optimizer.init(params) if opt_state is None else opt_state, state)
     ticket = next(_progress.tickets) if progress else None
     result = _train(plan, as_key(key), start, frozen, data, ticket)
     result = dataclasses.replace(result, params=frozen.around(result.params))
@@ -159,7 +159,7 @@ class _Plan(NamedTuple):
     num_epochs: int
 
 
-class _Point(NamedTuple):
+class _Snapshot(NamedTuple):
     params: Any
     opt_state: Any
     state: Any
@@ -167,14 +167,14 @@ class _Point(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    point: _Point
-    good: _Point  # the last point whose loss was seen to be finite
+    point: _Snapshot
+    good: _Snapshot  # the last point whose loss was seen to be finite
     running: Array
 
 
 @jax.jit(static_argnums=0)
 def _train(
-    plan: _Plan, key: Array, start: _Point, frozen: Frozen, data: Any, ticket: Array | None
+    plan: _Plan, key: Array, start: _Snapshot, frozen: Frozen, data: Any, ticket: Array | None
 ) -> TrainResult:
     loss_fn = plan.loss_fn
     plan = plan._replace(loss_fn=lambda params, *rest: loss_fn(frozen.around(params), *rest))
@@ -187,8 +187,8 @@ def _train(
 
 
 def _loop(
-    plan: _Plan, key: Array, start: _Point, data: Any, ticket: Array | None
-) -> tuple[_Point, Array, Array, Array]:
+    plan: _Plan, key: Array, start: _Snapshot, data: Any, ticket: Array | None
+) -> tuple[_Snapshot, Array, Array, Array]:
     num_whole, remainder = divmod(plan.num_rows, plan.batch_size)
     sizes = [plan.batch_size] * num_whole + [remainder] * (remainder > 0)
     total = plan.num_epochs * len(sizes)
@@ -259,7 +259,7 @@ def _step(plan: _Plan, carry: _Carry, batch: Any, key: Array) -> tuple[_Carry, A
         # A line search refuses any extra argument that this function does not name.
         value_fn=lambda params, batch=batch: evaluate(params, batch)[0],
     )
-    moved = _Point(
+    moved = _Snapshot(
         optax.apply_updates(point.params, updates), opt_state, state, point.num_steps + 1
     )
     is_good = carry.running & jnp.isfinite(loss)
@@ -284,7 +284,7 @@ def _evaluate(plan: _Plan, params: Any, batch: Any, key: Array, state: Any) -> t
     return loss, state
 
 
-def _select(condition: Array, new: _Point, old: _Point) -> _Point:
+def _select(condition: Array, new: _Snapshot, old: _Snapshot) -> _Snapshot:
     """Choose a point, in the dtypes of the old one."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), new, old)
 

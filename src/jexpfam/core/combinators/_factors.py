@@ -126,7 +126,8 @@ def joint_family(factors: FactorRuns, event_shape: Shape, traits: Traits, **fiel
     def sampler(key: Array, eta: Array, *args: Array) -> Array:
         ends = np.cumsum([run.repeats for run in factors.runs])
         keys = jnp.split(variates.split(key, (int(ends[-1]),)), ends[:-1])
-        return join(factors.map_pieces(_draw, args, keys, split(eta, factors.param_shapes)))
+        etas = split(eta, factors.param_shapes)
+        return join(factors.map_pieces(lambda f, key, eta: draw(key, f, eta), args, keys, etas))
 
     def start(*args: Array) -> Array:
         return join(factors.map(lambda family: interior_point(family, float_dtype(*args)), args))
@@ -157,10 +158,6 @@ def joint_family(factors: FactorRuns, event_shape: Shape, traits: Traits, **fiel
         _traits=dataclasses.replace(traits, factors=factors),
         **fields,
     )
-
-
-def _draw(family: Family, key: Array, eta: Array) -> Array:
-    return draw(key, family, eta)
 
 
 def _frame(factors: FactorRuns) -> Frame | None:

@@ -87,7 +87,7 @@ def transform(
     args = [as_numbers(f"args[{i}]", arg) for i, arg in enumerate(args)]
     blank = _transform(
         jax.tree.structure(family),
-        _kind(family),
+        _support_facts(family),
         forward,
         inverse,
         len(args),
@@ -98,18 +98,18 @@ def transform(
     return with_args(blank, [*family.args, *args])
 
 
-class _Kind(NamedTuple):
+class _SupportFacts(NamedTuple):
     """What can be done on a family's support, whatever the values of its `args`."""
 
     is_discrete: bool
     is_integrable: bool
 
 
-def _kind(family: Family) -> _Kind:
+def _support_facts(family: Family) -> _SupportFacts:
     kinds = []
 
     def look(family: Family) -> None:
-        kinds.append(_Kind(unbatched.is_discrete(family), is_integrable(family)))
+        kinds.append(_SupportFacts(unbatched.is_discrete(family), is_integrable(family)))
 
     jax.eval_shape(
         lambda family: broadcast_over(look, family, {}) if family.args else look(family), family
@@ -121,7 +121,7 @@ def _kind(family: Family) -> _Kind:
 @functools.lru_cache(maxsize=1024)
 def _transform(
     structure: Any,
-    kind: _Kind,
+    kind: _SupportFacts,
     forward: Function,
     inverse: Function,
     num_args: int,

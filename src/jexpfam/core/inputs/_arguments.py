@@ -14,20 +14,17 @@ def explain_arguments(advice: str) -> Callable[[Callable[_P, _R]], Callable[_P, 
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         signature = inspect.signature(function)
-
-        def require_match(*args: object, **kwargs: object) -> None:
-            try:
-                signature.bind(*args, **kwargs)
-            except TypeError as error:
-                names = ", ".join(str(p).partition(":")[0] for p in signature.parameters.values())
-                raise TypeError(f"`{function.__name__}({names})`: {error}. {advice}") from None
+        names = ", ".join(str(p).partition(":")[0] for p in signature.parameters.values())
 
         @functools.wraps(function)
         def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             try:
                 return function(*args, **kwargs)
             except TypeError:
-                require_match(*args, **kwargs)  # only now, since binding is slow
+                try:
+                    signature.bind(*args, **kwargs)  # only now, since binding is slow
+                except TypeError as error:
+                    raise TypeError(f"`{function.__name__}({names})`: {error}. {advice}") from None
                 raise
 
         return checked

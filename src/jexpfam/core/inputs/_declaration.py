@@ -23,7 +23,7 @@ from jexpfam.numerics.saving._format import saved_as
 from jexpfam.numerics.tracing._jax_version import eagerly
 
 
-class Kind(enum.Enum):
+class Role(enum.Enum):
     """What a declared function takes or returns, as far as it may need converting."""
 
     PARAM = "a natural, mean or unconstrained parameter, which is flat or structured"
@@ -31,14 +31,14 @@ class Kind(enum.Enum):
     OTHER = "anything else"
 
 
-PARAM, OBSERVATION, OTHER = Kind
+PARAM, OBSERVATION, OTHER = Role
 
 
 class Signature(NamedTuple):
     """What a function takes before the family's `args`, and what it returns."""
 
-    takes: tuple[Kind, ...]
-    returns: Kind = OTHER
+    takes: tuple[Role, ...]
+    returns: Role = OTHER
 
 
 _OF_PARAM = Signature(takes=(PARAM,))
@@ -96,12 +96,12 @@ class _Adapted:
         args = values[len(takes) :]
         layout = self.layout and self.layout(*args)
 
-        def convert(kind: Kind, value: Any) -> Any:
-            if kind is OBSERVATION and self.takes_integers:
+        def convert(role: Role, value: Any) -> Any:
+            if role is OBSERVATION and self.takes_integers:
                 return jnp.asarray(value).astype(int)
             # A user's function that calls this one passes a parameter that is structured already.
             is_flat = layout and getattr(value, "shape", None) == layout.flat_shape
-            return layout.unravel(value) if layout and kind is PARAM and is_flat else value
+            return layout.unravel(value) if layout and role is PARAM and is_flat else value
 
         result = self.function(*map(convert, takes, values), *args, **params)
         return _flattened(layout, result) if layout and returns is PARAM else result

@@ -9,14 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics._arrays import (
-    Data,
-    as_numbers,
-    as_numbers_or_indices,
-    cast,
-    epsilon,
-    float_dtype,
-)
+from jexpfam.numerics._arrays import Data, as_numbers, cast, epsilon, float_dtype
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import bind
 
@@ -91,9 +84,12 @@ def require_count(name: str, value: Data, allowed: Range = COUNT) -> Array:
     A traced one cannot become NaN, so a family must refuse a negative count itself.
     """
     checked = require(name, value, allowed)
-    given = as_numbers_or_indices(name, np.asarray(value) if isinstance(value, int) else value)
-    dtype = jnp.result_type(given)
-    return jnp.asarray(given, dtype) if jnp.issubdtype(dtype, jnp.integer) else checked
+    on_host = is_concrete(value) and not isinstance(value, Array)
+    given: Any = np.asarray(value) if on_host else jnp.asarray(value)
+    if given.dtype.kind not in "iu":
+        return checked
+    fits = not on_host or np.all(given <= np.iinfo(jnp.result_type(int)).max)
+    return jnp.asarray(given, int if given.dtype.itemsize == 8 else None) if fits else checked
 
 
 @jax.jit(static_argnums=1)

@@ -9,6 +9,7 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family, map_row_args
+from jexpfam.core._hooks import Function
 from jexpfam.core._row_sums import are_observable
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.numerics._arrays import (
@@ -22,9 +23,9 @@ from jexpfam.numerics._masking import fill_unused
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
 
-def as_rows(name: str, data: Any) -> Any:
-    """Return a pytree of arrays with one number of rows. A list of numbers is one array."""
-    leaves, structure = jax.tree.flatten_with_path(data, is_leaf=is_list_of_numbers)
+def as_rows(name: str, data: Any, is_array: Function = is_list_of_numbers) -> Any:
+    """Return a pytree of arrays with one number of rows. `is_array` picks lists that are one."""
+    leaves, structure = jax.tree.flatten_with_path(data, is_leaf=is_array)
     arrays = {name + jax.tree_util.keystr(path): leaf for path, leaf in leaves}
     arrays = {key: as_numbers_or_indices(key, leaf) for key, leaf in arrays.items()}
     lengths = {np.shape(array)[:1] for array in arrays.values()}

@@ -22,7 +22,7 @@ from jexpfam.numerics.tracing._lanes import compute_where
 # Sizes of the points that are tried. Whole numbers come first: below zero `gammaln` is infinite
 # only there, so a fraction could pass for valid.
 _SCALES = (1.0, 2.0, 4.0, 1 / 4, 16.0, 1 / 32, 256.0, 1 / 1024, 65536.0)
-# A walk gives up when its stride is this small a part of both the way done and the way left.
+# A walk has met a pole once its stride is under this share of the distance both behind and ahead.
 _STALLED_STRIDE = 1 / 512
 _MAX_STRIDES = 1024
 

@@ -94,7 +94,7 @@ def _solve(steps: DenseSteps | LargeSteps, start: Array) -> tuple[Array, Array, 
 
     def propose(eta: Array, point: _newton.Point, memory: tuple[Verdict, Array]) -> _newton.Step:
         (before, setbacks), (step, max_size, now) = memory, steps.propose(eta, point.gradient)
-        # A tiny decrement that fails to fall may be an overshoot. Twice, only noise is left.
+        # A tiny decrement may rise once by overshooting. A second rise means that it is rounding.
         setbacks += now.is_tiny & (now.decrement >= before.decrement)
         done = now.exact | (setbacks > 1)
         return _newton.Step(step, -now.decrement, max_size, done, (now, setbacks))

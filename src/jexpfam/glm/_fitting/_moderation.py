@@ -99,7 +99,7 @@ def _profile(source: Source, spec: Specification) -> tuple[Any, Any, Any]:
         gain = (score * factor.solve(score)).sum() - factor.log_determinant().sum()
         return fitted - y.sum() * np.log(theta) + gain / 2
 
-    is_valid = totals.is_valid & np.isfinite(np.asarray(z)).all()
+    is_valid = totals.is_valid & source.backend.xp.isfinite(z).all()
     return np.stack([at(theta) for theta in np.exp(-_NODES)]), optimum.free.sum(), is_valid
 
 

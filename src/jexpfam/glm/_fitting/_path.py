@@ -258,7 +258,7 @@ def fit_path(
     return Path(batch.likelihood, *arrays, float(l1_ratio), schema)  # type: ignore[call-arg]
 
 
-class _Solution(NamedTuple):
+class _PathFit(NamedTuple):
     beta: Any
     auxiliary: Any
     status: Any
@@ -314,7 +314,7 @@ def _largest_penalty(batch: Batch, run: Runner, spec: Specification, lasso: Any)
     return largest * (1 + float(limits.eps) ** 0.6)  # so that rounding leaves none nonzero
 
 
-def _follow(run: Runner, spec: Specification, grid: np.ndarray) -> _Solution:
+def _follow(run: Runner, spec: Specification, grid: np.ndarray) -> _PathFit:
     """Solve for each penalty in turn, and stack the solutions."""
     last = before = np.zeros(spec.coefficients.shape)
     solutions, prepared = [], run(_prepare, spec)
@@ -367,7 +367,7 @@ def _prepare(source: Source, spec: Specification) -> tuple[Totals, InitialBasis 
 
 def _solve(
     source: Source, spec: Specification, totals: Totals, initial: InitialBasis | None
-) -> _Solution:
+) -> _PathFit:
     optimum, likelihood = solve(source, spec, totals, initial), source.batch.likelihood
     point, status = optimum.point, optimum.status
     has_answer = (status != Status.INVALID_DATA.value) & (status != Status.NON_FINITE.value)
@@ -375,7 +375,7 @@ def _solve(
         None if point.auxiliary is None else likelihood._with_auxiliary(point.auxiliary)._args[-1]
     )
     beta = source.backend.xp.where(has_answer, point.beta, np.nan)
-    return _Solution(beta, auxiliary, status, optimum.num_steps, point)
+    return _PathFit(beta, auxiliary, status, optimum.num_steps, point)
 
 
 def _column_scales(source: Source) -> Array:

@@ -22,7 +22,7 @@ from jexpfam.numerics.tracing._lanes import compute_in_blocks
 def fit_batch(batch: Batch, spec: Specification) -> tuple[Runner, Described]:
     """Fit on the host or traced, whichever the data call for."""
     spec = spec.replace(differentiable=not is_eager(batch, spec))
-    # Once dense, columns are aliased in the order of the design, so not if a formula's differs.
+    # Dense columns are aliased from left to right, which is wrong if a formula orders them anew.
     may_expand = spec.mixes_columns and spec.coefficients.order is None
     run = runner_for(batch, spec, prepare=conditioned if may_expand else for_fitting)
     described = _fit_by_size(run, spec)

@@ -57,8 +57,8 @@ def divergent_parameters(optimum: Optimum, runs_off: Array) -> Array:
         return (xp.concatenate([point.rows_for_beta(root), root[size:]]) ** 2).sum(axis=1)
 
     def still_growing() -> Array:
-        # Where rounding has already swallowed the information, the lift sets the variance. The
-        # later Hessian gets the smaller lift, so that such a variance also grows.
+        # A little is added to each diagonal. Where the information has rounded to zero, that alone
+        # sets the variance, so the later Hessian gets less of it and still shows growth.
         lifts = np.outer([16, 4], np.full(len(free), least_lift(hessians[0])))
         packed = xp.concatenate(
             [xp.stack(hessians), lifts[:, None].astype(hessians[0].dtype)], axis=1

@@ -110,7 +110,7 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
             fields["auxiliary_std_errors"] = errors.reshape(fields["auxiliary"].shape)
 
     route = xp.int32(2 * (backend is not HOST) + (point.basis.kind == "lazy"))
-    # Predictions and tests bring untransformed rows. One kind also gives all routes one pytree.
+    # Later calls pass raw rows, as an exact basis expects. Every route must return the same kind.
     point = point.replace(basis=point.basis.of_kind("exact"))
     internals = Internals(point, objective.free, covariance, clusters, penalty, route)
     return Described(fields, internals, optimum.ill_conditioned)

@@ -158,7 +158,7 @@ def assess(
     stuck = at_noise_level & (decrement >= before.decrement / 2)
     settled, drifting = direction.drift < _SETTLED, direction.drift > _DRIFTING
     converged = ((decrement <= scales.converged) | stuck) & settled & is_regular
-    # The drift is that of the step before, so it counts only if that step gained little too.
+    # `drift` was measured over the previous step, so it is judged by that step's gain.
     was_negligible = before.decrement <= scales.negligible
     is_negligible, has_vanished = decrement <= scales.negligible, singular & before.was_regular
     running_off = drifting & (was_negligible | (decrement > 1e-3 * before.decrement))

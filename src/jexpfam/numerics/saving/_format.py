@@ -2,7 +2,7 @@
 
 Every later release must open it. So a name given to `saved` or `builds` never changes, and neither
 do the names of its fields and arguments. A class gets no default for the sake of old files: if a
-released file lacks a field, `restore` fills it in, and nothing else knows that it was missing. A
+released file lacks a field, `restore` must fill it in, so that nothing else knows of the gap. A
 change that an older release would misread raises `VERSION`.
 """
 

@@ -45,11 +45,6 @@ def block_starts(num_rows: int, size: int) -> np.ndarray:
     return np.minimum(np.arange(0, num_rows, size, dtype=np.int32), num_rows - size)
 
 
-def even_size(num_rows: int, most: int) -> int:
-    """The size that covers the rows in the fewest blocks of at `most`, with the least overlap."""
-    return -(-num_rows // -(-num_rows // max(most, 1))) if num_rows else 0
-
-
 def stack_blocks(function: Callable[[Block], Any], num_rows: int, size: int) -> Any:
     """The results of all blocks, along a new leading axis."""
     if num_rows <= size:
@@ -78,7 +73,8 @@ def map_blocks(function: Callable[[Block], Any], num_rows: int, most: int) -> An
     """The results of all rows, from a function that gives those of a block's rows."""
     if num_rows <= max(most, 1):
         return function(Block(0, num_rows, num_rows))
-    return merge_blocks(stack_blocks(function, num_rows, even_size(num_rows, most)), num_rows)
+    count = -(-num_rows // max(most, 1))  # blocks of an even size overlap the least
+    return merge_blocks(stack_blocks(function, num_rows, -(-num_rows // count)), num_rows)
 
 
 def merge_blocks(stacked: Any, num_rows: int) -> Any:
