@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--default-mode",
         action="store_true",
-        help="leave JAX as users have it, and run the tests marked default_mode",
+        help="leave JAX as users have it, and run the tests marked default_mode, slow ones too",
     )
 
 
@@ -28,7 +28,7 @@ def pytest_configure(config):
     gc.set_threshold(100_000, 20, 20)
     jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if not jax.config.jax_compilation_cache_dir:
+    if hasattr(config, "cache") and not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))
     if config.getoption("--default-mode"):
         return
@@ -50,8 +50,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
-        if config.getoption("--default-mode") and not item.get_closest_marker("default_mode"):
-            return False
+        if config.getoption("--default-mode"):
+            return item.get_closest_marker("default_mode")
         return config.getoption("--extended") or not item.get_closest_marker("slow")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
