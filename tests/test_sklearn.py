@@ -31,6 +31,7 @@ def test_scikit_learns_own_checks(estimator):
     check_estimator(estimator, on_skip=None)
 
 
+@pytest.mark.slow
 def test_a_search_agrees_with_the_poisson_regressor():
     penalties, options = [1e-3, 0.1, 10], {"scoring": "neg_mean_poisson_deviance", "cv": 3}
     ours = GridSearchCV(GLMRegressor(glm.poisson()), {"l2": penalties}, **options)

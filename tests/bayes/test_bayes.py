@@ -65,6 +65,7 @@ PREDICTIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PREDICTIVES)
 def test_exact_predictive(name):
     args, mu, x, oracle = PREDICTIVES[name]

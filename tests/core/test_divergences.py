@@ -145,6 +145,7 @@ def test_derivatives_in_args_and_in_values_that_a_family_closes_over():
     assert_allclose([value, *gradients], (np.e - 2) * np.array([a * b, b, a]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [POISSON, families.poisson()], ids=["plain", "built_in"])
 def test_the_dual_divergence_is_half_the_deviance(family):
     y, mu = np.array([[0], [1], [3], [3.0001], [-1]]), np.array([0, 1, 3])

@@ -53,6 +53,7 @@ def test_no_step_crosses_a_pole_to_a_false_root():
     assert_allclose(np.log(2) + special.psi(eta[-1] + 1), mu[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_scalar_limits_and_infeasible_means(dtype):
     tolerance = 100 * np.finfo(dtype).eps

@@ -20,6 +20,7 @@ def rows(estimate, **options):
     return {name: np.array(figures, float) for name, *figures in cells}
 
 
+@pytest.mark.slow
 @pytest.mark.default_mode
 def test_a_narrow_normal_has_the_textbook_errors_in_float32():
     x = np.float32(RNG.normal(1000, 0.25, 400))

@@ -40,6 +40,7 @@ def test_a_plain_multivariate_normal():
     assert_allclose(estimate.log_likelihood, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", [CATEGORICAL, families.categorical(4)], ids=["plain", "built_in"]
 )

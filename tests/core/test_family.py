@@ -69,6 +69,7 @@ def test_equal_families_share_a_trace_though_their_functions_are_new():
     assert function(first) == function(second)
 
 
+@pytest.mark.slow
 @REPLACE
 def test_new_functions_drop_the_old_formulas(replace):
     family, oracle = replace(POISSON, **DOUBLED), stats.poisson(2)

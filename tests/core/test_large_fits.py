@@ -85,6 +85,7 @@ def test_a_large_dirichlet_is_fitted_without_its_fisher_matrix():
     assert_allclose(special.digamma(eta) - special.digamma(eta.sum()), np.log(x).mean(0), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_row", [False, True])
 def test_another_number_of_rows_does_not_trace_the_solver_again(per_row):
     calls, counts = [], []

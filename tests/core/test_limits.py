@@ -21,6 +21,7 @@ def test_no_trials_have_a_member():
     assert_allclose(eta, [0, special.logit(0.4), np.nan])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_mean_of_zero_is_reproduced(dtype):
     @jax.jit

@@ -68,6 +68,7 @@ def test_a_decreasing_transform_finds_its_jacobian_and_its_support():
     assert_allclose(found[1], law.entropy())
 
 
+@pytest.mark.slow
 def test_a_transform_of_counts_has_no_jacobian():
     family, law = jef.transform(families.poisson(), rescale, restore), stats.poisson(np.e)
     y = np.array([rescale(3), 1.35, 0.9])

@@ -33,6 +33,7 @@ def test_all_three_match_numerical_integration():
     assert_allclose(jef.chernoff_information(family, eta_p, eta_q), -best.fun, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_divergence_is_found_where_the_partition_stays_finite():
     """For α > 1.25 the mixed parameter lies beyond a pole of `gammaln`."""
     got = jef.renyi_divergence(CHI_SQUARED, 0.0, 4.0, [1.125, 1.2499, 1.3, 1.375, 2.1])

@@ -101,6 +101,7 @@ def _by_rejection(key, eta):
     return jnp.log(10 * level) / eta
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
 def test_keys_of_other_generators(impl):
     family = families.exponential().replace(sampler=_by_rejection)

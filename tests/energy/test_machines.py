@@ -39,6 +39,7 @@ def exact_draws(machine, count):
     )
 
 
+@pytest.mark.slow
 @BOTH
 def test_density_and_log_partitions(machine):
     expected = special.logsumexp(log_weights(machine))
@@ -66,6 +67,7 @@ def test_stochastic_fit_approaches_the_exact_one(options):
         assert_allclose(getattr(result.params, name), value, atol=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.default_mode
 def test_restricted_fit_reaches_the_likelihood_of_the_truth_in_float32():
     x = exact_draws(RESTRICTED, 2000).astype(np.float32)

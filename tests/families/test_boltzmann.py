@@ -21,6 +21,7 @@ def enumerate_states(bias, couplings):
     return x, special.log_softmax(x @ bias + np.sum(x @ couplings * x, axis=1) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 9])
 def test_against_a_plain_enumeration(size):
     family, machine = families.boltzmann(size), random_machine(size)

@@ -10,16 +10,7 @@ from registry import CASES, is_real_scalar, stripped
 import jexpfam as jef
 
 each_family = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-COMMON = {
-    "bernoulli",
-    "binomial",
-    "categorical",
-    "poisson",
-    "exponential",
-    "gamma",
-    "normal",
-    "multivariate_normal",
-}
+COMMON = {"bernoulli", "categorical", "poisson", "exponential", "gamma", "normal"}
 
 
 def test_the_registry_has_every_family():

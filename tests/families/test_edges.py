@@ -230,6 +230,7 @@ def test_an_integer_count_stays_an_integer_and_a_negative_one_is_nan():
     assert_allclose(traced, [2, np.nan])
 
 
+@pytest.mark.slow
 @pytest.mark.default_mode
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_the_tolerance_of_a_support_follows_the_dtype(dtype):

@@ -50,7 +50,9 @@ def assert_mean(draws, expected):
     assert np.all(np.abs(draws.mean(axis=0) - expected) <= 5 * error + 1e-12)
 
 
-@pytest.mark.parametrize("name", slow_if(lambda name: "known" in name or "multi" in name, FIRST))
+@pytest.mark.parametrize(
+    "name", slow_if(lambda name: name not in ("categorical", "poisson", "normal"), FIRST)
+)
 def test_identities(name):
     case = CASES[name]
     _, eta, other = np.asarray(case.eta)
@@ -85,6 +87,7 @@ def test_the_solver_inverts_the_mean_map_from_the_guess(name):
     assert_allclose(*round_trip(CASES[name].family, CASES[name].eta), rtol=1e-11, atol=1e-14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["negative_binomial", "inverse_gaussian"])
 def test_the_solver_needs_no_closed_form(name):
     plain = dataclasses.replace(CASES[name].family, closed_forms=jef.ClosedForms())

@@ -117,6 +117,7 @@ def test_bad_rows_raise_unless_their_weight_is_zero():
     np.testing.assert_allclose([masked[0], *masked[1]], [expected[0], *expected[1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prepare", [np.asarray, glm.design])
 def test_many_parameter_vectors_in_small_blocks_give_the_plain_loss_and_its_hessian(
     monkeypatch, prepare

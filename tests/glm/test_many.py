@@ -99,6 +99,7 @@ def null_genes(count, scatter):
     return np.repeat([[0.0], [1.0]], 3, axis=0), counts, np.log(depths), theta[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scatter", [0, 0.5])
 def test_a_screen_of_null_genes_holds_its_error_rate(scatter):
     group, counts, offset, truth = null_genes(3900, scatter)

@@ -125,6 +125,7 @@ def test_a_product_whose_probabilities_reach_zero_and_one_has_not_collapsed():
     assert_allclose(result.log_likelihood, sum(parts) + 30 * np.log(0.3) + 70 * np.log(0.7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spike", [0.0, 7.0])
 def test_collapse_is_reported_and_a_prior_prevents_it(spike):
     x = spike + np.r_[np.zeros(40), np.random.default_rng(0).normal(5, 1, 60)]
@@ -166,6 +167,7 @@ def two_normals(first, second, scale):
 BEYOND_PLAIN_SUMS = [(1000, 1010, 1), (0, 5000, 1), (1e5, 1e5 + 10, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.default_mode
 @pytest.mark.parametrize(
     "case", [(1000, 1010, 2), (0, 500, 1), (200, 202.5, 1), *BEYOND_PLAIN_SUMS]
@@ -194,6 +196,7 @@ def test_long_float32_sums_do_not_collapse_the_seeds():
     assert_allclose(standard["scale"], 2, rtol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.default_mode
 @pytest.mark.parametrize("case", BEYOND_PLAIN_SUMS)
 def test_what_float32_cannot_resolve_without_a_frame_warns(case):
@@ -202,6 +205,7 @@ def test_what_float32_cannot_resolve_without_a_frame_warns(case):
         assert mixture.fit(KEY, family, two_normals(*case), 2).collapsed.any()
 
 
+@pytest.mark.slow
 @pytest.mark.default_mode
 def test_large_counts_in_float32():
     x = np.float32(np.random.default_rng(0).poisson([[20000], [40000]], (2, 200)))

@@ -45,6 +45,7 @@ def test_log_beta_keeps_the_gradient_of_a_dominant_entry(size):
     assert_allclose(slope, special.digamma(x) - special.digamma(x.sum()), 1e-6)
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.parametrize("dim", [2, 101])
 def test_the_mean_over_a_sphere(dim, dtype):

@@ -68,6 +68,7 @@ def test_a_step_on_the_kl_goes_straight_to_the_target_in_little_memory(name):
     assert step.memory_analysis().temp_size_in_bytes < 200 * eta.nbytes
 
 
+@pytest.mark.slow
 def test_conjugate_gradients_stop_on_the_error_of_the_step():
     eta, target = concentrations(np.random.default_rng(0))
     errors = []

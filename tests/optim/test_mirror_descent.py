@@ -111,6 +111,7 @@ def test_a_line_search_finds_the_optimum_on_the_simplex(make, inner):
     assert_allclose(search(make(inner), cross_entropy, start, target, 60), target, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inner", "scale"),
     [(optax.lbfgs(), 1), (optax.chain(optax.sgd(1.0), BACKTRACKING), 100)],

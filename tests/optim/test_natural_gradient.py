@@ -123,6 +123,7 @@ def fisher_scoring(family, X, y, params, num_steps, **options):
     return descend(optimizer, gradient, params, num_steps, batch=X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["dense", "cg"])
 def test_on_a_canonical_glm_it_is_fisher_scoring_in_any_linear_coordinates(solver):
     rng = np.random.default_rng(1)
@@ -139,6 +140,7 @@ def test_on_a_canonical_glm_it_is_fisher_scoring_in_any_linear_coordinates(solve
     assert_allclose(jax.vmap(path)(changes), [expected, expected], atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["dense", "cg"])
 def test_a_singular_model_needs_no_damping(solver):
     rng = np.random.default_rng(2)
