@@ -16,6 +16,7 @@ FIRST = [
     *("bernoulli", "binomial", "categorical", "poisson", "exponential", "gamma", "normal"),
     *("normal_known_scale", "multivariate_normal", "multivariate_normal_known_covariance"),
 ]
+QUICK = ("categorical", "poisson", "normal")
 GUESSED = ["logarithmic", "chi", "dirichlet", "continuous_bernoulli", "von_mises", "wishart"]
 NUM_DRAWS = 20_000
 
@@ -50,9 +51,7 @@ def assert_mean(draws, expected):
     assert np.all(np.abs(draws.mean(axis=0) - expected) <= 5 * error + 1e-12)
 
 
-@pytest.mark.parametrize(
-    "name", slow_if(lambda name: name not in ("categorical", "poisson", "normal"), FIRST)
-)
+@pytest.mark.parametrize("name", slow_if(lambda name: name not in QUICK, FIRST))
 def test_identities(name):
     case = CASES[name]
     _, eta, other = np.asarray(case.eta)
