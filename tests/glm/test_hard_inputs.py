@@ -44,13 +44,17 @@ def has_recession_direction(X, y):
 )
 def test_separation_is_reported_exactly_when_linear_programming_finds_it(link, dtype, route):
     rng, seen = np.random.default_rng(0), set()
-    sizes = range(6, 30) if route == "host" else (6, 13, 29)  # each traced size compiles
     for _ in range(150):
-        X = rng.integers(-2, 3, (rng.choice(sizes), 2)).astype(dtype)
+        X = rng.integers(-2, 3, (rng.integers(6, 30), 2)).astype(dtype)
         y = (rng.logistic(size=len(X)) < X @ rng.normal(size=2) * 2).astype(int)
         if np.linalg.matrix_rank(np.c_[np.ones(len(X)), X]) == 3:
             expected = Status.BOUNDARY if has_recession_direction(X, y) else Status.CONVERGED
-            assert status_of(glm.binomial(link), X, y) == expected, (X.tolist(), y.tolist())
+            weights = None
+            if route != "host" and len(X) not in (6, 13, 29):  # each traced size compiles
+                weights = (np.arange(29) < len(X)).astype(dtype)
+                X, y = np.resize(X, (29, 2)), np.resize(y, 29)
+            status = status_of(glm.binomial(link), X, y, weights=weights)
+            assert status == expected, (X.tolist(), y.tolist(), weights)
             seen.add(expected)
     assert len(seen) == 2
 

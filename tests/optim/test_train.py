@@ -204,3 +204,12 @@ def test_an_equinox_model_is_trained_whole():
     assert result.params["model"].dropout.p == 0.1 and result.params["shift"] != 0
     with pytest.raises(TypeError, match="no numbers to train"):
         optim.train(KEY, loss, object(), data, optax.sgd(0.1), batch_size=4, num_epochs=1)
+
+
+def test_a_list_of_rows_is_one_array_even_if_a_later_row_is_an_array():
+    def total(params, batch, key):
+        return params + batch[:, 0].sum()
+
+    rows = [[1.0, 2.0, 3.0], np.array([3.0, 4.0, 5.0])]
+    result = optim.train(KEY, total, 0.0, rows, optax.sgd(0.0), batch_size=2, num_epochs=1)
+    assert_array_equal(result.losses, [4.0])

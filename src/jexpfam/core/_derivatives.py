@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -16,7 +17,7 @@ from jexpfam.core.inputs._ranges import require_size
 from jexpfam.core.inputs._rows import as_rows
 from jexpfam.core.solvers._domain import require_interior_point
 from jexpfam.core.solvers._fisher import interior_rank
-from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, is_list_of_numbers, nan_unless
+from jexpfam.numerics._arrays import Data, as_numbers, float_dtype, nan_unless
 from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import bind
@@ -130,7 +131,8 @@ def _fisher_vector_product(family: Family, eta: Array, v: Array) -> Array:
 
 def _flatten(theta: Any) -> tuple[Array, Callable[[Array], Any], tuple[int, ...]]:
     """Return `theta` as a float vector, the way back, and the shape that it has in results."""
-    if hasattr(theta, "__array__") or is_list_of_numbers(theta):
+    entries = jax.tree.leaves(theta, is_leaf=lambda entry: not isinstance(entry, list))
+    if hasattr(theta, "__array__") or (isinstance(theta, list) and all(map(np.isscalar, entries))):
         theta = as_numbers("theta", theta)
     dtype = float_dtype(*jax.tree.leaves(theta))
     theta = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), theta)

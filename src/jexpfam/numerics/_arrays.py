@@ -72,10 +72,10 @@ def as_numbers_or_indices(name: str, value: Data) -> Any:
 
 
 def is_list_of_numbers(value: Any) -> bool:
-    """Whether a list is meant as one array, and not as a pytree of several."""
+    """Whether a list is meant as one array, and not as a pytree, going by its first entry."""
     if not isinstance(value, list) or not value:
         return False
-    return all(entry is None or np.isscalar(entry) or is_list_of_numbers(entry) for entry in value)
+    return np.isscalar(value[0]) or is_list_of_numbers(value[0])
 
 
 def leading_shape(name: str, value: Any, trailing: Shape) -> Shape:

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -36,7 +37,13 @@ def pack(matrix: Data) -> Array:
     matrix = as_numbers("matrix", matrix)
     if len(shape := np.shape(matrix)) < 2 or shape[-1] != shape[-2]:
         raise ValueError(f"`matrix` must be square in its last two axes, not of shape {shape}.")
-    matrix, (rows, columns) = cast(matrix, float_dtype(matrix)), np.triu_indices(shape[-1])
+    return _pack(matrix)
+
+
+@jax.jit
+def _pack(matrix: Array) -> Array:
+    matrix = cast(matrix, float_dtype(matrix))
+    rows, columns = np.triu_indices(matrix.shape[-1])
     doubled = (matrix + matrix.mT)[..., rows, columns]
     return _scaled(doubled, np.where(rows == columns, 0.5, math.sqrt(0.5)))
 
@@ -50,7 +57,12 @@ def unpack(vector: Data) -> Array:
             f"The last axis of `vector` must have length D (D + 1) / 2, but its shape is {shape}. "
             "Pass only the matrix's part of a parameter, such as `eta[..., D:]` for a normal."
         )
-    vector = cast(vector, float_dtype(vector))
+    return _unpack(vector)
+
+
+@jax.jit
+def _unpack(vector: Array) -> Array:
+    vector, dim = cast(vector, float_dtype(vector)), packed_dim(vector.shape[-1])
     return _scaled(vector[..., triangle(dim)[2]], np.where(np.eye(dim), 1, math.sqrt(0.5)))
 
 

@@ -14,13 +14,13 @@ def explain_arguments(advice: str) -> Callable[[Callable[_P, _R]], Callable[_P, 
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         signature = inspect.signature(function)
-        names = ", ".join(str(p).partition(":")[0] for p in signature.parameters.values())
 
         @functools.wraps(function)
         def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             try:
                 return function(*args, **kwargs)
             except TypeError:
+                names = ", ".join(str(p).partition(":")[0] for p in signature.parameters.values())
                 try:
                     signature.bind(*args, **kwargs)  # only now, since binding is slow
                 except TypeError as error:

@@ -203,7 +203,7 @@ Runner = OnHost | Traced
 def runner_for(batch: Batch, *operands: Any, prepare: Prepare = for_fitting) -> Runner:
     """The way to run functions of these rows and operands."""
     if not is_on_host(batch, operands):
-        # Move NumPy data once, and not in each stage. JAX arrays stay, as they may span processes..
+        # Move NumPy data once, and not in each stage. JAX arrays stay, as they may span processes.
         if is_eager(batch):
             batch = jax.tree.map(lambda v: v if isinstance(v, Array) else jax.device_put(v), batch)
         return Traced(batch, prepare)
