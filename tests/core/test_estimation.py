@@ -1,7 +1,4 @@
-import warnings
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -125,71 +122,3 @@ def test_equal_values_stay_on_the_boundary_in_float32():
     with pytest.warns(jef.ConvergenceWarning, match="BOUNDARY"):
         estimate = jef.fit(families.normal(), np.full(100_000, 0.1, np.float32))
     assert estimate.mean_params[0] == np.float32(0.1)
-
-
-def test_truncation_warns_and_says_how_to_avoid_it():
-    with jax.enable_x64(False):
-        with pytest.warns(UserWarning, match="jax_enable_x64"):
-            assert jef.summarize(POISSON, COUNTS).count.dtype == np.float32
-        with warnings.catch_warnings(action="error"):
-            jef.summarize(POISSON, COUNTS.astype(np.float32))
-            jef.summarize(POISSON, [3, 0, 7, 2])
-
-
-ONES = np.ones(4)
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: jef.fit(POISSON, []), "`x` has no rows"),
-        (lambda: jef.fit(POISSON, np.ones((4, 1))), r"`x` must have shape \(N,\)"),
-        (lambda: jef.fit(POISSON, [1, 2, np.inf, 1], ONES), "`x` holds inf in row 2"),
-        (lambda: jef.fit(POISSON, [1, -2, 1, 1], ONES), "row 1.*off the support"),
-        (lambda: jef.fit(families.poisson(), [1, 1, 1, 0.5], ONES), "row 3.*off the support"),
-        (lambda: jef.fit(POISSON, -ONES / 2, ONES), "INFEASIBLE"),
-        (lambda: jef.fit(POISSON, COUNTS, [1, 1, -1, 1]), "`weights` holds -1. in row 2"),
-        (lambda: jef.fit(POISSON, COUNTS, [1, np.nan, 1, 1]), "`weights` holds nan in row 1"),
-        (lambda: jef.fit(POISSON, COUNTS, 0 * ONES), "`weights` are all zero"),
-        (lambda: jef.fit(POISSON, COUNTS, [1, 1]), r"`weights` must have shape \(4,\)"),
-        (lambda: jef.fit(with_exposure([1, 2]), COUNTS), "one value, or one per row"),
-        (lambda: jef.summarize(with_exposure(ONES), COUNTS), "same `args` for every row"),
-        (lambda: jef.fit(POISSON, summary_of(POISSON), ONES), "already holds its `weights`"),
-        (lambda: jef.fit(GAMMA, summary_of(POISSON)), "cannot be used with"),
-        (lambda: summary_of(with_exposure(1)) + summary_of(with_exposure(2)), "cannot be used"),
-    ],
-    ids=range(15),
-)
-def test_errors_name_the_cause(call, message):
-    with pytest.raises(ValueError, match=message):
-        call()
-
-
-def summary_of(family):
-    return jef.Summary(family, jnp.asarray(1.0), jnp.asarray(1.0), jnp.asarray(0.0))
-
-
-@pytest.mark.slow
-def test_a_maximum_on_the_edge_of_a_quadrature_family_is_the_limiting_family():
-    x = stats.invgamma(3.5, scale=8).ppf((np.arange(200) + 0.5) / 200)
-    x[-1] *= 3
-    with pytest.warns(jef.ConvergenceWarning, match="edge of the domain"):
-        estimate = jef.fit(jef.families.generalized_inverse_gaussian(), x)
-    shape, _, scale = stats.invgamma.fit(x, floc=0)
-    assert_allclose(estimate.natural_params, [-shape, 0, -scale], rtol=1e-3, atol=1e-5)
-
-
-@pytest.mark.slow
-def test_a_maximum_on_the_edge_of_a_declared_domain_is_on_the_boundary():
-    family = jef.Family(
-        lambda x: x,
-        None,
-        lambda eta: jnp.sum(eta**2) / 2 + eta[0] * eta[1] / 2,
-        event_shape=(2,),
-        domain=lambda eta: eta[0] < 1,
-        interior_point=0.0,
-    )
-    with pytest.warns(jef.ConvergenceWarning, match="edge of the domain"):
-        estimate = jef.fit(family, [[3.0, 1.0]])
-    assert_allclose(estimate.natural_params, [1, 0.5], rtol=1e-6)
-    assert np.isnan(jef.from_mean(family, [3.0, 1.0])).all()

@@ -96,8 +96,12 @@ def test_natural_gradient_leaves_a_narrow_start(name):
     assert errors[0] < 0.01
 
 
-def test_without_a_frame_a_lost_direction_is_told():
-    optimizer, eta = optim.natural_gradient(BARE, 0.1), natural(1.0, 1e-4)
+def test_without_a_frame_a_step_is_right_until_float64_loses_a_direction():
+    optimizer, eta = optim.natural_gradient(BARE, 1.0), natural(1.0, 2.0**-13)
+    gradient, state = jnp.array([1e-9, 2.1e-9]), optimizer.init(eta)
+    framed = optim.natural_gradient(NORMAL, 1.0).update(gradient, state, eta)[0]
+    assert_allclose(optimizer.update(gradient, state, eta)[0], framed, rtol=1e-5)
+    eta = natural(1.0, 1e-9)
     with pytest.warns(jef.ConvergenceWarning, match="give the family a `frame`"):
         _, state = optimizer.update(jnp.array([1e-8, 1e-8]), optimizer.init(eta), eta)
     assert state[0].step_error >= 0.5

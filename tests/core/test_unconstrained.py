@@ -74,15 +74,40 @@ FAR_BOUND = jef.Family(lambda x: x, None, lambda eta: -jnp.log(500 - eta))
 BOUNDED = [plain.EXPONENTIAL, plain.NORMAL, plain.CHI_SQUARED, FAR_BOUND]
 
 
-@pytest.mark.parametrize("family", [*BOUNDED, jef.product(plain.POISSON, plain.EXPONENTIAL)])
-def test_a_bound_without_a_map_is_refused_under_jit_too(family):
-    with pytest.raises(ValueError, match=r"unconstrained=jexpfam\.Bijection"):
-        jax.jit(lambda h: jef.from_unconstrained(family, h))(np.zeros(family.param_shape))
+@pytest.mark.default_mode
+@pytest.mark.parametrize(
+    "family",
+    slow_if(
+        lambda family: family is not plain.GAMMA,
+        [*BOUNDED, plain.GAMMA, jef.product(plain.POISSON, plain.EXPONENTIAL)],
+    ),
+)
+def test_a_bound_without_a_map_gets_one_from_the_log_partition(family):
+    h = np.float32(np.random.default_rng(0).normal(size=(300, *family.param_shape)))
+    h *= np.float32([1, 10, 100] * 100).reshape(-1, *[1] * (h.ndim - 1))
+
+    def round_trip(h):
+        eta = jef.from_unconstrained(family, h)
+        return jef.to_unconstrained(family, eta), eta
+
+    back, slopes, eta = jax.jit(lambda h: jax.jvp(round_trip, [h], [h], has_aux=True))(h)
+    assert_allclose([back, slopes], [h, h], rtol=1e-3, atol=1e-3)
+    if family is plain.GAMMA:  # `gammaln` is finite beyond its pole
+        assert np.all((eta[:, 0] > -1) & (eta[:, 1] < 0))
+    elif family.name.startswith("product"):
+        assert_allclose(eta[:, 0], h[:, 0])
 
 
-def test_a_bound_that_traced_args_hide_gives_nan():
+@pytest.mark.slow
+def test_a_bound_that_traced_args_hide_is_mapped_too():
     family = jef.Family(lambda x, a: x, None, lambda eta, a: -a * jnp.log(-eta), args=(2.0,))
-    assert np.isnan(jax.jit(jef.from_unconstrained)(family, -1.0))
+    assert_allclose(jax.jit(jef.from_unconstrained)(family, 1.0), -1)  # η − 2/η = 1
+
+
+def test_an_edge_at_which_the_mean_is_finite_is_refused_under_jit_too():
+    stable = jef.Family(lambda x: x, None, lambda eta: (-eta) ** 1.5)
+    with pytest.raises(ValueError, match=r"stays finite.*unconstrained=jexpfam\.Bijection"):
+        jax.jit(lambda h: jef.from_unconstrained(stable, h))(-1.0)
 
 
 def test_a_declared_map_is_used_checked_and_dropped_with_its_domain():

@@ -1,4 +1,4 @@
-"""The main entry points lower for accelerators as pure float32 programs in full precision."""
+"""The main entry points lower for accelerators in full precision, and for a TPU in float32."""
 
 import re
 
@@ -53,11 +53,14 @@ def lowered(name, platforms):
 
 @pytest.mark.parametrize("name", slow_if(lambda name: name == "steps", PROGRAMS))
 def test_lowers_for_cuda_and_tpu(name):
-    text = lowered(name, ["cuda", "tpu"])
+    on_tpu, on_gpu = lowered(name, ["tpu"]), lowered(name, ["cuda"])
+    text = on_tpu + on_gpu
     assert "callback" not in text
     # x64 is on, so Python's own numbers appear as float64 until they meet an array.
-    on_doubles = set(re.findall(r"stablehlo\.(\w+).*xf64>", text))
+    on_doubles = set(re.findall(r"stablehlo\.(\w+).*xf64>", on_tpu))
     assert on_doubles <= {"broadcast_in_dim", "convert"}
+    is_estimation = name in ("steps", "distributions")
+    assert bool(re.search(r"stablehlo.multiply.*xf64>", on_gpu)) == is_estimation
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert products and all("HIGHEST, HIGHEST" in product for product in products)
 

@@ -225,7 +225,7 @@ def test_an_integer_count_stays_an_integer_and_a_negative_one_is_nan():
         families.negative_binomial(2),
     ]
     assert {leaf.dtype.kind for leaf in jax.tree.leaves(made)} == {"i"}
-    assert families.binomial(10**12).args[0] == np.float32(1e12)
+    assert families.binomial(10**12).args[0] == 10**12
     traced = jax.jit(lambda n: jef.mean(families.binomial(n), 0.0))(jnp.array([4, -4]))
     assert_allclose(traced, [2, np.nan])
 

@@ -70,7 +70,7 @@ def test_von_mises_components_across_the_wrap_in_float32():
     rng = np.random.default_rng(0)
     x = np.r_[rng.vonmises(np.pi, 8, 700), rng.vonmises(0.5, 4, 300)].astype(np.float32)
     result = mixture.fit(KEY, families.von_mises(), x, 2)
-    assert result.natural_params.dtype == result.bic.dtype == np.float32
+    assert result.natural_params.dtype == result.bic.dtype == np.float64
     eta = np.asarray(result.natural_params)[np.argsort(result.weights)]
     assert_allclose(eta, [[4 * np.cos(0.5), 4 * np.sin(0.5)], [-8, 0]], atol=0.9)
     assert_climbs(result)
@@ -199,10 +199,12 @@ def test_long_float32_sums_do_not_collapse_the_seeds():
 @pytest.mark.slow
 @pytest.mark.default_mode
 @pytest.mark.parametrize("case", BEYOND_PLAIN_SUMS)
-def test_what_float32_cannot_resolve_without_a_frame_warns(case):
-    family = families.normal().replace(frame=None)
-    with pytest.warns(jef.ConvergenceWarning, match="centre"):
-        assert mixture.fit(KEY, family, two_normals(*case), 2).collapsed.any()
+def test_normals_far_from_zero_need_no_frame(case):
+    x = two_normals(*case)
+    result = mixture.fit(KEY, families.normal().replace(frame=None), x, 2)
+    theirs = GaussianMixture(2, tol=1e-9, random_state=0).fit(x.astype(float)[:, None])
+    assert result.converged
+    assert_allclose(result.log_likelihood / len(x), theirs.score(x.astype(float)[:, None]), 1e-5)
 
 
 @pytest.mark.slow

@@ -18,12 +18,13 @@ from jexpfam.core.inputs._batching import broadcast_over, cast_args, map_example
 from jexpfam.core.solvers._domain import can_reach
 from jexpfam.core.solvers._moment_matching import match_moments
 from jexpfam.core.supports._integration import Integrated
-from jexpfam.numerics._arrays import Data, Shape, nan_unless
+from jexpfam.numerics._arrays import Data, Shape, as_numbers, nan_unless
 from jexpfam.numerics._linalg import matmul, pseudo_inverse, whiten
 from jexpfam.numerics.quadrature._charts import IntervalChart
 from jexpfam.numerics.quadrature._integrand import Integrand
 from jexpfam.numerics.quadrature._rule import fit_rule
 from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.tracing._double import in_double
 from jexpfam.numerics.tracing._static import bind
 
 # The integral over η stops where the log density has fallen by this much.
@@ -72,8 +73,7 @@ def conjugate(prior: Prior) -> Conjugate:
     """
     require_prior(prior)
     family = _require_pair(prior.family)[1]
-    means, counts = {"mean_params": prior.mean_params}, {"count": prior.count}
-    return Conjugate(family, map_examples(_conjugate_params, prior.family, means, scalars=counts))
+    return Conjugate(family, in_double(_conjugate, prior, like=prior.mean_params))
 
 
 def log_evidence(
@@ -93,14 +93,8 @@ def log_evidence(
         Shape `batch`.
     """
     summary = as_summary(prior, x, weights)
-    means = {"prior.mean_params": prior.mean_params, "mean_statistic": summary.mean_statistic}
-    scalars = {
-        "prior.count": prior.count,
-        "count": summary.count,
-        "mean_log_base_measure": summary.mean_log_base_measure,
-    }
-    function = bind(_log_evidence, method=_choose_method(prior.family, method))
-    return map_examples(function, prior.family, means, scalars=scalars)
+    function = bind(_evidence, method=_choose_method(prior.family, method))
+    return in_double(function, prior, summary, like=prior.mean_params)
 
 
 def log_predictive(prior: Prior, x: Data, *, method: str | None = None) -> Array:
@@ -117,9 +111,8 @@ def log_predictive(prior: Prior, x: Data, *, method: str | None = None) -> Array
         0.2
     """
     require_prior(prior)
-    function = bind(_log_predictive, method=_choose_method(prior.family, method))
-    means, counts = {"prior.mean_params": prior.mean_params}, {"prior.count": prior.count}
-    return map_examples(function, prior.family, means, {"x": x}, counts)
+    function = bind(_predictive, method=_choose_method(prior.family, method))
+    return in_double(function, prior, as_numbers("x", x), like=prior.mean_params)
 
 
 @key_first
@@ -133,7 +126,29 @@ def sample(
     key = as_key(key)
     require_prior(prior)
     chosen = _choose_method(prior.family, method)
-    return _sample(key, prior, as_sample_shape(sample_shape), chosen)
+    function = bind(_sample, shape=as_sample_shape(sample_shape), method=chosen)
+    return in_double(function, key, prior, like=prior.mean_params)
+
+
+def _conjugate(prior: Prior) -> Array:
+    means, counts = {"mean_params": prior.mean_params}, {"count": prior.count}
+    return map_examples(_conjugate_params, prior.family, means, scalars=counts)
+
+
+def _evidence(prior: Prior, summary: Summary, method: Method) -> Array:
+    means = {"prior.mean_params": prior.mean_params, "mean_statistic": summary.mean_statistic}
+    scalars = {
+        "prior.count": prior.count,
+        "count": summary.count,
+        "mean_log_base_measure": summary.mean_log_base_measure,
+    }
+    function = bind(_log_evidence, method=method)
+    return map_examples(function, prior.family, means, scalars=scalars)
+
+
+def _predictive(prior: Prior, x: Array, method: Method) -> Array:
+    means, counts = {"prior.mean_params": prior.mean_params}, {"prior.count": prior.count}
+    return map_examples(bind(_log_predictive, method=method), prior.family, means, {"x": x}, counts)
 
 
 def _conjugate_params(family: Family, mu: Array, count: Array) -> Array:
@@ -168,7 +183,6 @@ def _log_predictive(family: Family, mu: Array, x: Array, count: Array, method: M
     return unbatched.log_prob(family, eta, x) + log_ratio
 
 
-@jax.jit(static_argnums=(2, 3))
 def _sample(key: Array, prior: Prior, shape: Shape, method: Method) -> Array:
     def draw(family: Family, mu: Array, count: Array, key: Array) -> Array:
         return nan_unless(count > 0, method.draw(key, family, mu, count))

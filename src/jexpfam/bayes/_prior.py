@@ -1,5 +1,6 @@
 """The conjugate prior, and what needs no normalising constant: its update and its mode."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core._duality import from_mean
-from jexpfam.core._family import Family
-from jexpfam.core._summary import Summary, require_same_family, summarize
+from jexpfam.core._duality import from_mean, match_given
+from jexpfam.core._family import Family, require_family
+from jexpfam.core._summary import Summary, of_family, require_same_family, summarize
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import require_interior_point
-from jexpfam.core.solvers._moment_matching import match_moments
 from jexpfam.numerics._arrays import Data, as_numbers, cast, nan_unless
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._status import Status
+from jexpfam.numerics.tracing._double import KeepsDigits, in_double, is_float64
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import pytree
 
@@ -28,7 +29,7 @@ _PROPER_COUNT = ranges.Range(
 
 @saved("bayes.Prior")
 @pytree
-class Prior:
+class Prior(KeepsDigits):
     """A conjugate prior or posterior, as made by `prior` and `update`.
 
     Attributes:
@@ -41,6 +42,8 @@ class Prior:
     family: Family
     mean_params: Array
     count: Array
+    _remainders: Any = dataclasses.field(default=None, kw_only=True)
+    _figures = ("mean_params", "count")
 
     def __repr__(self) -> str:
         return f"Prior({self.family}, mean_params={self.mean_params!s}, count={self.count!s})"
@@ -67,13 +70,13 @@ def prior(family: Family, mean_params: Data, count: Data) -> Prior:
         >>> round(float(bayes.update(uniform, [1, 1, 1]).mean_params), 6)
         0.8
     """
-    count = ranges.require("count", count, _PROPER_COUNT)
-    mu, count, status = map_examples(
-        _checked, family, {"mean_params": mean_params}, scalars={"count": count}
-    )
+    count = ranges.require_unrounded("count", count, _PROPER_COUNT)
+    require_family(family)
+    mu = as_numbers("mean_params", mean_params)
+    made, status = in_double(_prior, family, mu, count, like=mu)
     if is_concrete(status) and np.any(status):
         _explain_improper(family, mean_params, np.asarray(status))
-    return Prior(family, mu, count)
+    return of_family(family, made)
 
 
 def update(prior: Prior, x: Data | Summary, weights: Data | None = None) -> Prior:
@@ -87,9 +90,7 @@ def update(prior: Prior, x: Data | Summary, weights: Data | None = None) -> Prio
         weights: Shape `(N,)`; they count as repeated rows.
     """
     summary = as_summary(prior, x, weights)
-    means = {"prior.mean_params": prior.mean_params, "mean_statistic": summary.mean_statistic}
-    counts = {"prior.count": prior.count, "count": summary.count}
-    return Prior(prior.family, *map_examples(add_observations, prior.family, means, scalars=counts))
+    return of_family(prior.family, in_double(_update, prior, summary, like=prior.mean_params))
 
 
 def mode(prior: Prior) -> Array:
@@ -98,6 +99,21 @@ def mode(prior: Prior) -> Array:
     They lie inside the domain, so a category that was never seen keeps a positive probability.
     """
     require_prior(prior)
+    return in_double(_mode, prior, like=prior.mean_params)
+
+
+def _prior(family: Family, mu: Array, count: Array) -> tuple[Prior, Array]:
+    *fields, status = map_examples(_checked, family, {"mean_params": mu}, scalars={"count": count})
+    return Prior(family, *fields), status
+
+
+def _update(prior: Prior, summary: Summary) -> Prior:
+    means = {"prior.mean_params": prior.mean_params, "mean_statistic": summary.mean_statistic}
+    counts = {"prior.count": prior.count, "count": summary.count}
+    return Prior(prior.family, *map_examples(add_observations, prior.family, means, scalars=counts))
+
+
+def _mode(prior: Prior) -> Array:
     return from_mean(prior.family, prior.mean_params)
 
 
@@ -110,26 +126,24 @@ def require_prior(prior: Any) -> None:
 
 
 def as_summary(prior: Prior, x: Data | Summary, weights: Data | None) -> Summary:
-    """Data as a summary in the prior's precision. No rows at all are an empty summary."""
+    """Data as a summary. No rows at all are an empty summary."""
     require_prior(prior)
     family, dtype = prior.family, prior.mean_params.dtype
     if isinstance(x, Summary):
         require_same_family(family, x.family)
         if weights is not None:
             raise ValueError("A summary already holds its `weights`. Pass them to `summarize`.")
-        fields = x.count, x.mean_statistic, x.mean_log_base_measure
-        return Summary(family, *(cast(field, dtype) for field in fields))
+        return x
     if family.batch_shape:
         raise ValueError(
             "A prior is conjugate only to rows that share the family's `args`, but these have "
             f"batch shape {family.batch_shape}. For unequal trial counts, give a Bernoulli prior "
             "each outcome with its count as weight; for separate priors, use `jax.vmap`."
         )
-    x = cast(as_numbers("x", x), dtype)
-    if x.shape[:1] == (0,):
+    if np.shape(x := as_numbers("x", x))[:1] == (0,):
         zero = jnp.zeros((), dtype)
         return Summary(family, zero, jnp.zeros(family.param_shape, dtype), zero)
-    return summarize(family, x, weights)
+    return summarize(family, cast(x, dtype) if is_float64(prior.mean_params) else x, weights)
 
 
 def add_observations(
@@ -141,7 +155,7 @@ def add_observations(
 
 
 def _checked(family: Family, mu: Array, count: Array) -> tuple[Array, Array, Array]:
-    status = match_moments(*jax.lax.stop_gradient((family, mu))).status
+    status = match_given(*jax.lax.stop_gradient((family, mu))).status
     proper = (status == Status.CONVERGED.value) & (count > 0)
     return nan_unless(proper, mu), nan_unless(proper, count), status
 

@@ -13,12 +13,11 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
-from jexpfam.core._duality import diverges, is_excluded
+from jexpfam.core._duality import diverges, is_excluded, match_given
 from jexpfam.core._family import Family
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import can_reach
-from jexpfam.core.solvers._moment_matching import match_moments
 from jexpfam.numerics._arrays import Data, as_numbers, epsilon, float_dtype, nan_unless, unfused
 from jexpfam.numerics._bregman import bregman, finite_difference
 from jexpfam.numerics._linalg import total
@@ -67,7 +66,7 @@ def dual_divergence(family: Family, mu_p: Data, mu_q: Data) -> Array:
 
     With `mu_p = s(y)` it is half the unit deviance of a GLM. Shapes are as in `kl_divergence`.
     """
-    return map_examples(_dual_divergence, family, {"mu_p": mu_p, "mu_q": mu_q})
+    return map_examples(_dual_divergence, family, {"mu_p": mu_p, "mu_q": mu_q}, always_double=True)
 
 
 def renyi_divergence(family: Family, eta_p: Data, eta_q: Data, alpha: Data) -> Array:
@@ -88,7 +87,7 @@ def renyi_divergence(family: Family, eta_p: Data, eta_q: Data, alpha: Data) -> A
         >>> jef.renyi_divergence(jef.families.exponential(), -1.0, -2.0, [0.5, 1, 2]).tolist()
         [0.117783, 0.306853, inf]
     """
-    alpha = ranges.require("alpha", alpha, ranges.NON_NEGATIVE)
+    alpha = ranges.require_unrounded("alpha", alpha, ranges.NON_NEGATIVE)
     return map_examples(_renyi, family, {"eta_p": eta_p, "eta_q": eta_q}, {}, {"alpha": alpha})
 
 
@@ -141,7 +140,7 @@ def _excludes(eta_q: Array, eta_p: Array) -> Array:
 
 
 def _dual_divergence(family: Family, mu_p: Array, mu_q: Array) -> Array:
-    p, q = match_moments(family, mu_p), match_moments(family, mu_q)
+    p, q = match_given(family, mu_p), match_given(family, mu_q)
     infinite = is_excluded(family, q, mu_q, mu_p) | diverges(family, p, mu_p)
     feasible = ~jnp.any(jnp.isnan(p.eta) | jnp.isnan(q.eta))
     limit = jnp.where(jnp.all(mu_p == mu_q), 0, jnp.inf).astype(mu_p.dtype)

@@ -11,7 +11,7 @@ from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import require_interior_point
 from jexpfam.core.solvers._fisher import inverse_fisher
 from jexpfam.core.solvers._moment_matching import Match, match_moments
-from jexpfam.numerics._arrays import Data, epsilon, nan_unless
+from jexpfam.numerics._arrays import Data, given_rounding, nan_unless
 from jexpfam.numerics._linalg import matmul, total, whiten
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -28,7 +28,7 @@ def from_mean(family: Family, mu: Data) -> Array:
         >>> jef.from_mean(jef.families.poisson(), [1.0, 0.0, -1.0]).tolist()
         [0.0, -inf, nan]
     """
-    eta = map_examples(_from_mean, family, {"mu": mu})
+    eta = map_examples(_from_mean, family, {"mu": mu}, always_double=True)
     if family.interior_point is None and is_concrete(eta) and np.isnan(eta).any():
         require_interior_point(family)
     return eta
@@ -39,7 +39,7 @@ def convex_dual(family: Family, mu: Data) -> Array:
 
     On the boundary it is the limit, which may be `inf`. It is NaN for an infeasible mean.
     """
-    return map_examples(_convex_dual, family, {"mu": mu})
+    return map_examples(_convex_dual, family, {"mu": mu}, always_double=True)
 
 
 def log_prob_mean(family: Family, mu: Data, x: Data) -> Array:
@@ -52,7 +52,7 @@ def log_prob_mean(family: Family, mu: Data, x: Data) -> Array:
         >>> jef.log_prob_mean(jef.families.bernoulli(), 1.0, [0, 1]).tolist()
         [-inf, 0.0]
     """
-    return map_examples(_log_prob_mean, family, {"mu": mu}, {"x": x})
+    return map_examples(_log_prob_mean, family, {"mu": mu}, {"x": x}, always_double=True)
 
 
 def fisher_information_mean(family: Family, mu: Data) -> Array:
@@ -61,11 +61,16 @@ def fisher_information_mean(family: Family, mu: Data) -> Array:
     For a family that is not minimal it is the pseudo-inverse. On the boundary, where the
     information is unbounded, it is NaN.
     """
-    return map_examples(_fisher_information_mean, family, {"mu": mu})
+    return map_examples(_fisher_information_mean, family, {"mu": mu}, always_double=True)
+
+
+def match_given(family: Family, mu: Array) -> Match:
+    """`match_moments` for a user's `μ`, which its rounding may have moved off the boundary."""
+    return match_moments(family, mu, blur=given_rounding(jax.lax.stop_gradient(mu)) / 16)
 
 
 def _convex_dual(family: Family, mu: Array) -> Array:
-    match = match_moments(family, mu)
+    match = match_given(family, mu)
     return jnp.where(
         diverges(family, match, mu), jnp.inf, unbatched.dual_value(family, match.eta, mu)
     )
@@ -79,7 +84,7 @@ def diverges(family: Family, match: Match, mu: Array) -> Array:
     if unbatched.is_discrete(family):
         return jnp.asarray(False)
     family, eta, mu = jax.lax.stop_gradient((family, match.eta, mu))
-    gap = jnp.abs(unbatched.mean_map(family, eta) - mu) + 8 * epsilon(mu) * jnp.abs(mu)
+    gap = jnp.abs(unbatched.mean_map(family, eta) - mu) + 8 * given_rounding(mu) * jnp.abs(mu)
     unbounded = total(jnp.where((gap == 0) | jnp.isinf(eta), 0, jnp.abs(eta) * gap)) > 0.01
     return (match.status == Status.BOUNDARY) & (unbounded | ~unbatched.in_domain(family, eta))
 
@@ -92,9 +97,12 @@ def is_excluded(family: Family, match: Match, mu: Array, other: Array) -> Array:
     """
     if family.closed_forms.from_mean is not None and unbatched.is_discrete(family):
         return jnp.asarray(False)  # the formula's η is infinite, which rules `other` out
-    family, eta, gap = jax.lax.stop_gradient((family, match.eta, (other - mu).reshape(-1)))
-    fisher = unbatched.fisher(family, eta)
-    whitening, eps = whiten(fisher), epsilon(mu)
+    family, eta, mu, gap = jax.lax.stop_gradient((family, match.eta, mu, other - mu))
+    fisher, eps = unbatched.fisher(family, eta), given_rounding(mu)
+    gap, whitening = (
+        jnp.where(jnp.abs(gap) <= eps * jnp.abs(mu), 0, gap).reshape(-1),
+        whiten(fisher),
+    )
     far = total(whitening.coordinates(gap) ** 2) > 1 / (64 * eps)
     unexplained = gap - matmul(fisher, whitening.solve(gap))
     sideways = jnp.max(jnp.abs(unexplained)) > eps**0.25 * jnp.max(jnp.abs(gap)) + 64 * eps
@@ -106,7 +114,7 @@ def _from_mean(family: Family, mu: Array) -> Array:
 
 
 def _log_prob_mean(family: Family, mu: Array, x: Array) -> Array:
-    match = match_moments(family, mu)
+    match = match_given(family, mu)
     excluded = is_excluded(family, match, mu, unbatched.statistic(family, x))
     value = jnp.where(
         diverges(family, match, mu), jnp.inf, unbatched.log_prob(family, match.eta, x)
@@ -115,6 +123,6 @@ def _log_prob_mean(family: Family, mu: Array, x: Array) -> Array:
 
 
 def _fisher_information_mean(family: Family, mu: Array) -> Array:
-    match = match_moments(family, mu)
+    match = match_given(family, mu)
     inverse = inverse_fisher(family, match.eta).reshape(mu.shape + mu.shape)
     return nan_unless(match.status == Status.CONVERGED, inverse)

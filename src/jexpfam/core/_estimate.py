@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
-from jexpfam.core._family import Family, layout_of, map_row_args
+from jexpfam.core._family import Family, first_member, layout_of
 from jexpfam.core._standard import unbatched_standard
 from jexpfam.core.inputs._batching import broadcast_over, cast_args, map_examples
 from jexpfam.core.solvers._fisher import (
@@ -23,12 +23,15 @@ from jexpfam.core.solvers._fisher import (
     solve_fisher,
 )
 from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._packing import join
 from jexpfam.numerics._report import Report, number
 from jexpfam.numerics._sizes import COLUMNS_AT_ONCE, MAX_COVARIANCE_SIZE, MAX_DENSE_FISHER
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status
+from jexpfam.numerics.tracing._double import compiled, estimated, in_wide_mode
 from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import bind
 
 _MAX_LINES = 1000  # of a table
 
@@ -58,7 +61,7 @@ class _FormedWhenRead:
                 f"A covariance is formed for up to {MAX_COVARIANCE_SIZE} parameters, but the "
                 f"{estimate.family.name} family has {size}. Use `std_errors`."
             )
-        return _over_members(inverse_fisher, held, estimate.natural_params, estimate.status)
+        return _formed(inverse_fisher, held, estimate)
 
 
 class HasCriteria:
@@ -71,20 +74,24 @@ class HasCriteria:
     @property
     def aic(self) -> Array:
         """`2 num_params − 2 log_likelihood`; lower is better."""
-        return 2 * self.num_params.astype(self.log_likelihood.dtype) - 2 * self.log_likelihood
+        return self._penalized(lambda xp: 2)
 
     @property
     def bic(self) -> Array:
         """`num_params · log count − 2 log_likelihood`; lower is better."""
-        penalty = self.num_params.astype(self.log_likelihood.dtype) * jnp.log(self.count)
-        return penalty - 2 * self.log_likelihood
+        return self._penalized(lambda xp: xp.log(self.count))
+
+    def _penalized(self, cost: Callable[[Any], Any]) -> Array:
+        size, fit = self.num_params, self.log_likelihood
+        xp = backend_of(fit).xp if is_concrete(size) else jnp
+        return xp.asarray(size).astype(xp.asarray(fit).dtype) * cost(xp) - 2 * fit
 
 
 @saved("Estimate")
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Estimate(HasStatus, HasCriteria):
-    """A fitted member of a family.
+    """A fitted member of a family. Made outside `jit`, it holds NumPy arrays, in float64.
 
     Attributes:
         family: The family.
@@ -112,12 +119,10 @@ class Estimate(HasStatus, HasCriteria):
     def std_errors(self) -> Array:
         """The roots of the diagonal of `covariance`, in the shape of `natural_params`."""
         if isinstance(held := vars(self)["covariance"], _Curvature):
-            return jnp.sqrt(
-                _over_members(inverse_fisher_diagonal, held, self.natural_params, self.status)
-            )
-        if self.covariance.ndim == self.natural_params.ndim:
-            return jnp.sqrt(self.covariance)
-        return jnp.sqrt(jnp.diagonal(self.covariance, axis1=-2, axis2=-1))
+            return _formed(inverse_fisher_diagonal, held, self) ** 0.5
+        if held.ndim == self.natural_params.ndim:
+            return held**0.5
+        return held.diagonal(axis1=-2, axis2=-1) ** 0.5
 
     @property
     def num_params(self) -> Array:
@@ -186,13 +191,17 @@ def covariance_of(model: Family, eta: Array, count: Array, status: Array) -> Any
     held = _Curvature(model, count)
     if model.param_shape > (MAX_DENSE_FISHER,):
         return held
-    matrices = _over_members(inverse_fisher, held, eta, status)
+    matrices = _over_members(held, eta, status, inverse_fisher)
     return matrices.reshape(eta.shape + model.param_shape)
 
 
-@jax.jit(static_argnums=0)
+def _formed(inverse: Callable[..., Array], held: _Curvature, estimate: Estimate) -> Array:
+    function, eta = compiled(bind(_over_members, inverse=inverse)), estimate.natural_params
+    return estimated(function, held, eta, estimate.status, like=eta)
+
+
 def _over_members(
-    inverse: Callable[..., Array], held: _Curvature, eta: Array, status: Array
+    held: _Curvature, eta: Array, status: Array, inverse: Callable[..., Array]
 ) -> Array:
     def of_member(family: Family, eta: Array, count: Array, status: Array) -> Array:
         return jnp.where(status == Status.CONVERGED.value, inverse(family, eta) / count, jnp.nan)
@@ -209,9 +218,10 @@ def _parameter_table(
     family: Family, eta: Array, count: Array, covariance: Array | None, level: float
 ) -> tuple[list[list[str]], list[str]]:
     """Rows of text under a header, and notes. Without a `covariance` it is `F⁻¹ / count`."""
-    names = _names(jax.eval_shape(_shown, _first_row(family), eta))
+    with in_wide_mode():
+        names = _names(jax.eval_shape(_shown, first_member(family), eta))
     values, errors, is_identified, is_shared = map(
-        np.asarray, _figures(family, eta, count, covariance)
+        np.asarray, estimated(_figures, family, eta, count, covariance, like=eta)
     )
     z, errors = NormalDist().inv_cdf((1 + level) / 2), np.where(is_identified, errors, np.nan)
     table = [["", "Estimate", "Std. Error", f"{50 * (1 - level):.4g}%", f"{50 * (1 + level):.4g}%"]]
@@ -226,10 +236,6 @@ def _parameter_table(
         "The standard parameters depend on `args`. These are the first row's.": not is_shared,
     }
     return table, [note for note, applies in notes.items() if applies]
-
-
-def _first_row(family: Family) -> Family:
-    return map_row_args(lambda arg: arg[0], family)
 
 
 def _shown(family: Family, eta: Array) -> dict[str, Any]:
@@ -261,7 +267,7 @@ def _figures(
     def flat(family: Family, eta: Array) -> Array:
         return join(list(_shown(family, eta).values()))[:_MAX_LINES]
 
-    first = cast_args(_first_row(family), eta.dtype)
+    first = cast_args(first_member(family), eta.dtype)
     with jax.default_matmul_precision("highest"):
         values, pull = jax.vjp(lambda eta: flat(first, eta), eta)
         is_minimal = interior_rank(first) == eta.size if eta.size <= MAX_DENSE_FISHER else False

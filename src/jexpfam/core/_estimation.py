@@ -1,7 +1,7 @@
 """Maximum likelihood by moment matching."""
 
-import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._estimate import Estimate, covariance_of
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._row_sums import map_rows
+from jexpfam.core._row_sums import in_pieces, map_rows
 from jexpfam.core._summary import (
     Centred,
     Summary,
@@ -19,26 +19,30 @@ from jexpfam.core._summary import (
     best_known,
     clean_rows,
     explain_invalid_sample,
+    of_family,
     require_same_family,
     summarize_rows,
 )
-from jexpfam.core.combinators._pooling import padded, partition_varies, pool
+from jexpfam.core.combinators._pooling import pool
 from jexpfam.core.inputs._batching import broadcast_over, cast_args
 from jexpfam.core.solvers._domain import require_interior_point
-from jexpfam.core.solvers._moment_matching import match_moments
-from jexpfam.numerics._arrays import Data, nan_unless
+from jexpfam.core.solvers._moment_matching import descend, match_moments
+from jexpfam.core.solvers._partition import HostPartition
+from jexpfam.numerics._arrays import Data, nan_unless, result_type
+from jexpfam.numerics._linalg import pseudo_inverse, total
 from jexpfam.numerics._masking import without_junk
+from jexpfam.numerics._sizes import MAX_HOST_PARAMS
 from jexpfam.numerics.solvers._status import Status, report
+from jexpfam.numerics.tracing._double import estimated
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
-from jexpfam.numerics.tracing._sharding import is_sharded, with_auto_axes
+from jexpfam.numerics.tracing._sharding import with_auto_axes
 
 _ADVICE = {
     Status.BOUNDARY: (
         "The mean statistic lies on the edge of what the family can reach, as for an empty "
         "category, all-zero counts or equal values, so the estimate is a limit and has no "
         "covariance. Or the likelihood still rises at an edge of the domain, where the estimate "
-        "then lies. If the values differ and their spread is lost to rounding, centre them or "
-        "enable x64."
+        "then lies. If the values differ, but only after their seventh digit, centre them."
     ),
     Status.INFEASIBLE: (
         "No member of the family has the data's mean statistic. Check that the data lie on the "
@@ -54,11 +58,12 @@ def fit(family: Family, x: Data | Summary, weights: Data | None = None) -> Estim
     """The maximum-likelihood estimate, which solves `∇A(η) = Σ w s(x) / Σ w`.
 
     With `args` that differ per row it solves `Σ w ∇A_i(η) = Σ w s_i(x)`. The result is
-    differentiable in `x`, `weights` and `args`.
+    differentiable in `x`, `weights` and `args`. It is computed in float64. Outside `jit` its fields
+    are NumPy's and are not rounded, and inside they have the precision of `x`.
 
     Args:
         family: The family.
-        x: Observations of shape `(N,) + event_shape`, which set the dtype, or a `Summary`.
+        x: Observations of shape `(N,) + event_shape`, or a `Summary`.
         weights: Shape `(N,)`; they count as repeated rows.
 
     Raises:
@@ -75,10 +80,10 @@ def fit(family: Family, x: Data | Summary, weights: Data | None = None) -> Estim
         require_same_family(family, x.family)
         if weights is not None:
             raise ValueError("A summary already holds its `weights`. Pass them to `summarize`.")
-        estimate = fit_summary(family, x)
+        estimate = estimated(fit_summary, family, x, like=x.mean_statistic)
     else:
         x, weights = as_sample(family, x, weights)
-        estimate = _fit_rows(family, x, weights)
+        estimate = estimated(_fit_rows, family, x, weights, like=x)
     if is_concrete(estimate.status):
         status = np.asarray(estimate.status)
         if not isinstance(x, Summary) and status == Status.INVALID_DATA and is_concrete(x, weights):
@@ -86,12 +91,52 @@ def fit(family: Family, x: Data | Summary, weights: Data | None = None) -> Estim
         if np.any(status == Status.NON_FINITE):
             require_interior_point(family)
         report(estimate.status, "fit", _ADVICE)
-    return estimate
+    return of_family(family, estimate)
 
 
-@jax.jit(static_argnames="allow_edge")
 def fit_summary(family: Family, summary: Summary, allow_edge: bool = True) -> Estimate:
     """The solver of `fit`, which never sees the rows. The summary may have batch axes."""
+    summary = of_family(None, summary)
+    if not is_eager(family, summary):
+        return _flag_overflow(_fit_compiled(family, summary, allow_edge))
+    if _starts_sooner_on_host(family) and not np.ndim(summary.count):
+        return _fit_on_host(family, jax.device_get(summary), allow_edge)
+    return _fit_compiled(family, summary, allow_edge)
+
+
+def _starts_sooner_on_host(family: Family) -> bool:
+    """Whether it has nothing but `A` to go by, so that the whole solver would be compiled."""
+    forms = family.closed_forms
+    has_help = forms.from_mean or forms.guess_from_mean or family.frame or family._traits.factors
+    return not (has_help or family.batch_shape) and family.param_shape <= (MAX_HOST_PARAMS,)
+
+
+@np.errstate(all="ignore")
+def _fit_on_host(family: Family, summary: Summary, allow_edge: bool) -> Estimate:
+    count, measure = summary.count, summary.mean_log_base_measure
+    valid, partition = count > 0 and not np.isnan(measure), HostPartition(family)
+    mu: Any = np.where(valid, summary.mean_statistic, np.nan)
+    eta, status, num_steps, _ = descend(partition, mu, allow_edge)
+    log_likelihood = count * (total(eta * mu) - partition.value_and_mean(eta)[0] + measure)
+    status = np.where(valid, status, np.int32(Status.INVALID_DATA))  # type: ignore[assignment]
+    inverse = pseudo_inverse(partition.fisher(eta)).reshape(eta.shape * 2)
+    covariance = np.where(status == Status.CONVERGED, inverse / count, np.nan)
+    fields = eta, mu, covariance, log_likelihood, status, num_steps, count
+    return Estimate(family, *map(np.asarray, fields))  # type: ignore[arg-type]
+
+
+def _flag_overflow(estimate: Estimate) -> Estimate:
+    """A fit whose `η` is beyond the range of the result's type has not succeeded."""
+    eta, limits = jnp.abs(estimate.natural_params), result_type(estimate.natural_params)
+    is_lost = (eta < limits.tiny) & (eta * jnp.abs(estimate.mean_params) > limits.eps)
+    is_lost |= eta > limits.max
+    failed = jnp.any(is_lost, tuple(range(estimate.status.ndim, eta.ndim))) & estimate.converged
+    status = jnp.where(failed, Status.NON_FINITE.value, estimate.status)
+    return Estimate(**(vars(estimate) | {"status": status}))
+
+
+@jax.jit(static_argnums=2)
+def _fit_compiled(family: Family, summary: Summary, allow_edge: bool) -> Estimate:
     operands = {
         "count": (summary.count, ()),
         "mean_statistic": (summary.mean_statistic, family.param_shape),
@@ -131,17 +176,17 @@ def _estimate(
 
 
 def _fit_rows(family: Family, x: Array, weights: Array | None) -> Estimate:
-    """Outside `jit` these are separate programs, so another number of rows reuses the solver's."""
+    """Outside `jit` these are separate programs, none of which depends on the number of rows."""
     summary, model = summarize_rows(family, x, weights), family
     if family.batch_shape:
-        model = _pooled(family, x, weights)
-        if partition_varies(family) and is_eager(model) and not is_sharded(x):
-            model = padded(model, family)
-    estimate = fit_summary(model, dataclasses.replace(summary, family=None))  # type: ignore[arg-type]
-    fields = vars(estimate) | {"family": family}
+        model = _pooled(*next(in_pieces(family, x, weights)))
+    estimate = fit_summary(model, summary)
+    fields = vars(estimate) | {"family": None}
     # Summing the rows avoids the cancellation in η·μ − A(η) + mean M, given a better formula.
     if family.closed_forms.log_prob is not None or family.frame is not None:
-        fields["log_likelihood"] = _log_likelihood(family, estimate.natural_params, x, weights)
+        eta = estimate.natural_params
+        sums = [_log_likelihood(eta, *piece) for piece in in_pieces(family, x, weights)]
+        fields["log_likelihood"] = np.sum(jax.device_get(sums)) if sums[1:] else sums[0]
     return Estimate(**fields)
 
 
@@ -154,7 +199,7 @@ def _pooled(family: Family, x: Array, weights: Array | None) -> Family:
 
 @jax.jit
 @with_auto_axes
-def _log_likelihood(family: Family, eta: Array, x: Array, weights: Array | None) -> Array:
+def _log_likelihood(eta: Array, family: Family, x: Array, weights: Array | None) -> Array:
     family, x, weights = clean_rows(family, x, weights)
     terms = map_rows(lambda row, x: unbatched.log_prob(row, eta, x), family, x)
     return jnp.sum(weights * without_junk(terms, weights != 0))

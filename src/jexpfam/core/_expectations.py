@@ -6,7 +6,8 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._divergences import kl_divergence
-from jexpfam.core._family import Family
+from jexpfam.core._family import Family, require_family
+from jexpfam.core._hooks import Function
 from jexpfam.core._unbatched import saturate, support_of
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.supports._integration import Enumerated, Integrated, UnnormalizedDensity, lay_out
@@ -21,7 +22,7 @@ def mean(family: Family, eta: Data) -> Array:
     For the mean of the statistic, `E[s(x)]`, see `to_mean`. A family without a closed form must
     name its support; the result is then NaN if the integral diverges.
     """
-    return map_examples(bind(_moment, name="mean"), family, {"eta": eta})
+    return _expected(bind(_moment, name="mean"), "mean", family, eta)
 
 
 def variance(family: Family, eta: Data) -> Array:
@@ -30,7 +31,13 @@ def variance(family: Family, eta: Data) -> Array:
     For the covariance of the statistic, see `fisher_information`. A family without a closed form
     must name its support; the result is then NaN if the integral diverges.
     """
-    return map_examples(bind(_moment, name="variance"), family, {"eta": eta})
+    return _expected(bind(_moment, name="variance"), "variance", family, eta)
+
+
+def _expected(function: Function, name: str, family: Family, eta: Data) -> Array:
+    require_family(family)
+    is_derived = getattr(family.closed_forms, name) is None
+    return map_examples(function, family, {"eta": eta}, always_double=is_derived)
 
 
 def _moment(family: Family, eta: Array, name: str) -> Array:
@@ -50,7 +57,7 @@ def entropy(family: Family, eta: Data) -> Array:
     The last term does not follow from `A`. Unless `M` is constant, the family must name its
     support or have a closed form.
     """
-    return map_examples(_entropy, family, {"eta": eta})
+    return _expected(_entropy, "entropy", family, eta)
 
 
 def cross_entropy(family: Family, eta_p: Data, eta_q: Data) -> Array:

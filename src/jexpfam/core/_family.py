@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core._hooks import (
+    DEFINING,
     Bijection,
     ClosedForms,
     Frame,
@@ -23,9 +24,12 @@ from jexpfam.core._hooks import (
 from jexpfam.core.inputs._declaration import adapted, declared, declared_layout, traced_param_shape
 from jexpfam.core.supports._entrywise import Finite, Support
 from jexpfam.core.supports._integration import UnnormalizedDensity, require_layout, tail_edges
+from jexpfam.core.supports._replacement import fits_support
 from jexpfam.numerics._arrays import Data, Shape, are_equal, as_numbers, float_dtype, leading_shape
 from jexpfam.numerics._layout import Layout
 from jexpfam.numerics.saving._format import builds, saved_as
+from jexpfam.numerics.tracing._double import in_wide_mode
+from jexpfam.numerics.tracing._jax_version import eagerly, is_concrete
 from jexpfam.numerics.tracing._static import Origin, Structure, bind, origin
 
 
@@ -58,10 +62,13 @@ class Family:
         standard: One `Parameterization`, or several alternatives.
         closed_forms: Formulas that replace derived quantities.
         name: Shown in messages and summaries.
-        frame: For a family with a location, a `Frame`. It keeps float32 accurate far from zero.
+        frame: For a family with a location, a `Frame`. It keeps digits very far from zero.
         unconstrained: A `Bijection` onto the domain, for `from_unconstrained`.
         event_dtype: `int` if the functions are to receive observations as integers, which can
             index a table. Give a `support` too, since JAX does not check an index's range.
+        single_precision: Whether densities, losses and divergences of float32 parameters run in
+            float32, which is faster, and right only for formulas that do not cancel. By default
+            they run in float64 and are rounded once. Estimation always does.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -92,6 +99,7 @@ class Family:
     frame: Frame | None = None
     unconstrained: Bijection | None = None
     event_dtype: type = float
+    single_precision: bool = False
     _traits: Traits = Traits()  # noqa: RUF009
     # `dataclasses.replace` passes on the old one, which tells `__post_init__` what has changed.
     _structure: Structure = None  # type: ignore[assignment]
@@ -147,6 +155,9 @@ class Family:
         but `args`, `arg_ndims`, `event_shape`, `support` and `name`. To keep a field that still
         holds, pass it again. The `A` of `from_support` is integrated anew.
 
+        Raises:
+            ValueError: For a new `support` alone, if the old `A` does not fit it. See `truncate`.
+
         Examples:
             >>> import jax.numpy as jnp
             >>> import jexpfam as jef
@@ -158,6 +169,13 @@ class Family:
             >>> round(float(jef.mean(doubled, 0.0)), 6)
             2.0
         """
+        family = self._replaced(**fields)
+        has_old_formulas = all(getattr(family, name) == getattr(self, name) for name in DEFINING)
+        if has_old_formulas and family.support not in (None, self.support):
+            _require_fitting_support(family, self)
+        return family
+
+    def _replaced(self, **fields: Any) -> Self:
         old = _fields(self)
         if fields.get("log_base_measure", ...) is None:
             fields["log_base_measure"] = _flat_measure
@@ -224,7 +242,10 @@ class Family:
         functions: Any = self.sufficient_statistic, self.log_base_measure, self.log_partition
         if origin_of(self).constructor.startswith("families."):
             functions = functions[:1]  # tracing the others only to check them slows a first call
-        return traced_param_shape(functions, self.event_shape, _example_shapes(self))
+        elif isinstance(self.log_partition, UnnormalizedDensity):
+            functions = functions[:2]
+        shapes = self.event_shape, _example_shapes(self)
+        return traced_param_shape(functions, *shapes, self.single_precision)
 
     @property
     def batch_shape(self) -> Shape:
@@ -336,6 +357,12 @@ def map_row_args(function: Function, family: Family) -> Family:
     return with_args(family, [function(arg) if per_row else arg for arg, per_row in pairs])
 
 
+def first_member(family: Family) -> Family:
+    """The family with the first value of each of its `args`."""
+    pairs = zip(family.args, arg_batch_shapes(family), strict=True)
+    return with_args(family, [arg[(0,) * len(batch)] if batch else arg for arg, batch in pairs])
+
+
 def standard_forms(family: Family) -> tuple[Parameterization, ...]:
     """`family.standard`, which is a tuple once the family is made."""
     return _as_tuple(family.standard)
@@ -355,6 +382,24 @@ def require_family(family: Any) -> None:
         )
 
 
+def _require_fitting_support(family: Family, before: Family) -> None:
+    with eagerly(), in_wide_mode():
+        if not is_concrete(family, before):
+            family, before = (
+                with_args(f, list(map(np.ones, _example_shapes(f)))) for f in (family, before)
+            )
+        args, old = first_member(family).args, before.support
+        old = old(*first_member(before).args) if callable(old) else old
+        density = _density_of(_fields(family))
+        if not fits_support(density, family.log_partition, args, old, family.param_shape):
+            raise ValueError(
+                f"The `log_partition` of the {family.name} family does not fit the new `support`, "
+                "so its density would not sum to 1. To restrict a family, call "
+                "`jexpfam.truncate(family, low, high)`. Or pass the new `log_partition` too, or "
+                "have `Family.from_support` integrate it."
+            )
+
+
 def _call(constructor: str, family: Family, given: Mapping[str, Any]) -> Origin:
     """A user's call. The shapes of `args` decide the structure of `s`, and so belong to it."""
     if declared(given.get("log_base_measure")) is _flat_measure:
@@ -368,7 +413,7 @@ def _replay(constructor: Function, arg_shapes: Sequence[Shape], **fields: Any) -
 
 builds("Family")(functools.partial(_replay, Family))
 builds("Family.from_support")(functools.partial(_replay, Family.from_support))
-builds("Family.replace")(lambda base, **fields: _replay(base.replace, **fields))
+builds("Family.replace")(lambda base, **fields: _replay(base._replaced, **fields))
 
 
 def _example_shapes(family: Family) -> tuple[Shape, ...]:

@@ -165,7 +165,7 @@ class Traits:
     layout: Function | None = None
 
 
-_DEFINING = ("sufficient_statistic", "log_base_measure", "log_partition")
+DEFINING = ("sufficient_statistic", "log_base_measure", "log_partition")
 # These depend on `A` alone. Other formulas, the sampler and the frame also depend on `s` and `M`.
 _FIELDS_OF_PARTITION = {
     "domain": None,
@@ -179,11 +179,11 @@ FORMS_OF_PARTITION = ("from_mean", "guess_from_mean", "in_domain", "kl_divergenc
 
 def still_valid(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A family's fields, less those written for a function that `changes` replace."""
-    replaced = {name for name in _DEFINING if changes.get(name, fields[name]) != fields[name]}
+    replaced = {name for name in DEFINING if changes.get(name, fields[name]) != fields[name]}
     valid, forms = dict(fields), fields["closed_forms"]
     if replaced:
         forms = ClosedForms(**{name: getattr(forms, name) for name in FORMS_OF_PARTITION})
-        valid |= {"sampler": None, "frame": None}
+        valid |= {"sampler": None, "frame": None, "single_precision": False}
     if "log_partition" in replaced:
         forms = ClosedForms()
         valid |= _FIELDS_OF_PARTITION

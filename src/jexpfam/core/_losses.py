@@ -13,7 +13,7 @@ from jax import Array
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._density import log_prob
 from jexpfam.core._family import Family, require_family, with_args
-from jexpfam.core.inputs._batching import has_nan, map_examples, warn_if_outside
+from jexpfam.core.inputs._batching import evaluate, has_nan, map_examples, warn_if_outside
 from jexpfam.core.inputs._rows import check_weights
 from jexpfam.numerics._arrays import (
     Data,
@@ -27,6 +27,7 @@ from jexpfam.numerics._arrays import (
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics._masking import pick_row, without_junk
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
+from jexpfam.numerics.tracing._static import bind
 
 Axis = int | Sequence[int] | None
 Gain = Callable[[Family, Array, Array], Array]
@@ -127,7 +128,8 @@ def _checked_loss(
             own if own != 1 else max(rest) for own, *rest in zip(batch, *sizes, strict=True)
         )
         weights = _as_weights(weights, whole, axes)
-    loss = _loss(gain, axes, len(batch), family, eta, target, weights)
+    mean = bind(_loss, gain=gain, axes=axes, ndim=len(batch))
+    loss = evaluate(mean, family, eta, target, weights, like=eta)
     if is_eager(loss, family, eta) and has_nan(loss):
         warn_if_outside(family, {"eta": eta})
     return loss
@@ -173,15 +175,14 @@ def _as_weights(weights: Data, batch: Shape, axes: tuple[int, ...]) -> Any:
     return weights
 
 
-@jax.jit(static_argnums=(0, 1, 2))
 def _loss(
-    gain: Gain,
-    axes: tuple[int, ...],
-    ndim: int,
     family: Family,
     eta: Array,
     target: Array,
     weights: Array | None,
+    gain: Gain,
+    axes: tuple[int, ...],
+    ndim: int,
 ) -> Array:
     eta = jnp.asarray(eta, float_dtype(eta))
     if weights is None:

@@ -3,24 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jexpfam.core._estimate import Estimate
 from jexpfam.core._estimation import fit_summary
 from jexpfam.core._family import Family
-from jexpfam.core._summary import Summary
+from jexpfam.core._summary import Summary, of_family
 from jexpfam.core.solvers._domain import require_interior_point
 from jexpfam.core.supports._entrywise import Support
 from jexpfam.numerics._arrays import (
     Data,
     as_numbers,
-    cast,
     float_dtype,
     leading_shape,
-    warn_if_truncated,
 )
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._status import Status, report
+from jexpfam.numerics.tracing._double import estimated
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
 _ADVICE = {
@@ -52,7 +51,7 @@ def maximum_entropy(
 
     Args:
         statistic: From one `x` to a scalar or a vector of length `K`.
-        target: The moments, `batch + ()` or `batch + (K,)`. It sets the dtype.
+        target: The moments, `batch + ()` or `batch + (K,)`.
         support: Any support that `Family.from_support` takes.
         log_base_measure: `M(x)`, relative to which entropy is measured. The default is 0.
         **fields: Other keywords of `Family`, such as `interior_point` or `event_shape`.
@@ -78,18 +77,21 @@ def maximum_entropy(
         statistic, log_base_measure, support, **{"name": "maximum_entropy", **fields}
     )
     numbers = as_numbers("target", target)
-    if hasattr(target, "__array__"):
-        warn_if_truncated("target", numbers)
     leading_shape("target", numbers, family.param_shape)
-    mu = cast(numbers, float_dtype(numbers))
-    finite = jnp.all(jnp.isfinite(mu), axis=tuple(range(-len(family.param_shape), 0)))
-    one = jnp.ones((), mu.dtype)
-    summary = Summary(family, one, mu, jnp.where(finite, 0 * one, jnp.nan))
-    estimate = fit_summary(family, summary, allow_edge=False)
+    estimate = estimated(_fit_target, family, numbers, like=numbers)
     if is_concrete(estimate.status) and np.any(estimate.status == Status.NON_FINITE.value):
         _require_normalizable(family)
     report(estimate.status, "maximum_entropy", _ADVICE)
-    return estimate
+    return of_family(family, estimate)
+
+
+def _fit_target(family: Family, target: Data) -> Estimate:
+    xp = backend_of(target).xp
+    mu = xp.asarray(target, float_dtype(target))
+    finite = xp.all(xp.isfinite(mu), axis=tuple(range(-len(family.param_shape), 0)))
+    one = xp.ones(finite.shape, mu.dtype)
+    summary = Summary(family, one, mu, xp.where(finite, 0 * one, np.nan))
+    return fit_summary(family, summary, allow_edge=False)
 
 
 def _require_normalizable(family: Family) -> None:

@@ -1,11 +1,12 @@
 """Sums of the statistic over rows, in blocks, so that rows × statistics are never held at once."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
@@ -15,12 +16,39 @@ from jexpfam.numerics._arrays import float_dtype
 from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._sizes import (
     MIN_IMPLICIT_STATISTICS,
+    PIECE_ROWS,
     RUNNING_SUM_LENGTH,
     SUMMARY_BLOCK_ENTRIES,
     piece_size,
 )
 from jexpfam.numerics.tracing._blocks import Block, map_blocks, sum_blocks
+from jexpfam.numerics.tracing._double import is_in_memory
 from jexpfam.numerics.tracing._sharding import is_sharded
+
+
+def in_pieces(family: Family, x: Any, weights: Any) -> Iterator[tuple[Family, Any, Any]]:
+    """The rows as `(family, x, weights)`: whole, or if NumPy holds them, in pieces of one length.
+
+    The last is filled with weightless rows, so data of a new length compile nothing. Rows with
+    their own `args` make one piece, whose length is a power of two.
+    """
+    if not is_in_memory(family, x, weights):
+        yield family, x, weights
+        return
+    (family, x), count = jax.tree.map(np.asarray, (family, x)), len(x)
+    weights = np.ones(count) if weights is None else np.asarray(weights, float)
+    if family.batch_shape:
+        size = max(1 << (count - 1).bit_length(), PIECE_ROWS)
+    else:
+        size = min(max(SUMMARY_BLOCK_ENTRIES // math.prod(family.event_shape), 1), PIECE_ROWS)
+
+    def filled(values: Any, filler: Any) -> Any:
+        rest = np.full((size - len(values), *values.shape[1:]), filler, values.dtype)
+        return np.concatenate([values, rest]) if len(rest) else values
+
+    family = map_row_args(lambda arg: arg if len(arg) == 1 else filled(arg, arg[0]), family)
+    for rows in (slice(start, start + size) for start in range(0, count, size)):
+        yield family, filled(x[rows], x[0]), filled(weights[rows], 0)
 
 
 def map_rows(function: Callable[[Family, Array], Any], family: Family, x: Array) -> Any:
@@ -32,7 +60,6 @@ def map_rows(function: Callable[[Family, Array], Any], family: Family, x: Array)
     return map_blocks(of_block, len(x), _block_rows(family, x))
 
 
-@jax.jit
 def are_observable(family: Family, x: Array) -> Array:
     """For each row, whether it can enter a fit."""
     dtype = float_dtype(x)

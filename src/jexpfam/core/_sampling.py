@@ -27,8 +27,10 @@ from jexpfam.numerics._arrays import (
     nan_unless,
 )
 from jexpfam.numerics._sizes import MAX_UNROLLED_SUM
-from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
+from jexpfam.numerics.tracing._double import compiled, in_double
+from jexpfam.numerics.tracing._jax_version import is_eager
 from jexpfam.numerics.tracing._sharding import with_auto_axes
+from jexpfam.numerics.tracing._static import bind
 
 key_first = explain_arguments("The PRNG key comes first, such as `jax.random.key(0)`.")
 
@@ -62,11 +64,16 @@ def sample(key: Array, family: Family, eta: Data, sample_shape: int | Sequence[i
     require_family(family)
     shape = as_sample_shape(sample_shape)
     eta = as_numbers("eta", eta)
-    draws, failed = _sample(key, family, eta, shape)
+    is_integrated = family.sampler is None
+    draws_of = bind(_sample, shape=shape)
+    if family.single_precision and not is_integrated:  # the same draws, inside `jit` and outside
+        draws = compiled(draws_of)(family, key, eta)
+    else:
+        draws = in_double(draws_of, family, key, eta, like=eta)
     if not jnp.issubdtype(draws.dtype, jnp.integer):
-        if is_eager(failed, family, eta) and failed:
+        if is_eager(draws, family, eta) and has_nan(draws):
             warn_if_outside(family, {"eta": eta})
-    elif is_concrete(failed) and failed:
+    elif is_eager(draws) and _has_marked_count(draws):
         index = np.argwhere(np.asarray(draws) == np.iinfo(draws.dtype).min)[0]
         member = tuple(index[len(shape) : draws.ndim - len(family.event_shape)].tolist())
         raise ValueError(
@@ -109,9 +116,12 @@ def as_key(key: Array) -> Array:
     return variates.as_threefry(key)
 
 
-@jax.jit(static_argnums=3)
-def _sample(key: Array, family: Family, eta: Array, shape: Shape) -> tuple[Array, Array]:
-    """Return the draws, and whether any of them failed."""
+@jax.jit
+def _has_marked_count(draws: Array) -> Array:
+    return jnp.any(draws == jnp.iinfo(draws.dtype).min)
+
+
+def _sample(family: Family, key: Array, eta: Array, shape: Shape) -> Array:
     eta = cast(eta, float_dtype(eta))
     members = leading_shape("eta", eta, family.param_shape)
     try:
@@ -127,10 +137,7 @@ def _sample(key: Array, family: Family, eta: Array, shape: Shape) -> tuple[Array
 
     # On a mesh, the draws lie where their members do.
     axes = [None] * (len(shape) - len(members)) + list(jax.typeof(eta).sharding.spec)
-    draws = with_auto_axes(all_draws, PartitionSpec(*axes[: len(shape)]))(key, family, eta)
-    if not jnp.issubdtype(draws.dtype, jnp.integer):
-        return draws, has_nan(draws)
-    return draws, jnp.any(draws == jnp.iinfo(draws.dtype).min)
+    return with_auto_axes(all_draws, PartitionSpec(*axes[: len(shape)]))(key, family, eta)
 
 
 def checked_draw(family: Family, eta: Array, key: Array) -> Array:

@@ -11,9 +11,17 @@ from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family, require_family, standard_forms
 from jexpfam.core._hooks import Parameterization
 from jexpfam.core.inputs._arguments import explain_arguments
-from jexpfam.core.inputs._batching import broadcast_over, cast_args, map_examples
-from jexpfam.core.inputs._ranges import NOT_NAN, Range, require
-from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, nan_unless
+from jexpfam.core.inputs._batching import broadcast_over, cast_args, evaluate, map_examples
+from jexpfam.core.inputs._ranges import NOT_NAN, Range, require_unrounded
+from jexpfam.numerics._arrays import (
+    FOR_SINGLE,
+    Data,
+    as_numbers,
+    cast,
+    float_dtype,
+    nan_unless,
+    to_single,
+)
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import bind
 
@@ -46,11 +54,11 @@ def from_standard(family: Family, **params: Data) -> Array:
     """
     require_family(family)
     params = {name: as_numbers(name, value) for name, value in params.items()}
-    eta, valid = _from_standard(family, params)
+    eta, valid = evaluate(_from_standard, family, params, like=params)
     if not is_concrete(valid) or not np.all(valid):
         for name, value in params.items():
             if is_concrete(value):
-                require(name, value, _range_of(family, name))
+                require_unrounded(name, value, _range_of(family, name))
     if is_concrete(valid) and not np.all(valid):
         raise ValueError(
             f"No member of the {family.name} family has these values of {_quote(params)}: they "
@@ -90,7 +98,6 @@ def unbatched_standard(family: Family, eta: Array, everything: bool = False) -> 
     return {name: nan_unless(inside, value) for name, value in params.items()}
 
 
-@jax.jit
 def _from_standard(family: Family, params: dict[str, Any]) -> tuple[Array, Array]:
     dtype = float_dtype(*params.values())
     family = cast_args(family, dtype)
@@ -114,7 +121,8 @@ def _from_standard(family: Family, params: dict[str, Any]) -> tuple[Array, Array
 
         given = dict(zip(params, values, strict=True))
         eta = convert(given)
-        valid = unbatched.in_domain(family, eta)
+        # It must still be a member once it is rounded.
+        valid = unbatched.in_domain(family, to_single(eta) if FOR_SINGLE.value else eta)
         for name, value in given.items():
             valid &= jnp.all(_range_of(family, name).test(value))
         for name in set(given) - needed:

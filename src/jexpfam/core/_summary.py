@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._row_sums import are_observable, map_rows, mean_statistic
+from jexpfam.core._row_sums import are_observable, in_pieces, map_rows, mean_statistic
 from jexpfam.core.combinators._pooling import heaviest_row, partition_varies
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import broadcast_over, cast_args, widen
@@ -30,14 +30,16 @@ from jexpfam.numerics._arrays import (
     float_dtype,
     nan_unless,
     require_aligned,
-    warn_if_truncated,
 )
 from jexpfam.numerics._linalg import weighted_mean
 from jexpfam.numerics._masking import pick_row
-from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.saving._format import fields_of, saved
+from jexpfam.numerics.tracing._double import KeepsDigits, gathered, in_double, is_in_memory
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._sharding import with_auto_axes
 from jexpfam.numerics.tracing._static import pytree
+
+_T = TypeVar("_T")
 
 
 @saved("centred mean")
@@ -83,7 +85,7 @@ def best_known(family: Family, data: Centred, mu: Array) -> tuple[Array, Array]:
 
 @saved("Summary")
 @pytree
-class Summary:
+class Summary(KeepsDigits):
     """All that a fit needs of a data set. `a + b` is the summary of both sets together.
 
     `0.9 * a` has the same means and a smaller count, so `0.9 * a + b` forgets old data.
@@ -102,24 +104,26 @@ class Summary:
     mean_statistic: Array
     mean_log_base_measure: Array
     _centred: Centred | None = dataclasses.field(default=None, repr=False, kw_only=True)
+    _remainders: Any = dataclasses.field(default=None, repr=False, kw_only=True)
+    _figures = ("count", "mean_statistic", "mean_log_base_measure", "_centred")
 
     def __add__(self, other: "Summary") -> "Summary":
         if not isinstance(other, Summary):
             return NotImplemented
         require_same_family(self.family, other.family)
-        return _merge(self, other)
+        like = self.mean_statistic, other.mean_statistic
+        return of_family(self.family, in_double(_merge, self, other, like=like))
 
     def __mul__(self, factor: Data) -> "Summary":
         if isinstance(factor, Summary):
             return NotImplemented
-        factor = ranges.require("factor", factor, ranges.NON_NEGATIVE)
+        factor = ranges.require_unrounded("factor", factor, ranges.NON_NEGATIVE)
         if np.shape(factor) not in ((), np.shape(self.count)):
             raise ValueError(
                 f"A summary is scaled by one number, or one for each `count`, which has shape "
                 f"{np.shape(self.count)}. The factor has shape {np.shape(factor)}."
             )
-        count = self.count * factor.astype(self.mean_statistic.dtype)
-        return dataclasses.replace(self, count=count)
+        return of_family(self.family, in_double(_scale, self, factor, like=self.mean_statistic))
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # so that a NumPy factor on the left defers to `__rmul__`
@@ -150,10 +154,16 @@ def summarize(family: Family, x: Data, weights: Data | None = None) -> Summary:
             "`summarize` needs the same `args` for every row, but they have batch shape "
             f"{family.batch_shape}. Pass the data to `fit` itself."
         )
-    summary = summarize_rows(family, x, weights)
-    if is_concrete(summary) and np.isnan(summary.mean_log_base_measure):
+    summary = of_family(family, gathered(summarize_rows, family, x, weights, like=x))
+    means = summary.mean_statistic, summary.mean_log_base_measure
+    if is_concrete(means) and not all(np.isfinite(mean).all() for mean in means):
         explain_invalid_sample(family, x, weights)
     return summary
+
+
+def of_family(family: Family | None, result: _T) -> _T:
+    """The result with that `family`. One that has passed through `jit` has rounded `args`."""
+    return type(result)(**(fields_of(result) | {"family": family}))
 
 
 def as_sample(family: Family, x: Data, weights: Data | None) -> tuple[Any, Any]:
@@ -161,8 +171,6 @@ def as_sample(family: Family, x: Data, weights: Data | None) -> tuple[Any, Any]:
     require_family(family)
     require_aligned(x=x, weights=weights)
     numbers = as_numbers("x", x)
-    if hasattr(x, "__array__"):
-        warn_if_truncated("x", numbers)
     return numbers, as_weights(weights, count_rows(family, "x", numbers))
 
 
@@ -170,7 +178,7 @@ def explain_invalid_sample(family: Family, x: Any, weights: Any) -> None:
     """Raise with the first bad row of concrete data that a fit found invalid."""
     check_weights(weights)
     check_observations(family, "x", x, True if weights is None else np.asarray(weights) != 0)
-    raise ValueError("The sums over `x` overflow in this precision. Rescale `x`, or enable x64.")
+    raise ValueError("The sums over `x` overflow. Rescale `x`.")
 
 
 def require_same_family(first: Family, second: Family) -> None:
@@ -208,10 +216,29 @@ def clean_rows(family: Family, x: Array, weights: Array | None) -> tuple[Family,
     return family, x, weights
 
 
+def summarize_rows(family: Family, x: Array, weights: Array | None) -> Summary:
+    """`summarize` with no checks, for data in the working dtype; it also takes per-row `args`."""
+    pieces = in_pieces(family, x, weights)
+    if family.batch_shape or not is_in_memory(family, x, weights):
+        return _summarize_piece(*next(pieces))
+    summary: Any = None
+    for piece in pieces:
+        if summary is None:
+            shapes = of_family(None, _summarize_piece.eval_shape(*piece))
+            summary = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+        summary = _with_piece(summary, *piece)
+    return summary
+
+
+@jax.jit
+def _with_piece(summary: Summary, family: Family, x: Array, weights: Array) -> Summary:
+    """The first piece is added to an empty summary too, so that a second compiles nothing."""
+    return of_family(None, _merge(_summarize_piece(family, x, weights), summary))
+
+
 @jax.jit
 @with_auto_axes
-def summarize_rows(family: Family, x: Array, weights: Array | None) -> Summary:
-    """The traced part of `summarize`; it also takes per-row `args`."""
+def _summarize_piece(family: Family, x: Array, weights: Array | None) -> Summary:
     row_family, x, weights = clean_rows(family, x, weights)
     measures, observable = map_rows(_row_terms, row_family, x)
     count = jnp.sum(weights)
@@ -243,7 +270,11 @@ def _blend(counts: tuple[Array, Array], first: Array, second: Array) -> Array:
     return jnp.where(share < 0.5, first + share * gap, second - rest * gap)
 
 
-@jax.jit
+def _scale(summary: Summary, factor: Array) -> Summary:
+    count = summary.count * factor.astype(summary.mean_statistic.dtype)
+    return dataclasses.replace(summary, count=count)
+
+
 def _merge(a: Summary, b: Summary) -> Summary:
     counts = a.count, b.count
     mu = _blend(counts, a.mean_statistic, b.mean_statistic)

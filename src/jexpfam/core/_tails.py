@@ -18,7 +18,7 @@ from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.supports._entrywise import Support, real
 from jexpfam.core.supports._integration import Enumerated
 from jexpfam.core.supports._tail_integrals import integrated_tails
-from jexpfam.numerics._arrays import Data, epsilon, nan_unless
+from jexpfam.numerics._arrays import Data, given_rounding, nan_unless
 from jexpfam.numerics.solvers._implicit import implicit_root
 from jexpfam.numerics.special._tails import Tails, finite_tails
 from jexpfam.numerics.tracing._static import bind
@@ -40,12 +40,14 @@ def cdf(family: Family, eta: Data, x: Data) -> Array:
         >>> jef.cdf(jef.families.poisson(), 0.0, [-1, 0, 1.5]).tolist()
         [0.0, 0.367879, 0.735759]
     """
-    return map_examples(_cdf, family, {"eta": eta}, scalars={"x": x})
+    return map_examples(_cdf, family, {"eta": eta}, scalars={"x": x}, always_double=True)
 
 
 def log_cdf(family: Family, eta: Data, x: Data) -> Array:
     """`log P(X ≤ x)`, which keeps its digits far into both tails. Shapes are as in `cdf`."""
-    return map_examples(bind(_log_tail, side=0), family, {"eta": eta}, scalars={"x": x})
+    return map_examples(
+        bind(_log_tail, side=0), family, {"eta": eta}, scalars={"x": x}, always_double=True
+    )
 
 
 def log_survival(family: Family, eta: Data, x: Data) -> Array:
@@ -56,7 +58,9 @@ def log_survival(family: Family, eta: Data, x: Data) -> Array:
         >>> float(jef.log_survival(jef.families.normal(), [0.0, -0.5], 100.0))
         -5005.524
     """
-    return map_examples(bind(_log_tail, side=1), family, {"eta": eta}, scalars={"x": x})
+    return map_examples(
+        bind(_log_tail, side=1), family, {"eta": eta}, scalars={"x": x}, always_double=True
+    )
 
 
 def quantile(family: Family, eta: Data, p: Data) -> Array:
@@ -70,8 +74,8 @@ def quantile(family: Family, eta: Data, p: Data) -> Array:
         >>> jef.quantile(jef.families.normal(), [0.0, -0.5], [0.025, 1.0]).tolist()
         [-1.959964, inf]
     """
-    p = ranges.require("p", p, ranges.PROBABILITY)
-    return map_examples(_quantile, family, {"eta": eta}, scalars={"p": p})
+    p = ranges.require_unrounded("p", p, ranges.PROBABILITY)
+    return map_examples(_quantile, family, {"eta": eta}, scalars={"p": p}, always_double=True)
 
 
 def _log_tail(family: Family, eta: Array, x: Array, side: int) -> Array:
@@ -115,7 +119,8 @@ class Cumulative(NamedTuple):
         share = jnp.where(is_inner, jnp.where(is_lower, p, 1 - p), 0.5)
         level = jnp.log(share)
         if self.is_discrete:  # a `p` that is a rounded value of the cdf gives that step
-            slack = jnp.where(is_lower, 0, epsilon(p) / 4 / share) + epsilon(p) ** 0.8 * (1 - level)
+            eps = given_rounding(p)
+            slack = jnp.where(is_lower, 0, eps / 4 / share) + eps**0.8 * (1 - level)
             level += jnp.where(is_lower, -slack, jnp.log1p(slack))
 
         def excess(tails: Tails) -> Array:
@@ -145,7 +150,7 @@ def on_the_line(inner: Callable[[Array], Tails], support: Support, is_valid: Arr
     low, high = support._ends()  # type: ignore[misc]
 
     def tails(x: Array) -> Tails:
-        x = jnp.floor(x) if support.holds_integers else x
+        x = jnp.floor(x) if support.holds_integers else support._repair(x, 0.0)
         below, above = (x < low) if support.is_discrete else (x <= low), x >= high
         # The stand-in keeps NaN out of the gradients of points that are off the support.
         lower, upper = inner(jnp.where(below | above | jnp.isnan(x), support.member(x), x))

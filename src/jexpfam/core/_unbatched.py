@@ -8,7 +8,7 @@ from jax import Array
 
 from jexpfam.core._family import Family
 from jexpfam.core.supports._entrywise import Interval, Support, integers
-from jexpfam.numerics._arrays import cast, nan_unless, unfused
+from jexpfam.numerics._arrays import FOR_SINGLE, cast, nan_unless, unfused
 from jexpfam.numerics._linalg import inner, total
 from jexpfam.numerics._packing import join
 from jexpfam.numerics.special._logits import (
@@ -135,12 +135,13 @@ def saturate(family: Family, eta: Array) -> Array:
     return cap_logits(eta)
 
 
-def in_domain(family: Family, eta: Array) -> Array:
-    """Whether `A(η)` is finite and the family's `domain` holds."""
+def in_domain(family: Family, eta: Array, value: Array | None = None) -> Array:
+    """Whether `A(η)` is finite and the family's `domain` holds. `value` is `A`, if known."""
     family, eta = jax.lax.stop_gradient((family, eta))
     if family.closed_forms.in_domain is not None:
         return jnp.asarray(family.closed_forms.in_domain(eta, *family.args))
-    return jnp.isfinite(partition(family, saturate(family, eta))) & domain_holds(family, eta)
+    value = partition(family, saturate(family, eta)) if value is None else value
+    return jnp.isfinite(value) & domain_holds(family, eta)
 
 
 def domain_holds(family: Family, eta: Array) -> Any:
@@ -168,12 +169,19 @@ def is_observable(family: Family, x: Array) -> Array:
 
 def unchecked_log_prob(family: Family, eta: Array, x: Array) -> Array:
     """`η·s(x) + M(x) − A(η)`, for `x` on the support and `η` in the domain."""
-    if family.closed_forms.log_prob is not None:
-        return jnp.asarray(family.closed_forms.log_prob(eta, x, *family.args), eta.dtype)
+    return _log_prob_and_partition(family, eta, x)[0]
+
+
+def _log_prob_and_partition(family: Family, eta: Array, x: Array) -> tuple[Array, Array | None]:
+    """`A` comes too if it was computed, since an integral is too costly to compile twice."""
+    if (formula := family.closed_forms.log_prob) is not None:
+        return jnp.asarray(formula(eta, x, *family.args), eta.dtype), None
     if family.frame is not None and family.frame.statistic is None:
         centre = member_centre(family, eta)
         eta, x = shift(family, eta, centre), x - centre  # type: ignore[operator]
     finite_eta, s, measure = saturate(family, eta), statistic(family, x), base_measure(family, x)
+    if FOR_SINGLE.value:  # a kernel with float64 sines is slow to compile, so one is enough
+        s = unfused(s)
     normalizer = partition(family, finite_eta)
     value = inner(finite_eta, s) - normalizer + measure
     if isinstance(support_of(family), Interval):
@@ -183,18 +191,20 @@ def unchecked_log_prob(family: Family, eta: Array, x: Array) -> Array:
     if finite_eta is not eta:
         is_limit = total(eta == jnp.inf) > 0
         value = jnp.where(is_limit & (value < -SATURATED / 2), -jnp.inf, value)
-    return value
+    return value, normalizer
 
 
 def log_prob(family: Family, eta: Array, x: Array) -> Array:
     """`log p(x | η)`: `−inf` off a known support, and NaN outside the domain or for NaN `x`."""
     support = known_support(family)
     if support is None:
-        return nan_unless(in_domain(family, eta), unchecked_log_prob(family, eta, x))
+        value, normalizer = _log_prob_and_partition(family, eta, x)
+        return nan_unless(in_domain(family, eta, normalizer), value)
     inside = support.contains(x)
     # The stand-in keeps NaN out of the gradients of rows that are off the support.
-    value = unchecked_log_prob(family, eta, jnp.where(inside, x, support.member(x)))
-    defined = in_domain(family, eta) & ~jnp.any(jnp.isnan(x))
+    possible = jnp.where(inside, x, support.member(x))
+    value, normalizer = _log_prob_and_partition(family, eta, possible)
+    defined = in_domain(family, eta, normalizer) & ~jnp.any(jnp.isnan(x))
     return nan_unless(defined, jnp.where(inside, value, -jnp.inf))
 
 

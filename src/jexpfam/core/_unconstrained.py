@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,11 +11,15 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
-from jexpfam.core._family import Family, arg_batch_shapes, require_family, with_args
+from jexpfam.core._family import Family, first_member, require_family
 from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.solvers._moment_matching import descend
+from jexpfam.core.solvers._partition import Ridged
 from jexpfam.numerics._arrays import Data, epsilon, float_dtype, nan_unless
 from jexpfam.numerics._packing import join
+from jexpfam.numerics.solvers._implicit import implicit_root
 from jexpfam.numerics.tracing._jax_version import eagerly, is_concrete
+from jexpfam.numerics.tracing._static import bind
 
 # Where `A` is probed. Below zero `gammaln` is infinite only at whole numbers, so these are whole.
 _DISTANCES = np.array([1.0, 2, 3, 4, 8, 16, 32, 64, 1024, 2**20])
@@ -23,6 +28,8 @@ _OVERFLOW_DISTANCE = 8
 # Past this distance, an `A` that is integrated may be NaN only because it is not resolved.
 _RESOLVED_DISTANCE = 4
 _NUM_DIRECTIONS = 3
+# Where a derived map is tried before it is used.
+_NUM_PROBES, _PROBE_DISTANCE = 7, 20
 
 
 def from_unconstrained(family: Family, h: Data) -> Array:
@@ -30,34 +37,64 @@ def from_unconstrained(family: Family, h: Data) -> Array:
 
     For a built-in family, zero gives an ordinary member, and the entries of `h` are locations,
     logits, or about the logs of scales. A family without an `unconstrained` field gets the
-    identity if its domain has no bound.
+    identity if its domain has no bound. Otherwise it gets the `η` that solves `η + ∇A(η) = h`, by
+    Newton's method; a `Bijection` is faster.
 
     Args:
         family: The family.
         h: Shape `batch + param_shape`, which the result has too.
 
     Raises:
-        ValueError: If the domain has a bound and the family declares no map. That cannot be told
-            from traced `args`, and the result is then NaN.
+        ValueError: If the family declares no map, and `∇A` stays finite at an edge of its domain.
+            That cannot be told from traced `args`, and an `h` that no `η` solves then gives NaN.
 
     Examples:
         >>> import jexpfam as jef
         >>> jef.from_unconstrained(jef.families.normal(), [3.0, 0.0]).tolist()
         [3.0, -0.5]
     """
-    is_mapped = _require_map(family)
-    eta = map_examples(_apply, family, {"h": h})
-    return eta if is_mapped is None else nan_unless(is_mapped, eta)
+    return _mapped(family, "forward", {"h": h})
 
 
 def to_unconstrained(family: Family, eta: Data) -> Array:
     """Invert `from_unconstrained`, for shape `batch + param_shape`; NaN outside the domain."""
-    is_mapped = _require_map(family)
-    h = map_examples(_checked_inverse, family, {"eta": eta})
-    return h if is_mapped is None else nan_unless(is_mapped, h)
+    return _mapped(family, "inverse", {"eta": eta})
 
 
-def _apply(family: Family, value: Array, direction: str = "forward") -> Array:
+def _mapped(family: Family, direction: str, given: Mapping[str, Data]) -> Array:
+    require_family(family)
+
+    def apply(may_derive: bool) -> Array:
+        function = bind(_checked, direction=direction, may_derive=may_derive)
+        return map_examples(function, family, given, always_double=may_derive)
+
+    if _declares_map(family):
+        return apply(False)
+    if not is_concrete(family):
+        is_plain = map_examples(_is_mapped, first_member(family))
+        return jax.lax.cond(is_plain, lambda: apply(False), lambda: apply(True))
+    with eagerly():  # so that it is an error inside someone's `jit` too
+        first = first_member(family)
+        is_plain = bool(map_examples(_is_mapped, first))
+        if not (is_plain or map_examples(_is_onto, first, always_double=True)):
+            raise ValueError(
+                f"No map onto the domain of the {family.name} family follows from its `A`, since "
+                "`η + ∇A(η)` misses some values: the mean stays finite at an edge of the domain, "
+                "or `A` cannot be computed there. Add `unconstrained=jexpfam.Bijection(forward, "
+                "inverse)` to the family, or to its factor, such as `Bijection(lambda h: "
+                "-jnp.exp(h), lambda eta: jnp.log(-eta))` for a negative η."
+            )
+    return apply(not is_plain)
+
+
+def _checked(family: Family, value: Array, direction: str, may_derive: bool) -> Array:
+    image = _apply(family, value, direction, may_derive)
+    return (
+        image if direction == "forward" else nan_unless(unbatched.in_domain(family, value), image)
+    )
+
+
+def _apply(family: Family, value: Array, direction: str, may_derive: bool) -> Array:
     if family.unconstrained is not None:
         image = getattr(family.unconstrained, direction)(value, *family.args)
         if (image := jnp.asarray(image, value.dtype)).shape != value.shape:
@@ -66,13 +103,41 @@ def _apply(family: Family, value: Array, direction: str = "forward") -> Array:
                 f"but it returns {image.shape}."
             )
         return image
-    if (factors := family._traits.factors) is not None:
-        return join(factors.map(functools.partial(_apply, direction=direction), family.args, value))
-    return value
+    if (factors := family._traits.factors) is None:
+        return _derived(family, value, direction) if may_derive else value
+
+    def of_factor(factor: Family, value: Array) -> Array:
+        plain, derived = (
+            functools.partial(_apply, factor, value, direction, v) for v in (False, True)
+        )
+        if not may_derive or _declares_map(factor):
+            return plain()
+        return jax.lax.cond(_is_mapped(factor), plain, derived)
+
+    return join(factors.map(of_factor, family.args, value))
 
 
-def _checked_inverse(family: Family, eta: Array) -> Array:
-    return nan_unless(unbatched.in_domain(family, eta), _apply(family, eta, "inverse"))
+def _derived(family: Family, value: Array, direction: str) -> Array:
+    """`h = η + ∇A(η)` is the gradient of a strictly convex function, and so one-to-one."""
+    if direction == "inverse":
+        return value + unbatched.mean_map(family, value)
+    frozen, h = jax.lax.stop_gradient((family, value))
+    root = descend(Ridged(frozen), h).eta
+    return implicit_root(lambda eta: _derived(family, eta, "inverse") - value, root)
+
+
+def _is_onto(family: Family) -> Array:
+    """Whether `h` far out, on several lines, have members. An edge would stop one of them."""
+    lines = _lines(family, _NUM_PROBES)
+    probes = _PROBE_DISTANCE * jnp.concatenate([lines, -lines])
+    return jnp.all(jnp.isfinite(jax.vmap(lambda h: _apply(family, h, "forward", True))(probes)))
+
+
+def _lines(family: Family, count: int) -> np.ndarray:
+    size = math.prod(family.param_shape)
+    lines = np.random.default_rng(0).uniform(-1, 1, (count * (size > 1), size))
+    lines = np.vstack([np.ones(size), lines]).astype(float_dtype(*family.args))
+    return lines.reshape(-1, *family.param_shape)
 
 
 def _declares_map(family: Family) -> bool:
@@ -80,35 +145,14 @@ def _declares_map(family: Family) -> bool:
     return bool(family.unconstrained or (factors and all(map(_declares_map, factors.blanks))))
 
 
-def _require_map(family: Family) -> Array | None:
-    """Raise unless `_apply` stays in the domain. For traced `args`, return whether it does."""
-    require_family(family)
-    if _declares_map(family):
-        return None
-    pairs = zip(family.args, arg_batch_shapes(family), strict=True)
-    if not is_concrete(family):
-        first = [jnp.asarray(arg)[(0,) * len(batch)] for arg, batch in pairs]
-        return map_examples(_is_mapped, with_args(family, first))
-    with eagerly():  # so that it is an error inside someone's `jit` too
-        first = [np.asarray(arg)[(0,) * len(batch)] for arg, batch in pairs]
-        if map_examples(_is_mapped, with_args(family, first)):
-            return None
-    raise ValueError(
-        f"The domain of the {family.name} family has a bound, and no map onto it is declared. Add "
-        "`unconstrained=jexpfam.Bijection(forward, inverse)` to the family, or to its factor, such "
-        "as `Bijection(lambda h: -jnp.exp(h), lambda eta: jnp.log(-eta))` for a negative η."
-    )
-
-
 def _is_mapped(family: Family) -> Array:
+    """Whether each factor declares a map or has no bound."""
     if _declares_map(family):
         return jnp.asarray(True)
     if (factors := family._traits.factors) is not None:
         return jnp.all(join(factors.map(_is_mapped, family.args)))
     # A convex domain with any bound lies in a half-space, so a few random lines will leave it.
-    size, dtype = math.prod(family.param_shape), float_dtype(*family.args)
-    lines: Any = np.random.default_rng(0).uniform(-1, 1, (_NUM_DIRECTIONS * (size > 1), size))
-    lines = np.vstack([np.ones(size), lines]).astype(dtype).reshape(-1, *family.param_shape)
+    lines = _lines(family, _NUM_DIRECTIONS)
     return jnp.all(jax.vmap(functools.partial(_holds_line, jax.lax.stop_gradient(family)))(lines))
 
 

@@ -14,7 +14,7 @@ from jexpfam.core._family import Family, made_by, standard_forms
 from jexpfam.core._hooks import Bijection, ConjugatePair, Function, Parameterization, Traits
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._arguments import explain_arguments
-from jexpfam.numerics._arrays import epsilon, nan_unless
+from jexpfam.numerics._arrays import epsilon, nan_unless, result_type
 from jexpfam.numerics.saving._format import builds
 from jexpfam.numerics.special._bijections import from_positive, positive
 from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI, logit, sigmoid
@@ -59,8 +59,9 @@ ORDINARY_SHAPE = 3.0
 def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P, Family]:
     """Mark a constructor of the catalogue. Its families get its name, and its `int` arguments.
 
-    Those are sizes, and are checked here. A constructor that takes nothing else is cached, so that
-    its families share their functions, and with them what JAX has traced.
+    Those are sizes, and are checked here. Its formulas must be written for `single_precision`. A
+    constructor that takes nothing else is cached, so that its families share their functions, and
+    with them what JAX has traced.
     """
     name, signature = function.__name__, inspect.signature(function)
     parameters = signature.parameters
@@ -78,7 +79,9 @@ def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P,
         family = make(**(given | static))
         if any(family.arg_ndims):  # a matrix argument sets the shape of the observation
             static["event_shape"] = family.event_shape
-        return made_by(origin(f"families.{name}", **static), family, name=name)
+        return made_by(
+            origin(f"families.{name}", **static), family, name=name, single_precision=True
+        )
 
     # Loading a stored family calls this, and then puts the stored `args` in place of the stand-ins.
     @builds(f"families.{name}")
@@ -125,9 +128,10 @@ def resolvable(spread: Array, size: Array) -> Array:
 
     A variance of zero becomes the least that rounding can tell from it, which keeps `η` finite.
     """
-    rounding = epsilon(size) * size
-    least = jnp.maximum(rounding, float(jnp.finfo(size.dtype).tiny) ** 0.5)
-    return nan_unless(spread >= -8 * rounding, jnp.where(spread > rounding, spread, least))
+    rounding, given = epsilon(size) * size, result_type(size)
+    least = jnp.maximum(rounding, float(given.tiny) ** 0.5)
+    is_feasible = spread >= -8 * float(given.eps) * size
+    return nan_unless(is_feasible, jnp.where(spread > rounding, spread, least))
 
 
 def natural_decay(shape: Array | float, mu: Array) -> Array:
@@ -135,7 +139,7 @@ def natural_decay(shape: Array | float, mu: Array) -> Array:
 
     `A` is infinite at `η = −inf`, so a mean of zero gets a finite `η` whose variance underflows.
     """
-    steepest = float(jnp.finfo(mu.dtype).tiny) ** -0.75
+    steepest = float(result_type(mu).tiny) ** -0.75
     return jnp.where(mu == 0, -steepest, -shape / jnp.where(mu == 0, 1, mu))
 
 

@@ -22,7 +22,7 @@ from jexpfam.families._common import (
 )
 from jexpfam.numerics import _count_variates as counts
 from jexpfam.numerics import _variates as variates
-from jexpfam.numerics._arrays import Data, epsilon, nan_unless
+from jexpfam.numerics._arrays import Data, nan_unless, result_type
 from jexpfam.numerics._linalg import inner, total
 from jexpfam.numerics.special import _divergences as divergences
 from jexpfam.numerics.special import _tails as tails
@@ -82,7 +82,7 @@ def _solve_fisher(eta: Array, v: Array, damping: Array, n: Array | float = 1.0) 
 
 
 def _log_probs(mu: Array) -> Array:
-    return nan_unless(jnp.abs(jnp.sum(mu) - 1) <= epsilon(mu) ** 0.5, jnp.log(mu))
+    return nan_unless(jnp.abs(jnp.sum(mu) - 1) <= result_type(mu).eps ** 0.5, jnp.log(mu))
 
 
 @factory

@@ -167,7 +167,7 @@ def gamma_known_shape(concentration: Data) -> Family:
     - Domain: `η < 0`
     - Standard: `rate = −η`
     """
-    shape = ranges.require("concentration", concentration, ranges.POSITIVE)
+    shape = ranges.require_unrounded("concentration", concentration, ranges.POSITIVE)
     return with_args(_GAMMA_KNOWN_SHAPE, [shape])
 
 

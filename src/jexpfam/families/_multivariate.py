@@ -47,7 +47,7 @@ def multivariate_normal_known_covariance(covariance: Data) -> Family:
     shape = np.shape(as_numbers("covariance", covariance))
     if len(shape) < 2 or shape[-1] != shape[-2]:
         raise ValueError(f"`covariance` must be a square matrix, but it has shape {shape}.")
-    covariance = ranges.require("covariance", covariance, ranges.POSITIVE_DEFINITE)
+    covariance = ranges.require_unrounded("covariance", covariance, ranges.POSITIVE_DEFINITE)
     return with_args(_known_covariance(shape[-1]), [covariance])
 
 

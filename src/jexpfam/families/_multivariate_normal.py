@@ -20,7 +20,7 @@ from jexpfam.families._common import (
 )
 from jexpfam.families._conjugate import normal_wishart
 from jexpfam.numerics import _variates as variates
-from jexpfam.numerics._arrays import epsilon, nan_unless
+from jexpfam.numerics._arrays import epsilon, nan_unless, result_type
 from jexpfam.numerics._packing import pack, packed_dim, packed_identity, unpack
 from jexpfam.numerics.special import _bijections as bijections
 from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI, half_deviance
@@ -41,7 +41,8 @@ def _invertible_covariance(loc: Array, second_moment: Array) -> Array:
     # Whether it is indefinite is judged against the second moments, which set the rounding error.
     # Whether it can be inverted depends on the correlations alone.
     rounding = 4 * len(loc) * eps
-    feasible = least_eigenvalue(covariance, jnp.maximum(sizes, variances)) >= -2 * rounding
+    allowed = 8 * len(loc) * float(result_type(loc).eps)
+    feasible = least_eigenvalue(covariance, jnp.maximum(sizes, variances)) >= -allowed
     least = least_eigenvalue(kept, variances)
     jitter = jnp.where(least > rounding, 0, eps**0.5 / 4 - least)
     return nan_unless(feasible, kept + jnp.diag(jitter * variances))

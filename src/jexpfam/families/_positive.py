@@ -138,7 +138,15 @@ def weibull(concentration: Data) -> Family:
     - Domain: `η < 0`
     - Standard: `scale = (−η)^(−1/k)`
     """
-    return with_args(_weibull(), [ranges.require("concentration", concentration, ranges.POSITIVE)])
+    return with_args(
+        _weibull(), [ranges.require_unrounded("concentration", concentration, ranges.POSITIVE)]
+    )
+
+
+def _weibull_log_prob(eta: Array, x: Array, k: Array) -> Array:
+    # `xᵏ` may overflow where `η xᵏ` does not, so it is applied in halves.
+    half = x ** (k / 2)
+    return eta * half * half + jnp.log(-eta * k) + xlogy(k - 1, x)
 
 
 def _weibull_mean(eta: Array, k: Array) -> Array:
@@ -173,6 +181,7 @@ def _weibull() -> Family:
             {"scale": ranges.POSITIVE},
         ),
         entropy=lambda eta, k: 1 + np.euler_gamma * (1 - 1 / k) - jnp.log(-eta) / k - jnp.log(k),
+        log_prob=_weibull_log_prob,
         mean=_weibull_mean,
         variance=_weibull_variance,
     )
@@ -189,7 +198,7 @@ def pareto(scale: Data) -> Family:
     - Domain: `η < 0`
     - Standard: `concentration = −η`
     """
-    return with_args(_pareto(), [ranges.require("scale", scale, ranges.POSITIVE)])
+    return with_args(_pareto(), [ranges.require_unrounded("scale", scale, ranges.POSITIVE)])
 
 
 @functools.cache

@@ -230,7 +230,9 @@ def normal_known_scale(scale: Data) -> Family:
     - Domain: any `η`
     - Standard: `loc = σ²η`
     """
-    return with_args(_NORMAL_KNOWN_SCALE, [ranges.require("scale", scale, ranges.POSITIVE)])
+    return with_args(
+        _NORMAL_KNOWN_SCALE, [ranges.require_unrounded("scale", scale, ranges.POSITIVE)]
+    )
 
 
 _LAPLACE = Family(
@@ -270,7 +272,7 @@ def laplace(loc: Data) -> Family:
     - Domain: `η < 0`
     - Standard: `scale = −1/η`
     """
-    return with_args(_LAPLACE, [ranges.require("loc", loc, ranges.FINITE)])
+    return with_args(_LAPLACE, [ranges.require_unrounded("loc", loc, ranges.FINITE)])
 
 
 def _label_logit(eta: Array, scale: Array) -> Array:
@@ -373,4 +375,4 @@ def bernoulli_normal(scale: Data) -> Family:
     - Domain: any `η`
     - Standard: `logits` or `probs` of `z = 1`, and `loc = σ²(η₂, η₃)`, the two means
     """
-    return with_args(_BERNOULLI_NORMAL, [ranges.require("scale", scale, ranges.POSITIVE)])
+    return with_args(_BERNOULLI_NORMAL, [ranges.require_unrounded("scale", scale, ranges.POSITIVE)])

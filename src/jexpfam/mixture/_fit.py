@@ -13,7 +13,7 @@ from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._estimate import HasCriteria
 from jexpfam.core._family import Family
 from jexpfam.core._sampling import as_key, key_first
-from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample
+from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample, of_family
 from jexpfam.core.combinators._pooling import heaviest_row
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import map_examples
@@ -22,24 +22,24 @@ from jexpfam.core.solvers._fisher import interior_rank
 from jexpfam.mixture import _em
 from jexpfam.mixture._model import Mixture, checked
 from jexpfam.mixture._seeding import seeds
-from jexpfam.numerics._arrays import Data, epsilon, nan_unless
+from jexpfam.numerics._arrays import Data, nan_unless, result_type
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._implicit import implicit_root, only_derivative
 from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status, report
 from jexpfam.numerics.special._logits import nearly_certain
+from jexpfam.numerics.tracing._double import compiled, estimated
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._static import pytree
+from jexpfam.numerics.tracing._static import bind, pytree
 
 _ADVICE = {
     Status.BOUNDARY: (
         "A component emptied or narrowed onto a few points, where the likelihood "
-        "has no maximum; see `collapsed`. Use fewer components or set `prior_count=1`. If the data "
-        "lie far from zero for their spread, centre them or enable x64."
+        "has no maximum; see `collapsed`. Use fewer components or set `prior_count=1`."
     ),
     Status.MAX_STEPS: (
         "EM is slow when components overlap. Raise `max_steps` or `tolerance`, or go on from this "
         "result with `init=`. If it stopped short of `max_steps`, rounding hid its progress: "
-        "centre the data or enable x64."
+        "centre the data."
     ),
     Status.NON_FINITE: "The likelihood was not finite. Check `init`, or rescale the data.",
 }
@@ -103,7 +103,7 @@ def fit(
     Args:
         key: A JAX PRNG key, for the k-means++ seeding.
         family: The family of the components. Its `args` may differ per row.
-        x: Observations of shape `(N,) + event_shape`, which set the dtype.
+        x: Observations of shape `(N,) + event_shape`. They set the precision, as in `jexpfam.fit`.
         num_components: `C`. Like `num_restarts` and `max_steps`, it is static under `jit`.
         weights: Shape `(N,)`; they count as repeated rows.
         num_restarts: How many seeds to try.
@@ -144,15 +144,15 @@ def fit(
     tolerance = None if tolerance is None else _require_scalar("tolerance", tolerance)
     prior_count = _require_scalar("prior_count", prior_count)
 
-    with jax.default_matmul_precision("highest"):
-        result = _fit(key, family, x, weights, init, tolerance, prior_count, *sizes)
+    function = compiled(bind(_fit_precisely, sizes=sizes))
+    result = estimated(function, key, family, x, weights, init, tolerance, prior_count, like=x)
     if is_concrete(result.status):
         if result.status == Status.INVALID_DATA.value and is_concrete(x, weights):
             explain_invalid_sample(family, x, weights)
         if result.status == Status.NON_FINITE.value:
             require_interior_point(family)
         report(result.status, "mixture.fit", _ADVICE)
-    return result
+    return of_family(family, result)
 
 
 def _require_scalar(name: str, value: Any) -> Any:
@@ -161,7 +161,11 @@ def _require_scalar(name: str, value: Any) -> Any:
     return ranges.require(name, value, ranges.NON_NEGATIVE)
 
 
-@jax.jit(static_argnums=(7, 8, 9))
+def _fit_precisely(*inputs: Any, sizes: tuple[int, int, int]) -> Fit:
+    with jax.default_matmul_precision("highest"):
+        return _fit(*inputs, *sizes)  # type: ignore[call-arg]
+
+
 def _fit(
     key: Array,
     family: Family,
@@ -179,7 +183,7 @@ def _fit(
     inside = map_examples(unbatched.on_support, row_family, {}, {"x": x}) & jnp.isfinite(measure)
     rows = _em.MixtureData(row_family, x, weights, measure)
     prior_count = prior_count.astype(weights.dtype)
-    limit = max(1e-8, 8 * epsilon(weights)) if tolerance is None else tolerance
+    limit = max(1e-8, 8 * float(result_type(weights).eps)) if tolerance is None else tolerance
 
     frozen, init, frozen_prior, limit = jax.lax.stop_gradient((rows, init, prior_count, limit))
     bounds = _em.statistic_range(frozen)

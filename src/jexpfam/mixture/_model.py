@@ -14,12 +14,19 @@ from jexpfam.core._sampling import as_key, as_sample_shape, key_first
 from jexpfam.core._sampling import sample as sample_family
 from jexpfam.core._tails import Cumulative, cumulative, ends_of
 from jexpfam.core.inputs import _ranges as ranges
-from jexpfam.core.inputs._batching import broadcast_over, cast_args, has_nan, warn_if_outside, widen
+from jexpfam.core.inputs._batching import (
+    broadcast_over,
+    cast_args,
+    evaluate,
+    has_nan,
+    warn_if_outside,
+    widen,
+)
 from jexpfam.numerics._arrays import Data, Shape, as_numbers, cast, float_dtype, nan_unless
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.special._tails import Tails, from_smaller
 from jexpfam.numerics.tracing._jax_version import is_eager
-from jexpfam.numerics.tracing._static import pytree
+from jexpfam.numerics.tracing._static import bind, pytree
 
 # Caps the log density of a component of weight 0 above the mixture's, as 0 · inf would be NaN.
 _LARGEST_GAP = 40.0
@@ -94,7 +101,7 @@ def log_survival(mixture: Mixture, x: Data) -> Array:
 
 def quantile(mixture: Mixture, p: Data) -> Array:
     """The least `x` with `P(X ≤ x) ≥ p`, as for `jexpfam.quantile`."""
-    return _evaluate(_quantile, mixture, "p", ranges.require("p", p, ranges.PROBABILITY))
+    return _evaluate(_quantile, mixture, "p", ranges.require_unrounded("p", p, ranges.PROBABILITY))
 
 
 def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
@@ -110,8 +117,7 @@ def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
             f"{shape}, after any batch axes, not {np.shape(weights)} and {np.shape(eta)}."
         )
     weights = ranges.require("weights", weights, ranges.DISTRIBUTION)
-    dtype = float_dtype(eta)
-    return Mixture(mixture.family, cast(weights, dtype), cast(eta, dtype))
+    return Mixture(mixture.family, weights, eta)
 
 
 def _evaluate(
@@ -123,25 +129,38 @@ def _evaluate(
 ) -> Any:
     """`_over_mixtures` with checks. Outside `jit` it warns of a component outside the domain."""
     mixture = checked(mixture)
-    result = _over_mixtures(function, mixture, name, as_numbers(name, value), is_observation)
+    mapped = bind(_over_mixtures, function=function, name=name, is_observation=is_observation)
+    inputs, eta = (mixture.weights, mixture.natural_params), mixture.natural_params
+    result = evaluate(  # what does not take an observation is a tail
+        mapped,
+        mixture.family,
+        *inputs,
+        as_numbers(name, value),
+        like=eta,
+        always_double=not is_observation,
+    )
     if is_eager(mixture, result) and has_nan(result):
-        eta = mixture.natural_params
         by_component = jnp.moveaxis(eta, -1 - len(mixture.family.param_shape), 0)
         padding = range(1, 1 + len(mixture.family.batch_shape))
         warn_if_outside(mixture.family, {"natural_params": jnp.expand_dims(by_component, padding)})
     return result
 
 
-@jax.jit(static_argnums=(0, 2, 4))
 def _over_mixtures(
-    function: Callable[..., Any], mixture: Mixture, name: str, value: Any, is_observation: bool
+    family: Family,
+    weights: Array,
+    eta: Array,
+    value: Any,
+    function: Callable[..., Any],
+    name: str,
+    is_observation: bool = False,
 ) -> Any:
     """Map `function(family, weights, eta, value)` over the batch axes of a checked mixture."""
-    eta, size = mixture.natural_params, mixture.weights.shape[-1]
-    family = cast_args(mixture.family, eta.dtype)
+    eta, size = cast(eta, float_dtype(eta)), weights.shape[-1]
+    family = cast_args(family, eta.dtype)
     value = widen(family, name, value, eta.dtype) if is_observation else cast(value, eta.dtype)
     operands = {
-        "weights": (mixture.weights, (size,)),
+        "weights": (cast(weights, eta.dtype), (size,)),
         "natural_params": (eta, (size, *family.param_shape)),
         name: (value, family.event_shape if is_observation else ()),
     }
@@ -178,8 +197,8 @@ def _draw_members(key: Array, mixture: Mixture, sample_shape: Shape) -> Array:
     eta = mixture.natural_params
     members = eta.shape[: eta.ndim - 1 - len(mixture.family.param_shape)]
     batch = np.broadcast_shapes(members, mixture.weights.shape[:-1], mixture.family.batch_shape)
-    levels = jax.random.uniform(key, sample_shape + batch, eta.dtype)
-    return _over_mixtures(of_one, mixture, "draws", levels, False)
+    levels = jax.random.uniform(key, sample_shape + batch, float_dtype(eta))
+    return _over_mixtures(mixture.family, mixture.weights, eta, levels, of_one, "draws")
 
 
 def _log_tails(family: Family, weights: Array, eta: Array, x: Array) -> Tails:

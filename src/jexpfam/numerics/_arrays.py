@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
 # Whatever `numpy.asarray` reads as numbers: arrays, scalars, lists, data frames and their columns.
 Data: TypeAlias = Any
 Shape = tuple[int, ...]
+
+# True while float64 is at work on results that will be float32. It is part of `jit`'s cache key.
+FOR_SINGLE = jax.make_user_context(default_value=False)
 
 
 def as_numbers(name: str, value: Data) -> Any:
@@ -55,7 +57,7 @@ def as_numbers(name: str, value: Data) -> Any:
         return np.where(value.mask, np.nan, array)
     if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
         # Without x64, JAX would wrap these around at 2³¹.
-        return array.astype(float_dtype())
+        return array.astype(np.float64)
     return array
 
 
@@ -112,8 +114,15 @@ def are_equal(first: Any, second: Any) -> bool:
     )
 
 
+def has_x64() -> bool:
+    """Whether JAX keeps float64 here."""
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+
 def float_dtype(*values: Any) -> np.dtype:
     """The dtype of a computation on `values`: that of their floats, and at least float32."""
+    if FOR_SINGLE.value:
+        return np.dtype(np.float64)
     if len(values) == 1 and isinstance(values[0], np.ndarray) and values[0].dtype.char in "fd":
         return jax.dtypes.canonicalize_dtype(values[0].dtype)  # the usual case, ten times as fast
     floats = [v for v in values if jnp.issubdtype(jnp.result_type(v), jnp.inexact)]
@@ -128,20 +137,26 @@ def cast(value: Any, dtype: Any) -> Array:
     return jnp.asarray(value, dtype)
 
 
-def warn_if_truncated(name: str, value: Any) -> None:
-    """Warn when a fit is about to round float64 data to float32."""
-    is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
-    if is_double and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
-        warn(
-            f"`{name}` is float64, but JAX computes in float32 by default, so it is rounded. "
-            'Call jax.config.update("jax_enable_x64", True) at start-up, or pass float32 data.'
-        )
-
-
 def epsilon(value: Any) -> float:
     """The spacing of floats at 1, for the dtype of `value`."""
     dtype = value.dtype if hasattr(value, "ndim") else jnp.result_type(value)
     return _epsilon_of(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def result_type(value: Any) -> np.finfo:
+    """The float type in which what is computed from `value` reaches the user."""
+    return np.finfo(np.float32 if FOR_SINGLE.value else value.dtype)
+
+
+def to_single(value: Array) -> Array:
+    """The nearest float32, in the dtype of `value`. XLA may drop a cast there and back."""
+    return jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=23)
+
+
+def given_rounding(value: Array) -> Array:
+    """The relative error that an input may have: float32's, if that can hold it exactly."""
+    is_single = FOR_SINGLE.value and jnp.all(to_single(value) == value)
+    return jnp.where(is_single, result_type(value).eps, epsilon(value)).astype(value.dtype)
 
 
 @functools.cache

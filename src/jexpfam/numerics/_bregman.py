@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jexpfam.numerics._arrays import epsilon, nan_unless
+from jexpfam.numerics._arrays import FOR_SINGLE, epsilon, nan_unless
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics._sizes import MAX_UNROLLED_SUM
 from jexpfam.numerics.special._logits import beyond_the_rest
@@ -55,6 +55,12 @@ def _bregman(
     pure: Pure, screen: Pure, constants: list[Any], screen_constants: list[Any], a: Array, b: Array
 ) -> Array:
     f = functools.partial(pure, constants)
+
+    if FOR_SINGLE.value:
+        valid, infinite = screen(screen_constants)
+        return jnp.where(
+            valid, jnp.where(infinite, jnp.inf, _with_digits_to_spare(f, a, b)), jnp.nan
+        )
 
     def mark() -> Array:
         # −1 marks a value lost to rounding. A separate flag would cost XLA a second pass.
@@ -107,6 +113,17 @@ def _three_terms(f: Convex, a: Array, b: Array) -> tuple[Array, Array]:
     return at_a - at_b - slope, 1 + jnp.abs(at_a) + jnp.abs(at_b) + inside
 
 
+def _with_digits_to_spare(f: Convex, a: Array, b: Array) -> Array:
+    """The divergence in float64, to the accuracy of float32.
+
+    The formula then fails only for pairs so close that `f` is cubic between them. One point of
+    `∫ δ·(∇f(b + tδ) − ∇f(b)) dt` is exact for those.
+    """
+    (value, size), gap = _three_terms(f, a, b), finite_difference(a, b)
+    close = 3 / 4 * total(gap * (jax.grad(f)(b + 2 / 3 * gap) - jax.grad(f)(b)))
+    return jnp.maximum(jnp.where(jnp.abs(close - value) <= 4 * epsilon(b) * size, close, value), 0)
+
+
 def _is_spoilt(value: Array, size: Array) -> Array:
     return value * _TOLERANCE[value.dtype.itemsize] < epsilon(value) * size
 
@@ -118,6 +135,8 @@ def _hessian_product(f: Convex, point: Array, vector: Array) -> Array:
 def _gradient_change(f: Convex, a: Array, b: Array) -> Array:
     """`∇f(a) − ∇f(b)`, as an integral for the pairs whose divergence is one."""
     change = jax.grad(f)(a) - jax.grad(f)(b)
+    if FOR_SINGLE.value:
+        return change
     spoilt = _is_spoilt(*_three_terms(f, a, b))
     accurate = compute_where(spoilt, lambda: _carefully(f, a, b, change)[1], change)
     return accurate + (change - jax.lax.stop_gradient(change))

@@ -1,4 +1,7 @@
-"""Products and solves for small positive semidefinite matrices, singular ones included."""
+"""Products and solves for small positive semidefinite matrices, singular ones included.
+
+Factors and inverses of NumPy arrays stay in NumPy.
+"""
 
 import functools
 import math
@@ -8,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jexpfam.numerics._arrays import epsilon
@@ -16,6 +20,8 @@ from jexpfam.numerics._sizes import MAX_UNROLLED_SUM, MIN_LIBRARY_PRODUCT
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` in full precision; accelerators round float32 factors by default."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a @ b
     highest = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
     if max(a.size, b.size) < MIN_LIBRARY_PRODUCT:
         return highest(a, b)
@@ -28,7 +34,7 @@ def total(values: Array) -> Array:
     """Sum over all axes."""
     if 0 < values.size <= MAX_UNROLLED_SUM:
         return functools.reduce(operator.add, list(values.reshape(-1)))
-    return jnp.sum(values)
+    return values.sum()
 
 
 def weighted_mean(shares: Array, values: Array) -> Array:
@@ -83,23 +89,24 @@ class Whitening(NamedTuple):
 
 def whiten(matrix: Array) -> Whitening:
     """Factor a `(K, K)` positive semidefinite matrix. Not meant to be differentiated."""
-    scale, unit = _unit_diagonal(jnp.where(jnp.isfinite(matrix), matrix, 0))
+    xp = matrix.__array_namespace__()
+    scale, unit = _unit_diagonal(xp.where(xp.isfinite(matrix), matrix, 0))
     size = len(matrix)
     if size == 1:
-        values, vectors = unit[0], jnp.ones_like(unit)
+        values, vectors = unit[0], xp.ones_like(unit)
     elif size == 2:
         # A 2 × 2 correlation matrix has fixed eigenvectors, which saves a LAPACK call per lane.
         correlation = unit[0, 1]
-        sign, one = jnp.where(correlation < 0, -1, 1).astype(unit.dtype), jnp.ones_like(correlation)
-        values = 1 + jnp.abs(correlation) * jnp.array([-1, 1], unit.dtype)
-        vectors = jnp.array([[one, one], [-sign, sign]]) * math.sqrt(0.5)
-        is_full = jnp.all(scale > 0)
-        values = jnp.where(is_full, values, jnp.diagonal(unit))
-        vectors = jnp.where(is_full, vectors, jnp.eye(2, dtype=unit.dtype))
+        sign, one = xp.where(correlation < 0, -1, 1).astype(unit.dtype), xp.ones_like(correlation)
+        values = 1 + xp.abs(correlation) * xp.array([-1, 1], unit.dtype)
+        vectors = xp.array([[one, one], [-sign, sign]]) * math.sqrt(0.5)
+        is_full = xp.all(scale > 0)
+        values = xp.where(is_full, values, xp.diagonal(unit))
+        vectors = xp.where(is_full, vectors, xp.eye(2, dtype=unit.dtype))
     else:
-        values, vectors = jnp.linalg.eigh(unit)
+        values, vectors = xp.linalg.eigh(xp.where(xp.isfinite(unit), unit, 0))
     kept = values > _rank_tolerance(matrix)
-    stretch = jnp.where(kept, jax.lax.rsqrt(jnp.where(kept, values, 1)), 0)
+    stretch = xp.where(kept, 1 / xp.sqrt(xp.where(kept, values, 1)), 0)
     return Whitening(scale[:, None] * vectors * stretch[None], kept)
 
 
@@ -116,19 +123,23 @@ def pseudo_inverse(matrix: Array) -> Array:
     if len(matrix) == 1:
         return inverse
     scale, unit = _unit_diagonal(matrix)
-    scale = jnp.where(scale > 0, scale, 1)
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    xp = matrix.__array_namespace__()
+    scale = xp.where(scale > 0, scale, 1)
+    identity = xp.eye(len(matrix), dtype=matrix.dtype)
     unit_null = identity - matmul(unit, _pinv(unit))
     # This projector's trace counts the null directions. Under ½ there are none, only rounding.
-    unit_null = jnp.where(jnp.trace(unit_null) > 0.5, unit_null, 0)
+    unit_null = xp.where(xp.trace(unit_null) > 0.5, unit_null, 0)
     null = scale[:, None] * unit_null * scale[None]
     onto_range = identity - matmul(null, _pinv(null, math.sqrt(epsilon(matrix))))
     return matmul(onto_range, matmul(inverse, onto_range))
 
 
 def _pinv(matrix: Array, tolerance: float | None = None) -> Array:
+    xp = matrix.__array_namespace__()
+    if xp is np and not np.isfinite(matrix).all():  # on which NumPy raises
+        return np.nan * matrix
     with jax.default_matmul_precision("highest"):
-        return jnp.linalg.pinv(matrix, rtol=tolerance or _rank_tolerance(matrix), hermitian=True)
+        return xp.linalg.pinv(matrix, rtol=tolerance or _rank_tolerance(matrix), hermitian=True)
 
 
 def _rank_tolerance(matrix: Array) -> float:
@@ -137,7 +148,8 @@ def _rank_tolerance(matrix: Array) -> float:
 
 def _unit_diagonal(matrix: Array) -> tuple[Array, Array]:
     """Return `s` and `diag(s) H diag(s)`. Without this, small real directions look like noise."""
-    diagonal = jnp.diagonal(matrix)
+    xp = matrix.__array_namespace__()
+    diagonal = xp.diagonal(matrix)
     flat = diagonal <= 0
-    scale = jnp.where(flat, 0, jax.lax.rsqrt(jnp.where(flat, 1, diagonal)))
+    scale = xp.where(flat, 0, 1 / xp.sqrt(xp.where(flat, 1, diagonal)))
     return scale, scale[:, None] * matrix * scale[None]

@@ -53,6 +53,8 @@ PRODUCT_VECTOR_WEIGHT = 32
 # The rows for which a likelihood is compiled on the host. The first wastes little on a small fit,
 # and the second makes the cost of a call negligible.
 KERNEL_ROWS = (2048, 16384)
+# The rows for which a summary is compiled: few enough for a small fit, and worth a call.
+PIECE_ROWS = 4096
 # Entries of X that the host scales and multiplies at a time for a Gram matrix.
 HOST_GRAM_ENTRIES = 1 << 16
 # A tile of a prepared design, which is read in place and so can be larger than a block.
@@ -89,9 +91,9 @@ MAX_PARTIAL_SUMS = 1 << 20
 
 # Where another method becomes the better one.
 
-# Rows with their own `args` are padded to a power of two, and to at least this, which costs less
-# than compiling a solver for each size.
-MIN_POOLED_ROWS = 4096
+# Parameters up to which a fit outside `jit` takes Newton's steps from Python. Each step calls a
+# kernel once for every parameter.
+MAX_HOST_PARAMS = 16
 # Terms in one running float32 sum; a longer one drifts.
 RUNNING_SUM_LENGTH = 1024
 # Entries from which the kernel that a product gets matters more than the time to trace it.

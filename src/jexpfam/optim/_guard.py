@@ -14,6 +14,7 @@ from jexpfam.core._divergences import unbatched_kl
 from jexpfam.core._family import Family, require_family
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import walk_to
+from jexpfam.numerics._arrays import FOR_SINGLE, to_single
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.optim._transformation import (
     like,
@@ -71,29 +72,33 @@ def limit_kl(family: Family, max_kl: float | Array) -> optax.GradientTransformat
 @jax.jit
 def shorten(family: Family, eta: Array, step: Array) -> Array:
     """`keep_in_domain` for one array of shape `batch + param_shape`."""
-
-    def size_of(family: Family, eta: Array, step: Array) -> Array:
-        is_valid = unbatched.in_domain(family, eta) & ~jnp.any(jnp.isnan(step))
-        return allowed_size(
-            lambda size: is_reachable(family, eta, eta + size * step), is_valid, eta.dtype
-        )
-
-    return _rescale(size_of, family, eta, without_overflow(like(step, eta)))
+    return _rescale(_size_in_domain, family, eta, without_overflow(like(step, eta)))
 
 
 @jax.jit
 def _within_kl(family: Family, eta: Array, step: Array, max_kl: Array) -> Array:
-    def size_of(family: Family, eta: Array, step: Array) -> Array:
-        bound = jax.lax.stop_gradient(max_kl).astype(eta.dtype)
-        return size_within(lambda size: unbatched_kl(family, eta, eta + size * step), bound)
-
-    return like(_rescale(size_of, family, eta, step), eta)
+    return like(_rescale(_size_within_kl, family, eta, step, max_kl), eta)
 
 
-def _rescale(size_of: Callable[..., Array], family: Family, eta: Array, step: Array) -> Array:
+def _size_in_domain(family: Family, eta: Array, step: Array) -> Array:
+    def is_allowed(size: Array) -> Array:
+        end = eta + size * step  # which the optimizer will round
+        return is_reachable(family, eta, to_single(end) if FOR_SINGLE.value else end)
+
+    is_valid = unbatched.in_domain(family, eta) & ~jnp.any(jnp.isnan(step))
+    return allowed_size(is_allowed, is_valid, eta.dtype)
+
+
+def _size_within_kl(family: Family, eta: Array, step: Array, bound: Array) -> Array:
+    return size_within(lambda size: unbatched_kl(family, eta, eta + size * step), bound)
+
+
+def _rescale(
+    size_of: Callable[..., Array], family: Family, eta: Array, step: Array, *settings: Array
+) -> Array:
     """Multiply each member's step by `size_of(family, eta, step)`, which is not differentiated."""
-    frozen, start, direction = jax.lax.stop_gradient((family, eta, step))
-    sizes = over_members(size_of, frozen, {"params": start, "updates": direction})
+    frozen, start, direction, settings = jax.lax.stop_gradient((family, eta, step, settings))
+    sizes = over_members(size_of, frozen, {"params": start, "updates": direction}, *settings)
     return step * sizes.reshape(sizes.shape + (1,) * len(family.param_shape))
 
 

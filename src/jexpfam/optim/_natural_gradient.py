@@ -19,7 +19,7 @@ from jexpfam.core._divergences import kl_divergence
 from jexpfam.core._family import Family, require_family
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._fisher import solve_fisher
-from jexpfam.numerics._arrays import cast, float_dtype, leading_shape, nan_unless
+from jexpfam.numerics._arrays import cast, float_dtype, leading_shape, nan_unless, result_type
 from jexpfam.numerics._packing import join
 from jexpfam.numerics._sizes import COLUMNS_AT_ONCE, MAX_DENSE_FISHER
 from jexpfam.numerics.saving._format import saved
@@ -165,7 +165,7 @@ def natural_gradient(
         if is_concrete(state) and state.step_error >= _SPOILT:
             warn(
                 "natural_gradient: rounding has spoilt this step, as the Fisher information of "
-                f"the {family.name} family is nearly singular there. Enable x64, add `damping`, or "
+                f"the {family.name} family is nearly singular there. Add `damping`, enable x64, or "
                 "for a location far from zero centre the data or give the family a `frame`.",
                 ConvergenceWarning,
             )
@@ -311,23 +311,29 @@ def _directions(
 ) -> tuple[Any, InverseFisherState]:
     require_shapes(gradients, params, "A gradient must have the shape")
 
-    def solve(family: Family, eta: Array, gradient: Array) -> tuple[Array, Account]:
-        shift = damping.astype(eta.dtype)
-        direction, account = solve_fisher(family, eta, gradient, shift)
-        # A tiny F can make the direction overflow. Kept finite, it is shortened by the guard.
-        direction = jnp.nan_to_num(direction)
-        account = jax.tree.map(lambda value: jnp.nan_to_num(value, nan=1), account)
-        # A gradient that is not finite is no fault of rounding, and must not be reported as one.
-        sound = jnp.isfinite(gradient) & (shift >= 0)
-        error = nan_unless(jnp.all(sound), account.step_error)
-        return nan_unless(sound, direction), account._replace(step_error=error)
-
     leaves, structure = jax.tree.flatten(params)
     pairs = zip(leaves, jax.tree.leaves(gradients), strict=True)
-    solved = [over_members(solve, family, {"params": eta, "grads": g}) for eta, g in pairs]
+    solved = [
+        over_members(_direction, family, {"params": eta, "grads": g}, damping, always_double=True)
+        for eta, g in pairs
+    ]
     blank = Account(*jnp.zeros(4, float_dtype(*leaves)))
     worst = jax.tree.map(lambda *v: jnp.max(join(list(v))), blank, *(part[1] for part in solved))
     return jax.tree.unflatten(structure, [part[0] for part in solved]), _as_state(worst)
+
+
+def _direction(
+    family: Family, eta: Array, gradient: Array, damping: Array
+) -> tuple[Array, Account]:
+    direction, account = solve_fisher(family, eta, gradient, damping)
+    # A tiny F can make the direction overflow. Kept finite, it is shortened by the guard.
+    largest = float(result_type(eta).max)
+    direction = jnp.clip(jnp.nan_to_num(direction), -largest, largest)
+    account = jax.tree.map(lambda value: jnp.nan_to_num(value, nan=1), account)
+    # A gradient that is not finite is no fault of rounding, and must not be reported as one.
+    sound = jnp.isfinite(gradient) & (damping >= 0)
+    error = nan_unless(jnp.all(sound), account.step_error)
+    return nan_unless(sound, direction), account._replace(step_error=error)
 
 
 def _natural_params(natural_fn: NaturalFn, family: Family, params: Any, batch: Any) -> Array:

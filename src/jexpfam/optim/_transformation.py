@@ -14,9 +14,10 @@ from jax import Array
 
 from jexpfam.core._family import Family
 from jexpfam.core.combinators._pooling import pool_shared
-from jexpfam.core.inputs._batching import broadcast_over, cast_args
+from jexpfam.core.inputs._batching import broadcast_over, cast_args, evaluate
 from jexpfam.numerics._arrays import float_dtype, leading_shape
 from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import bind
 
 _SEARCHES = optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState
 
@@ -88,16 +89,31 @@ def like(tree: Any, params: optax.Params) -> Any:
     return jax.tree.map(cast_leaf, tree, params)
 
 
-def over_members(function: Callable[..., Any], family: Family, arrays: Mapping[str, Any]) -> Any:
-    """Map `function(family, *arrays)` over a batch of parameters, which is the first array.
+def over_members(
+    function: Callable[..., Any],
+    family: Family,
+    arrays: Mapping[str, Any],
+    *settings: Array,
+    always_double: bool = False,
+) -> Any:
+    """Map `function(family, *arrays, *settings)` over a batch of parameters, the first array.
 
     Rows of the family's `args` that share one parameter are pooled.
     """
-    name, first = next(iter(arrays.items()))
-    dtype, shape = float_dtype(first), family.param_shape
-    members = pool_shared(cast_args(family, dtype), leading_shape(name, first, shape), dtype)
-    operands = {name: (jnp.asarray(value, dtype), shape) for name, value in arrays.items()}
-    return broadcast_over(function, members, operands)
+    mapped, values = bind(_over_members, function=function, names=tuple(arrays)), [*arrays.values()]
+    return evaluate(mapped, family, values, settings, like=values[0], always_double=always_double)
+
+
+def _over_members(
+    family: Family, arrays: list[Any], settings: Any, function: Any, names: tuple[str, ...]
+) -> Any:
+    dtype, shape = float_dtype(arrays[0]), family.param_shape
+    members = pool_shared(
+        cast_args(family, dtype), leading_shape(names[0], arrays[0], shape), dtype
+    )
+    operands = {name: (jnp.asarray(v, dtype), shape) for name, v in zip(names, arrays, strict=True)}
+    settings = [jnp.asarray(setting, dtype) for setting in settings]
+    return broadcast_over(lambda *values: function(*values, *settings), members, operands)
 
 
 def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jexpfam.core._family import Family, require_family
-from jexpfam.numerics._arrays import Data, as_numbers, cast, float_dtype, leading_shape
+from jexpfam.numerics._arrays import Data, as_numbers, leading_shape
 from jexpfam.numerics.saving._format import saved
+from jexpfam.numerics.tracing._double import estimated
 from jexpfam.testing._facts import NUM_DRAWS, Facts, blame, gather_facts
 
 _STANDARD_ERRORS = 6.0
@@ -42,8 +43,8 @@ def check_family(family: Family, eta: Data) -> CheckReport:
 
     Args:
         family: The family.
-        eta: Finite natural parameters of typical members, `batch + param_shape`. In float64 the
-            tolerance is about 1e-6, and in float32 about 1e-2.
+        eta: Finite natural parameters of typical members, `batch + param_shape`. The checks
+            run in float64, with a tolerance of about 1e-6.
 
     Returns:
         The checks that passed, and those that the declaration does not allow.
@@ -65,10 +66,9 @@ def check_family(family: Family, eta: Data) -> CheckReport:
         shape = family.param_shape
     with blame("`eta` does not have the shape of the sufficient statistic"):
         leading_shape("eta", eta, shape)
-    eta = cast(eta, float_dtype(eta))
-    if not eta.size or not np.isfinite(eta).all():
+    if not np.size(eta) or not np.isfinite(eta).all():
         raise ValueError(f"`eta` must hold finite parameters to check at, but it is {eta}.")
-    facts = jax.tree.map(np.asarray, gather_facts(family, eta))
+    facts = estimated(gather_facts, family, eta, like=eta)
     passed: list[str] = []
     skipped: list[str] = []
     for index in np.ndindex(facts["inside"].shape):

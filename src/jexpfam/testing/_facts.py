@@ -18,7 +18,7 @@ from jexpfam.core.inputs._batching import broadcast_over, cast_args
 from jexpfam.core.solvers._domain import interior_point
 from jexpfam.core.supports._constrained import Circle
 from jexpfam.core.supports._integration import Enumerated, Integrated
-from jexpfam.numerics._arrays import cast, nan_unless
+from jexpfam.numerics._arrays import cast, float_dtype, nan_unless
 from jexpfam.numerics._linalg import matmul, two_derivatives, whiten
 from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints
 
@@ -41,6 +41,7 @@ def blame(fault: str) -> Iterator[None]:
 @jax.jit
 def gather_facts(family: Family, eta: Array) -> Facts:
     """The facts about each member of a batch."""
+    eta = cast(eta, float_dtype(eta))
     operands = {"eta": (eta, family.param_shape)}
     return broadcast_over(_facts, cast_args(family, eta.dtype), operands)
 

@@ -155,6 +155,7 @@ def joint_family(factors: FactorRuns, event_shape: Shape, traits: Traits, **fiel
             else None,
         ),
         frame=_frame(factors),
+        single_precision=all(blank.single_precision for blank in blanks),
         _traits=dataclasses.replace(traits, factors=factors),
         **fields,
     )

@@ -23,7 +23,6 @@ from jexpfam.core.solvers._domain import interior_point
 from jexpfam.numerics._arrays import Shape
 from jexpfam.numerics._linalg import inner
 from jexpfam.numerics._masking import pick_row
-from jexpfam.numerics._sizes import MIN_POOLED_ROWS
 from jexpfam.numerics.saving._format import builds
 from jexpfam.numerics.tracing._static import origin
 
@@ -45,14 +44,6 @@ def pool(family: Family, weights: Array) -> Family:
     ndims = tuple(map(np.ndim, family.args))
     pooled = _pooled(jax.tree.structure(family), family.param_shape, ndims)
     return with_args(pooled, [weights / jnp.sum(weights), *family.args])
-
-
-def padded(pooled: Family, family: Family) -> Family:
-    """The concrete `pool` of a family, with weightless rows so that only a few sizes compile."""
-    shares, *args = map(np.asarray, pooled.args)
-    rows = np.arange(max(1 << (len(shares) - 1).bit_length(), MIN_POOLED_ROWS))
-    longer = map_row_args(lambda arg: arg[rows % len(arg)], with_args(family, args))
-    return with_args(pooled, [np.pad(shares, (0, len(rows) - len(shares))), *longer.args])
 
 
 def pool_shared(family: Family, batch: Shape, dtype: Any) -> Family:
@@ -102,6 +93,7 @@ def _pooled(structure: Any, shape: Shape, ndims: tuple[int, ...]) -> Family:
         domain=None if blank.domain is None else domain,
         interior_point=None if blank.interior_point is None else shared_point,
         name=blank.name,
+        single_precision=blank.single_precision,
     )
     return made_by(origin("pooled", family=origin_of(blank), shape=shape, ndims=ndims), family)
 

@@ -12,11 +12,35 @@ from jax import Array
 
 from jexpfam.core._family import Family, arg_batch_shapes, require_family, with_args
 from jexpfam.core._unbatched import in_domain, support_of
-from jexpfam.numerics._arrays import Data, Shape, as_numbers, cast, float_dtype, leading_shape
+from jexpfam.numerics._arrays import (
+    FOR_SINGLE,
+    Data,
+    Shape,
+    as_numbers,
+    cast,
+    float_dtype,
+    leading_shape,
+)
 from jexpfam.numerics.solvers._status import warn
+from jexpfam.numerics.tracing._double import compiled, in_double, is_float64, would_round
 from jexpfam.numerics.tracing._jax_version import is_eager
+from jexpfam.numerics.tracing._static import bind
 
 _NONE: Mapping[str, Data] = {}
+
+
+def evaluate(
+    function: Callable[..., Any], family: Family, *args: Any, like: Any, always_double: bool = False
+) -> Any:
+    """`function(family, *args)`, compiled, with results in the precision of `like`.
+
+    This decides in which precision a family's functions run. It is float64, unless the family has
+    `single_precision`; and even then outside `jit`, if float32 would round an input.
+    """
+    is_single = family.single_precision and not always_double and not is_float64(like)
+    if is_single and not (is_eager(family, args) and would_round(family, args)):
+        return compiled(function)(family, *args)
+    return in_double(function, family, *args, like=like)
 
 
 def map_examples(
@@ -25,10 +49,13 @@ def map_examples(
     params: Mapping[str, Data] = _NONE,
     observations: Mapping[str, Data] = _NONE,
     scalars: Mapping[str, Data] = _NONE,
+    *,
+    always_double: bool = False,
 ) -> Any:
     """Apply `function(family, *params, *observations, *scalars)` to each example of a batch.
 
     The keys name the arguments in error messages. `params` set the dtype, or else `observations`.
+    `always_double` is for solvers and integrals, as in `evaluate`.
     Outside `jit`, it warns of a NaN that comes from an `eta` outside the domain.
     `function` must be defined once, at module level or by `bind`, or each call compiles anew.
     """
@@ -42,7 +69,10 @@ def map_examples(
             )
     groups = (params, observations, scalars)
     values = [[as_numbers(name, value) for name, value in group.items()] for group in groups]
-    result, is_spoilt = _map_examples(function, tuple(map(tuple, groups)), family, values)
+    mapped = bind(_map_examples, function=function, names=tuple(map(tuple, groups)))
+    result, is_spoilt = evaluate(
+        mapped, family, values, like=values[0] or values[1], always_double=always_double
+    )
     if is_spoilt is not None and is_eager(is_spoilt, family, values) and is_spoilt:
         named = zip(params, values[0], strict=True)
         warn_if_outside(family, {name: eta for name, eta in named if _is_natural(name)})
@@ -79,12 +109,11 @@ def _is_natural(name: str) -> bool:
     return name.partition("_")[0] == "eta"
 
 
-@jax.jit(static_argnums=(0, 1))
 def _map_examples(
-    function: Callable[..., Any],
-    names: tuple[tuple[str, ...], ...],
     family: Family,
     values: list[list[Any]],
+    function: Callable[..., Any],
+    names: tuple[tuple[str, ...], ...],
 ) -> tuple[Any, Array | None]:
     """Return the result and, for a function of natural parameters, whether it holds NaN."""
     dtype = float_dtype(*(values[0] or values[1]))
@@ -102,14 +131,14 @@ def _map_examples(
 
 
 def widen(family: Family, name: str, x: Any, dtype: Any) -> Array:
-    """Cast observations. Those that a 16-bit dtype rounded off the support are put back on it."""
+    """Cast observations. Those that a narrower dtype rounded off the support are put back on it."""
     given, x = jnp.result_type(x), cast(x, dtype)
-    if not jnp.issubdtype(given, jnp.floating) or given.itemsize >= 4:
+    is_half = jnp.issubdtype(given, jnp.floating) and given.itemsize < 4
+    if family.support is None or not (is_half or FOR_SINGLE.value):
         return x
 
     def repair(family: Family, x: Array) -> Array:
-        support = support_of(family)
-        return x if support is None else support._repair(x, float(jnp.finfo(given).eps))
+        return support_of(family)._repair(x, float(jnp.finfo(given if is_half else np.float32).eps))  # type: ignore[union-attr]
 
     return broadcast_over(repair, family, {name: (x, family.event_shape)})
 

@@ -20,6 +20,7 @@ from jexpfam.core.supports._integration import UnnormalizedDensity
 from jexpfam.numerics._arrays import Shape, float_dtype
 from jexpfam.numerics._layout import Layout
 from jexpfam.numerics.saving._format import saved_as
+from jexpfam.numerics.tracing._double import in_wide_mode
 from jexpfam.numerics.tracing._jax_version import eagerly
 
 
@@ -183,13 +184,15 @@ def traced_param_shape(
     functions: tuple[Function, ...],
     event_shape: Shape,
     arg_shapes: tuple[Shape, ...],
+    is_single: bool,
 ) -> Shape:
     """Trace `s`, and `M` and `A` if they follow it, and refuse outputs of the wrong shape."""
     statistic, *others = functions
     shape = traced_layout(statistic, event_shape, arg_shapes).flat_shape
     names = "log_base_measure", "log_partition"
     for name, function, argument in zip(names, others, (event_shape, shape), strict=False):
-        found = _traced(name, function, lambda v: jnp.asarray(v).shape, (argument, *arg_shapes))
+        with contextlib.nullcontext() if is_single else in_wide_mode():
+            found = _traced(name, function, lambda v: jnp.asarray(v).shape, (argument, *arg_shapes))
         if found != ():
             raise ValueError(
                 f"`{name}` must return a scalar for one input of shape {argument}, "
@@ -210,6 +213,7 @@ def _traced(
             f"{str(error).splitlines()[0]}\nIt must use jax.numpy with no Python `if` on "
             "values, and take the family's `args` after its first argument. Set `event_shape` "
             "if one observation is not a scalar, `event_dtype=int` if it is an index, and "
-            "`arg_ndims` if one of `args` is not a scalar."
+            "`arg_ndims` if one of `args` is not a scalar. It runs in float64, so take dtypes from "
+            "its inputs, or set `single_precision=True`."
         ) from error
     return found[0]

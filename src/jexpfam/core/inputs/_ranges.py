@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics._arrays import Data, as_numbers, cast, epsilon, float_dtype
-from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics._arrays import Data, as_numbers, cast, epsilon, float_dtype, has_x64
+from jexpfam.numerics.tracing._double import in_wide_mode, would_round
+from jexpfam.numerics.tracing._jax_version import eagerly, is_concrete
 from jexpfam.numerics.tracing._static import bind
 
 
@@ -78,12 +79,22 @@ def require(name: str, value: Data, allowed: Range) -> Array:
     return checked
 
 
+def require_unrounded(name: str, value: Data, allowed: Range) -> Any:
+    """`require`, but NumPy and Python numbers that JAX would round stay NumPy's float64."""
+    value = as_numbers(name, value)
+    if has_x64() or not would_round(value):
+        return require(name, value, allowed)
+    with in_wide_mode(), eagerly():
+        require(name, value, allowed)
+    return np.array(value)
+
+
 def require_count(name: str, value: Data, allowed: Range = COUNT) -> Array:
-    """`require`, but integers stay integers, which no optimizer trains.
+    """`require_unrounded`, but integers stay integers, which no optimizer trains.
 
     A traced one cannot become NaN, so a family must refuse a negative count itself.
     """
-    checked = require(name, value, allowed)
+    checked = require_unrounded(name, value, allowed)
     on_host = is_concrete(value) and not isinstance(value, Array)
     given: Any = np.asarray(value) if on_host else jnp.asarray(value)
     if given.dtype.kind not in "iu":

@@ -20,6 +20,7 @@ from jexpfam.numerics._arrays import (
     is_list_of_numbers,
 )
 from jexpfam.numerics._masking import fill_unused
+from jexpfam.numerics.tracing._double import in_double
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
 
@@ -123,13 +124,16 @@ def check_finite(name: str, values: Any, used: Any = True) -> None:
 def check_observations(family: Family, name: str, x: Any, used: Any = True) -> None:
     """Raise for the first used row that is not finite or that the family cannot produce."""
     check_finite(name, x, used)
-    outside = ~np.asarray(map_examples(unbatched.on_support, family, {}, {name: x})) & used
+    outside = (
+        ~np.asarray(map_examples(unbatched.on_support, family, {}, {name: x}, always_double=True))
+        & used
+    )
     if outside.any():
         row = int(np.argmax(outside))
         support = unbatched.known_support(map_row_args(lambda arg: arg[row % len(arg)], family))
         problem = f"that is off the support of the {family.name} family, which is {support}."
         refuse_rows(name, x, outside, problem)
-    impossible = ~np.asarray(are_observable(family, x)) & used
+    impossible = ~np.asarray(in_double(are_observable, family, x, like=x)) & used
     problem = (
         f"the {family.name} family's sufficient statistic or log base measure is not finite "
         "there, so it is off the support or on its edge."

@@ -13,6 +13,7 @@ from jax import Array
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
 from jexpfam.core.inputs._batching import map_examples
+from jexpfam.core.solvers._partition import HostPartition, Partition
 from jexpfam.numerics._arrays import epsilon, float_dtype
 from jexpfam.numerics._linalg import Whitening, matmul, total, whiten
 from jexpfam.numerics._sizes import MAX_SIZE_FOR_ALL_SIGNS
@@ -29,18 +30,37 @@ _MAX_STRIDES = 1024
 
 def interior_point(family: Family, dtype: Any) -> Array:
     """A point inside the domain, for one example; NaN if none is found."""
-    hint = family.interior_point
+    return point_inside(Partition(jax.lax.stop_gradient(family)), dtype)
+
+
+def point_inside(partition: Partition, dtype: Any) -> Array:
+    """`interior_point`, on the backend of `partition`."""
+    xp, hint, shape = (
+        partition.backend.xp,
+        partition.family.interior_point,
+        partition.family.param_shape,
+    )
     if hint is None:
-        return _search(jax.lax.stop_gradient(family), dtype)
-    point = jnp.asarray(hint(*family.args) if callable(hint) else hint, dtype)
-    if point.shape not in ((), family.param_shape):
-        raise ValueError(f"`interior_point` has shape {point.shape}, not {family.param_shape}.")
-    return jnp.broadcast_to(jax.lax.stop_gradient(point), family.param_shape)
+        is_fixed = xp is np and not partition.family.args
+        return _found_before(partition.family) if is_fixed else _search(partition, dtype)
+    point = xp.asarray(partition.call(_hinted) if callable(hint) else hint, dtype)
+    if point.shape not in ((), shape):
+        raise ValueError(f"`interior_point` has shape {point.shape}, not {shape}.")
+    return xp.broadcast_to(partition.backend.stop_gradient(point), shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _found_before(family: Family) -> Array:
+    return _search(HostPartition(family), np.float64)
+
+
+def _hinted(family: Family) -> Array:
+    return jnp.asarray(family.interior_point(*family.args))
 
 
 def require_interior_point(family: Family) -> None:
     """Raise, outside `jit`, if solvers have nowhere to start."""
-    found = map_examples(_has_interior_point, family)
+    found = map_examples(_has_interior_point, family, always_double=True)
     if is_concrete(found) and not np.any(found):
         raise ValueError(
             f"No point was found near which the {family.name} family's `log_partition` is finite "
@@ -48,31 +68,31 @@ def require_interior_point(family: Family) -> None:
         )
 
 
-def curvature_change(family: Family, eta: Array, direction: Array, whitening: Whitening) -> Array:
-    """The derivative of `F` along `direction`, in the basis in which `F` is the identity."""
-    change = jax.jvp(lambda eta: unbatched.fisher(family, eta), (eta,), (direction,))[1]
-    return matmul(whitening.basis.T, matmul(change, whitening.basis))
+def whitened(matrix: Array, whitening: Whitening) -> Array:
+    """A change of `F`, in the basis in which `F` is the identity."""
+    return matmul(whitening.basis.T, matmul(matrix, whitening.basis))
 
 
-def safe_step_size(family: Family, eta: Array, direction: Array, whitening: Whitening) -> Array:
+def safe_step_size(partition: Partition, eta: Array, direction: Array) -> Array:
     """The largest multiple of `direction` that cannot jump over a pole of `A`.
 
     `gammaln` and `slogdet` are finite and even convex beyond their poles, so a test at the end of
     a step proves nothing. At distance `d` from a pole, though, the curvature grows at a relative
     rate of at least `1/d`, which bounds the step. Families with a `domain` need none of this.
-    `whitening` factors `F(η)`.
     """
-    if family.domain is not None:
-        return jnp.full((), jnp.inf, eta.dtype)
-    change = curvature_change(family, eta, direction, whitening)
-    diagonal = jnp.diagonal(change)
+    xp, flat = partition.backend.xp, direction.reshape(-1)
+    if partition.family.domain is not None:
+        return xp.full((), np.inf, eta.dtype)
+    fisher, change = partition.fisher_and_change(eta, direction)
+    change = whitened(change, whiten(fisher))
+    diagonal = xp.diagonal(change)
     # Gershgorin's bound on the largest eigenvalue.
-    growth = jnp.max(diagonal - jnp.abs(diagonal) + jnp.sum(jnp.abs(change), axis=1))
+    growth = xp.max(diagonal - xp.abs(diagonal) + xp.sum(xp.abs(change), axis=1))
     # A tiny step in the Fisher metric is safe too, and holds where the third derivative is noise.
     # It must be tiny, since a pole may add little curvature, as that of `b` in a beta(0.001, b).
-    length = jnp.sqrt(jnp.sum(direction * unbatched.fisher_product(family, eta, direction)))
-    return jnp.nan_to_num(
-        jnp.fmax(0.9 / jnp.abs(jnp.maximum(growth, 0)), epsilon(eta) ** 0.5 / length), nan=1.0
+    length = xp.sqrt(total(flat * matmul(fisher, flat)))
+    return xp.nan_to_num(
+        xp.fmax(0.9 / xp.abs(xp.maximum(growth, 0)), epsilon(eta) ** 0.5 / length), nan=1.0
     )
 
 
@@ -106,7 +126,7 @@ def walk_to(family: Family, eta: Array, end: Array, inside: Array) -> Array:
         gap = jnp.where(walk.point == end, 0, end - walk.point)
         fisher = unbatched.fisher(family, walk.point)
         size = jnp.minimum(
-            jnp.fmin(safe_step_size(family, walk.point, gap, whiten(fisher)), walk.longest), 1
+            jnp.fmin(safe_step_size(Partition(family), walk.point, gap), walk.longest), 1
         )
         step = size * gap
         ahead = jnp.where(size == 1, end, walk.point + step)
@@ -140,44 +160,39 @@ def _has_interior_point(family: Family) -> Array:
     return unbatched.in_domain(family, interior_point(family, float_dtype()))
 
 
-def _search(family: Family, dtype: Any) -> Array:
+def _search(partition: Partition, dtype: Any) -> Array:
     """Try points from zero outwards, and return the first around which `A` is finite and convex."""
-    shape = family.param_shape
+    backend, xp, shape = partition.backend, partition.backend.xp, partition.family.param_shape
     size = math.prod(shape)
-    patterns = jnp.asarray(_sign_patterns(size), dtype)
+    patterns = xp.asarray(_sign_patterns(size), dtype)
     if size > MAX_SIZE_FOR_ALL_SIGNS:
-        patterns = jnp.concatenate([_decaying_pattern(family, dtype)[None], patterns])
-    scales = jnp.asarray(_SCALES, dtype)
+        decaying = partition.call(_decaying_pattern, xp.zeros((), dtype))
+        patterns = xp.concatenate([decaying[None], patterns])
+    scales = xp.asarray(_SCALES, dtype)
     count = len(patterns) * len(scales)
-    axes = jnp.eye(size, dtype=dtype)
-
-    def guarded_partition(eta: Array) -> Array:
-        eta = eta.reshape(shape)
-        return jnp.where(
-            unbatched.in_domain(family, eta), unbatched.partition(family, eta), jnp.nan
-        )
+    axes = xp.eye(size, dtype=dtype)
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         index = state[0]
         scale = scales[index % count // len(patterns)]
         point = scale * patterns[index % len(patterns)]
         nudges = scale / 16 * axes
-        ray = jnp.outer(jnp.array([1, 2, 4], dtype), point)
-        around = point[None] + jnp.concatenate([nudges, -nudges])
-        values = jax.vmap(guarded_partition)(jnp.concatenate([ray, around]))
+        ray = xp.outer(xp.array([1, 2, 4], dtype), point)
+        around = point[None] + xp.concatenate([nudges, -nudges])
+        values = partition.values(xp.concatenate([ray, around]))
         centre, ahead, behind = values[0], values[3 : 3 + size], values[3 + size :]
-        slack = 64 * epsilon(centre) * (1 + jnp.abs(centre))
-        convex = jnp.all(ahead + behind - 2 * centre >= -slack)
+        slack = 64 * epsilon(centre) * (1 + xp.abs(centre))
+        convex = xp.all(ahead + behind - 2 * centre >= -slack)
         # `A` can also be convex between two poles, outside the domain. The first pass over the
         # points avoids that by asking for a finite `A` at 2 and 4 times the point too.
-        accepted = convex & (jnp.all(jnp.isfinite(values[:3])) | (index >= count))
-        return index + 1, jnp.where(accepted, point, jnp.nan)
+        accepted = convex & (xp.all(xp.isfinite(values[:3])) | (index >= count))
+        return index + 1, xp.where(accepted, point, xp.nan)
 
     def searching(state: tuple[Array, Array]) -> Array:
-        return (state[0] < 2 * count) & jnp.isnan(state[1][0])
+        return (state[0] < 2 * count) & xp.isnan(state[1][0])
 
-    start = jnp.int32(0), jnp.full(size, jnp.nan, dtype)
-    return jax.lax.while_loop(searching, attempt, start)[1].reshape(shape)
+    start = xp.int32(0), xp.full(size, xp.nan, dtype)
+    return backend.while_loop(searching, attempt, start)[1].reshape(shape)
 
 
 @functools.cache
@@ -191,10 +206,10 @@ def _sign_patterns(size: int) -> np.ndarray:
     return np.array(sorted(patterns, key=np.count_nonzero), np.int8)
 
 
-def _decaying_pattern(family: Family, dtype: Any) -> Array:
+def _decaying_pattern(family: Family, like: Array) -> Array:
     """`−Σ s(±e_i) / 2`, which makes a quadratic `η·s(x)` equal `−‖x‖²` in any packing."""
     size = math.prod(family.event_shape)
-    units = jnp.eye(size, dtype=dtype).reshape(size, *family.event_shape)
+    units = jnp.eye(size, dtype=like.dtype).reshape(size, *family.event_shape)
     statistics = jax.vmap(lambda x: unbatched.statistic(family, x))(
         jnp.concatenate([units, -units])
     )

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
-from jexpfam.core.solvers._domain import interior_point
+from jexpfam.core.solvers._domain import interior_point, point_inside
 from jexpfam.core.solvers._matching_steps import DenseSteps, LargeSteps, Verdict, steps_for
+from jexpfam.core.solvers._partition import Partition
 from jexpfam.numerics._arrays import epsilon, nan_unless
-from jexpfam.numerics._linalg import matmul, total, two_derivatives, whiten
+from jexpfam.numerics._linalg import matmul, total, whiten
 from jexpfam.numerics._packing import join
 from jexpfam.numerics.solvers import _newton
 from jexpfam.numerics.solvers._implicit import implicit_root, only_derivative
@@ -34,20 +36,25 @@ class Match(NamedTuple):
     is_interior: Array  # for each entry of η, whether its factor is CONVERGED
 
 
-def match_moments(family: Family, mu: Array, allow_edge: bool = False) -> Match:
+def match_moments(
+    family: Family, mu: Array, allow_edge: bool = False, blur: Array | float = 0.0
+) -> Match:
     """Invert the mean map, differentiably. What only `status` needs costs nothing if unused.
 
     With `allow_edge`, a mean that no member has gets the likeliest member, if that lies on an edge
-    of the domain at which `A` stays finite. The status is then BOUNDARY.
+    of the domain at which `A` stays finite. The status is then BOUNDARY, as it is if a relative
+    error of `blur` in `μ` could hide that.
     """
     forms, factors = family.closed_forms, family._traits.factors
     if factors is not None and forms.guess_from_mean is None:
         return _joined(
-            factors.map(functools.partial(match_moments, allow_edge=allow_edge), family.args, mu)
+            factors.map(
+                functools.partial(match_moments, allow_edge=allow_edge, blur=blur), family.args, mu
+            )
         )
     frozen, target = jax.lax.stop_gradient((family, mu))
     inside = interior_point(frozen, mu.dtype)
-    steps = steps_for(frozen, target, inside, allow_edge)
+    steps = steps_for(Partition(frozen), target, inside, allow_edge)
 
     if forms.from_mean is not None:
         eta = jnp.asarray(forms.from_mean(mu, *family.args), mu.dtype)
@@ -56,7 +63,7 @@ def match_moments(family: Family, mu: Array, allow_edge: bool = False) -> Match:
     else:
         root, outcome, num_steps = compute_where(
             jnp.all(jnp.isfinite(target)),
-            lambda: _solve(steps, _start(frozen, target, inside)),
+            lambda: _solve(steps, inside),
             (inside, first_status(default=Status.NON_FINITE), jnp.int32(0)),
         )
         solve = functools.partial(steps.solve, root)
@@ -64,12 +71,29 @@ def match_moments(family: Family, mu: Array, allow_edge: bool = False) -> Match:
         if allow_edge:  # a member on an edge solves no equation that would give its derivative
             eta = root + only_derivative(nan_unless(outcome != Status.BOUNDARY.value, eta))
 
-    on_boundary = jnp.any(jnp.isinf(eta)) | steps.on_boundary(jax.lax.stop_gradient(eta))
-    status = jnp.where(
-        outcome == Status.CONVERGED.value, first_status((on_boundary, Status.BOUNDARY)), outcome
-    )
-    is_interior = jnp.full(mu.shape, status == Status.CONVERGED.value)
-    return Match(nan_unless(_is_answer(outcome), eta), status, num_steps, is_interior)
+    return _judged(steps, eta, outcome, num_steps, blur)
+
+
+def descend(partition: Partition, mu: Array, allow_edge: bool = False) -> Match:
+    """`match_moments` by Newton's method alone, on either backend and with no derivative."""
+    inside = point_inside(partition, mu.dtype)
+    steps = steps_for(partition, mu, inside, allow_edge)
+    return _judged(steps, *_solve(steps, inside))
+
+
+def _judged(
+    steps: DenseSteps | LargeSteps,
+    eta: Array,
+    outcome: Array,
+    num_steps: Array,
+    blur: Array | float = 0.0,
+) -> Match:
+    backend, xp = steps.partition.backend, steps.partition.backend.xp
+    on_boundary = xp.any(xp.isinf(eta)) | steps.on_boundary(backend.stop_gradient(eta), blur)
+    is_limit = (outcome == Status.CONVERGED.value) & on_boundary
+    status = xp.where(is_limit, np.int32(Status.BOUNDARY), outcome)
+    is_interior = xp.full(eta.shape, status == Status.CONVERGED.value)
+    return Match(backend.nan_unless(_is_answer(outcome), eta), status, num_steps, is_interior)
 
 
 def rough_inverse(family: Family, mu: Array) -> Array:
@@ -82,33 +106,37 @@ def rough_inverse(family: Family, mu: Array) -> Array:
     return match_moments(family, mu).eta
 
 
-def _solve(steps: DenseSteps | LargeSteps, start: Array) -> tuple[Array, Array, Array]:
+def _solve(steps: DenseSteps | LargeSteps, inside: Array) -> tuple[Array, Array, Array]:
     """Minimise `A(η) − η·μ`. Return `η`, a status and the number of steps."""
-    family, mu = steps.family, steps.mu
+    partition, mu, xp = steps.partition, steps.mu, steps.partition.backend.xp
 
     def evaluate(eta: Array) -> _newton.Point:
-        value, mean = jax.value_and_grad(unbatched.partition, 1)(family, eta)
-        rounding = 8 * epsilon(mu) * (1 + jnp.abs(value) + total(jnp.abs(eta * mu)))
-        value = jnp.where(unbatched.in_domain(family, eta), value - total(eta * mu), jnp.nan)
-        return _newton.Point(value, rounding, mean - mu)
+        value, mean = partition.value_and_mean(eta)
+        rounding = 8 * epsilon(mu) * (1 + xp.abs(value) + total(xp.abs(eta * mu)))
+        return _newton.Point(value - total(eta * mu), rounding, mean - mu)
 
     def propose(eta: Array, point: _newton.Point, memory: tuple[Verdict, Array]) -> _newton.Step:
         (before, setbacks), (step, max_size, now) = memory, steps.propose(eta, point.gradient)
         # A tiny decrement may rise once by overshooting. A second rise means that it is rounding.
-        setbacks += now.is_tiny & (now.decrement >= before.decrement)
+        setbacks = setbacks + (now.is_tiny & (now.decrement >= before.decrement))
         done = now.exact | (setbacks > 1)
         return _newton.Step(step, -now.decrement, max_size, done, (now, setbacks))
 
-    no = jnp.asarray(False)
-    unseen = Verdict(jnp.full((), jnp.inf, mu.dtype), no, no, no, no, no)
-    solution = _newton.minimize(evaluate, propose, start, (unseen, jnp.int32(0)), _MAX_STEPS)
+    no = xp.asarray(False)
+    unseen = Verdict(xp.full((), xp.inf, mu.dtype), *[no] * 7)
+    start, memory = _start(partition, mu, inside), (unseen, xp.int32(0))
+    solution = _newton.minimize(evaluate, propose, start, memory, _MAX_STEPS, partition.backend)
     last, _ = solution.step.memory
+    # At an edge where the variance is infinite, any residual is small beside it.
+    is_free = last.is_near | ~(solution.blocked | (solution.step.max_size < 1))
+    is_root = last.matched | (last.nearly_matched & last.is_tiny)
     status = first_status(
-        (last.matched & last.at_edge, Status.BOUNDARY),
-        (last.matched, Status.CONVERGED),
-        (jnp.isnan(solution.value), Status.NON_FINITE),
+        (is_free & is_root & ~last.at_edge, Status.CONVERGED),
+        (is_free & last.nearly_matched, Status.BOUNDARY),
+        (xp.isnan(solution.value), Status.NON_FINITE),
         ((solution.num_steps >= _MAX_STEPS) & ~last.ran_away, Status.MAX_STEPS),
         default=Status.INFEASIBLE,
+        xp=xp,
     )
     return solution.x, status, solution.num_steps
 
@@ -129,51 +157,56 @@ def _is_limit(eta: Array) -> Array:
     return jnp.any(jnp.isinf(eta)) & ~jnp.any(jnp.isnan(eta))
 
 
-def _start(family: Family, mu: Array, inside: Array) -> Array:
+def _start(partition: Partition, mu: Array, inside: Array) -> Array:
     """Where to start solving for `μ`, given a point `inside` the domain."""
+    family, xp = partition.family, partition.backend.xp
     if family.closed_forms.guess_from_mean is not None:
-        guess = jnp.asarray(family.closed_forms.guess_from_mean(mu, *family.args), mu.dtype)
+        guess = xp.asarray(family.closed_forms.guess_from_mean(mu, *family.args), mu.dtype)
     elif family._traits.edges is not None and mu.size > 1:
-        guess = _follow_barrier(family, mu, inside, *family._traits.edges(inside, *family.args))
+        guess = _follow_barrier(partition, mu, inside, *partition.call(_edges, inside))
     else:
         return inside
-    return jnp.where(
-        unbatched.in_domain(family, guess) & jnp.all(jnp.isfinite(guess)), guess, inside
-    )
+    is_valid = ~xp.isnan(partition.values(guess.reshape(1, -1))[0]) & xp.all(xp.isfinite(guess))
+    return xp.where(is_valid, guess, inside)
+
+
+def _edges(family: Family, eta: Array) -> tuple[Array, Array]:
+    return family._traits.edges(eta, *family.args)  # type: ignore[misc]
 
 
 def _follow_barrier(
-    family: Family, mu: Array, start: Array, slopes: Array, intercepts: Array
+    partition: Partition, mu: Array, start: Array, slopes: Array, intercepts: Array
 ) -> Array:
     """Roughly minimise `A(η) − η·μ − w Σ log(slopes @ η + intercepts)`, as `w` falls from 1.
 
     `A` can stay finite at the edge of its domain, as it does for `exp(η₁x² + η₂x⁴)` at `η₂ = 0`,
     and Newton's method then jams against that edge. The logarithms keep the iterates off it.
     """
+    backend, xp = partition.backend, partition.backend.xp
 
     def propose(eta: Array, point: _newton.Point, weight: Array) -> _newton.Step:
         direction = -whiten(point.extra).solve(point.gradient)
-        slope = jnp.sum(direction * point.gradient)
+        slope = xp.sum(direction * point.gradient)
         return _newton.Step(
-            direction, slope, jnp.full_like(slope, jnp.inf), -slope < weight / 100, weight
+            direction, slope, xp.full_like(slope, xp.inf), -slope < weight / 100, weight
         )
 
-    def descend(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def one_round(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         eta, weight, _ = state
 
         def evaluate(eta: Array) -> _newton.Point:
-            value, mean, fisher = two_derivatives(lambda v: unbatched.partition(family, v), eta)
+            (value, mean), fisher = partition.value_and_mean(eta), partition.fisher(eta)
             rates = matmul(slopes, eta) + intercepts
             pushes = slopes / rates[:, None]
             return _newton.Point(
-                value - jnp.sum(eta * mu) - weight * jnp.sum(jnp.log(rates)),
-                8 * epsilon(mu) * (1 + jnp.abs(value) + jnp.sum(jnp.abs(eta * mu))),
-                mean - mu - weight * jnp.sum(pushes, axis=0),
+                value - xp.sum(eta * mu) - weight * xp.sum(xp.log(rates)),
+                8 * epsilon(mu) * (1 + xp.abs(value) + xp.sum(xp.abs(eta * mu))),
+                mean - mu - weight * xp.sum(pushes, axis=0),
                 fisher + weight * matmul(pushes.T, pushes),
             )
 
-        solution = _newton.minimize(evaluate, propose, eta, weight, _MAX_BARRIER_STEPS)
+        solution = _newton.minimize(evaluate, propose, eta, weight, _MAX_BARRIER_STEPS, backend)
         return solution.x, weight / _SHRINK, solution.step.done & (weight > 2 * _LAST_WEIGHT)
 
-    state = start, jnp.ones((), mu.dtype), jnp.asarray(True)
-    return jax.lax.while_loop(lambda state: state[2], descend, state)[0]
+    state = start, xp.ones((), mu.dtype), xp.asarray(True)
+    return backend.while_loop(lambda state: state[2], one_round, state)[0]

@@ -14,6 +14,7 @@ from jax import Array
 from jexpfam.core.inputs._ranges import POSITIVE_DEFINITE
 from jexpfam.core.supports._entrywise import Integers, Interval, Support
 from jexpfam.core.supports._integration import lay_out
+from jexpfam.numerics._arrays import result_type
 from jexpfam.numerics._packing import join, split
 from jexpfam.numerics.saving._format import saved
 
@@ -193,7 +194,7 @@ class Image(Support):
     def contains(self, x: Array) -> Array:
         # `inverse` may accept points off the image, as a square does below 0, so go there and back.
         source = self.inverse(x)
-        tolerance = 16 * jnp.finfo(x.dtype).eps if self.is_discrete else 100 * _TOLERANCE
+        tolerance = 16 * result_type(x).eps if self.is_discrete else 100 * _TOLERANCE
         scale = jnp.max(jnp.abs(x)) + (
             jnp.max(jnp.abs(self.member(x))) if self.is_discrete else _TOLERANCE
         )

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics._arrays import FOR_SINGLE, Data, as_numbers, to_single
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.tracing._jax_version import is_concrete
+
+_EXACT_ENDS = (-math.inf, 0, 1, math.inf)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +40,10 @@ class Support(abc.ABC):
         """Some point well inside the set, with the shape and dtype of `like`."""
 
     def _repair(self, x: Array, rounding: float) -> Array:
-        """Put back on the set an observation that a dtype with that spacing took off it."""
+        """Put back on the set an observation that a dtype with that spacing took off it.
+
+        In float64, a bound or a point and its nearest float32 count as one number.
+        """
         return x
 
     def _ends(self) -> tuple[Any, Any] | None:
@@ -64,6 +69,13 @@ def _value_key(value: Any) -> Any:
     return value
 
 
+def _snapped(x: Array, point: Array, is_off: Any) -> Array:
+    """`point`, where `x` is off the support only because one of the two was rounded to float32."""
+    # A whole number was not rounded, however large it is.
+    is_same = (to_single(point) == x) | ((to_single(x) == point) & (point % 1 != 0))
+    return jnp.where(is_off & is_same, point, x)
+
+
 @saved("supports.interval")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Interval(Support):
@@ -78,6 +90,12 @@ class Interval(Support):
     def member(self, like: Array) -> Array:
         margin = jnp.minimum((self.high - self.low) / 2, 1)
         return jnp.full_like(like, jnp.clip(0, self.low + margin, self.high - margin))
+
+    def _repair(self, x: Array, rounding: float) -> Array:
+        for end, side in ((self.low, -1), (self.high, 1)):
+            if FOR_SINGLE.value and not (is_concrete(end) and np.all(np.isin(end, _EXACT_ENDS))):
+                x = _snapped(x, jnp.asarray(end, x.dtype), side * (x - end) > 0)
+        return x
 
     def _ends(self) -> tuple[Any, Any]:
         return self.low, self.high
@@ -129,6 +147,13 @@ class Finite(Support):
 
     def member(self, like: Array) -> Array:
         return jnp.asarray(self.points[0], like.dtype)
+
+    def _repair(self, x: Array, rounding: float) -> Array:
+        if not FOR_SINGLE.value or self.holds_integers or jnp.iscomplexobj(x):
+            return x
+        points = jnp.asarray(self.points, x.dtype)
+        gaps = jnp.abs(points - x[None]).reshape(len(points), -1).sum(axis=1)
+        return _snapped(x, points[jnp.argmin(gaps)], True)
 
     def _ends(self) -> tuple[Any, Any] | None:
         return None if np.iscomplexobj(self.points) else (self.points.min(), self.points.max())

@@ -1,6 +1,7 @@
 """What follows from `s`, `M` and a support, by summation or quadrature, for one example."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +14,13 @@ from jax import Array
 from jexpfam.core.supports._entrywise import Finite, Integers, Interval, Support
 from jexpfam.numerics._arrays import cast, nan_unless
 from jexpfam.numerics._linalg import inner
+from jexpfam.numerics._packing import join
 from jexpfam.numerics._sizes import MAX_ENUMERATED
 from jexpfam.numerics.quadrature._charts import Chart, IntegerChart, IntervalChart
 from jexpfam.numerics.quadrature._draws import choose, draw_from_rule
 from jexpfam.numerics.quadrature._integrand import Integrand
 from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints, fit_rule
+from jexpfam.numerics.quadrature._smooth import Grid, log_integral, smooth_grid
 from jexpfam.numerics.special._elementary import log_sum_exp
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
@@ -45,11 +48,7 @@ class UnnormalizedDensity:
         support = self.support(*args) if callable(self.support) else self.support
         layout = require_layout(support, self.event_shape)
 
-        def terms(x: Array) -> Array:
-            parts = self.statistic(x, *args), self.base_measure(x, *args)
-            return jnp.concatenate([jnp.ravel(jnp.asarray(part, eta.dtype)) for part in parts])
-
-        coefficients = jnp.concatenate([eta.reshape(-1), jnp.ones(1, eta.dtype)])
+        terms, coefficients = functools.partial(self.terms, args=args), _coefficients(eta)
         if isinstance(layout, Chart):
             # An infinite η then acts as its limit, with no product of zero and infinity.
             huge = float(jnp.finfo(eta.dtype).max) ** 0.5
@@ -58,6 +57,25 @@ class UnnormalizedDensity:
         points = cast(layout, eta.dtype)
         logits = jax.vmap(lambda x: inner(coefficients, terms(x)))(points)
         return Enumerated(points, logits)
+
+    def terms(self, x: Array, args: tuple[Array, ...] = ()) -> Array:
+        """`s(x)` and then `M(x)`, in one vector."""
+        parts = self.statistic(x, *args), self.base_measure(x, *args)
+        return join([jnp.asarray(part, jnp.finfo(x.dtype).dtype) for part in parts])
+
+
+def _coefficients(eta: Array) -> Array:
+    return jnp.concatenate([eta.reshape(-1), jnp.ones(1, eta.dtype)])
+
+
+@functools.lru_cache(maxsize=256)
+def _grid(density: UnnormalizedDensity, dtype: np.dtype) -> Grid | None:
+    """The fixed rule of a density with no `args`, if it is smooth on a bounded interval."""
+    support = density.support
+    if not isinstance(support, Interval) or not is_concrete(support.low, support.high):
+        return None
+    low, high = float(support.low), float(support.high)
+    return smooth_grid(density.terms, low, high, dtype) if math.isfinite(high - low) else None
 
 
 def tail_edges(eta: Array, *args: Array, density: UnnormalizedDensity) -> tuple[Array, Array]:
@@ -104,6 +122,8 @@ def lay_out(support: Any, event_shape: tuple[int, ...]) -> Any:
 
 @jax.jit(static_argnums=0)
 def _log_partition(density: UnnormalizedDensity, eta: Array, args: tuple[Array, ...]) -> Array:
+    if not args and (grid := _grid(density, eta.dtype)) is not None:
+        return log_integral(grid, _coefficients(eta))
     return density.member(eta, args).log_partition()
 
 

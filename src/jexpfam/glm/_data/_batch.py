@@ -20,6 +20,7 @@ from jexpfam.numerics._backend import HOST, Backend, backend_of
 from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._sizes import KERNEL_ROWS, MAX_STACKED_ROWS
 from jexpfam.numerics.lanes._array import Lanes, count_lanes, in_full
+from jexpfam.numerics.tracing._double import is_float64, staged_in_double
 from jexpfam.numerics.tracing._static import pytree
 
 
@@ -135,8 +136,14 @@ def map_traced(
         return function(likelihood._with_args(args), *values, y)
 
     arg_axes = tuple(0 if per_row else None for per_row in likelihood._per_row)
-    with jax.default_matmul_precision("highest"):
-        return jax.vmap(one_row, ((arg_axes, -1, 0), 0), -1)((likelihood._args, columns, y), used)
+
+    def all_rows(inputs: Any, used: Array | None) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return jax.vmap(one_row, ((arg_axes, -1, 0), 0), -1)(inputs, used)
+
+    if likelihood._single_precision or is_float64(y):
+        return all_rows((likelihood._args, columns, y), used)
+    return staged_in_double(all_rows, (likelihood._args, columns, y), used)
 
 
 def map_on_host(

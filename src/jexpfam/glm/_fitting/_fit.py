@@ -30,7 +30,7 @@ from jexpfam.glm._inference._summary import list_names
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._penalty import Jeffreys, Penalty
-from jexpfam.numerics._arrays import Data, require_aligned, warn_if_truncated
+from jexpfam.numerics._arrays import Data, has_x64, require_aligned
 from jexpfam.numerics._sizes import MAX_DENSE_COEFFICIENTS
 from jexpfam.numerics.solvers._status import Status, report, warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -195,9 +195,12 @@ def assemble(
 
 def warn_if_rounded(design: Any) -> None:
     """Warn if a design that is about to be traced holds float64 that JAX is set to round."""
-    for leaf in jax.tree.leaves(design):
-        if isinstance(leaf, np.ndarray) and leaf.size and not jax.config.jax_enable_x64:
-            warn_if_truncated("X", leaf)
+    doubles = (leaf for leaf in jax.tree.leaves(design) if isinstance(leaf, np.ndarray))
+    if any(leaf.size and leaf.dtype == np.float64 for leaf in doubles) and not has_x64():
+        warn(
+            "`X` is float64, but a traced fit runs in float32 by default, so it is rounded. "
+            'Call jax.config.update("jax_enable_x64", True) at start-up, or pass float32 data.'
+        )
 
 
 def report_fit(fit: Fit, caller: str, run: Runner | None = None) -> None:

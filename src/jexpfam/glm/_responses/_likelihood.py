@@ -81,6 +81,8 @@ class Likelihood:
     _is_canonical = False
     # Whether a step must be bounded by `_step_limit`.
     _has_poles = False
+    # False if rows are to be computed in float64 when the fit is traced in float32.
+    _single_precision = True
     # Whether `_log_prob` is a density. With an estimated dispersion it is none.
     _has_density = True
     # `(y, φ)` to `log p(y)` at a mean of `y`, where an estimated dispersion has a density.

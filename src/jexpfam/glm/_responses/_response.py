@@ -17,11 +17,12 @@ from jexpfam.core._hooks import Function
 from jexpfam.core.inputs._rows import check_observations, count_rows
 from jexpfam.core.solvers._domain import interior_point, require_interior_point, safe_step_size
 from jexpfam.core.solvers._moment_matching import match_moments
+from jexpfam.core.solvers._partition import Partition
 from jexpfam.glm._responses import _links
 from jexpfam.glm._responses._likelihood import Likelihood, Start
 from jexpfam.glm._responses._links import Link, LinkLike, as_link, link_origin
-from jexpfam.numerics._arrays import Data, Shape, epsilon, nan_unless
-from jexpfam.numerics._linalg import inner, total, whiten
+from jexpfam.numerics._arrays import Data, Shape, epsilon, nan_unless, result_type
+from jexpfam.numerics._linalg import inner, total
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.special._logits import cap_logits
 from jexpfam.numerics.tracing._static import Structure, origin
@@ -133,6 +134,10 @@ class Response(Likelihood):
     @property
     def _has_poles(self) -> bool:  # type: ignore[override]
         return self._is_canonical and self.family.domain is None
+
+    @property
+    def _single_precision(self) -> bool:  # type: ignore[override]
+        return self.family.single_precision
 
     @property
     def _args(self) -> tuple[Any, ...]:  # type: ignore[override]
@@ -293,7 +298,7 @@ class Response(Likelihood):
         return jnp.trace(unbatched.fisher(self.family, reference)) != 0
 
     def _is_on_limit(self, z: Array, size: Array, y: Array) -> Array:
-        family, eps = self.family, epsilon(z)
+        family, eps = self.family, float(result_type(z).eps)
         nudge = 64 * eps * size
         if family.closed_forms.from_mean is not None:
             # If `y` is on the edge, the loss stays finite as the mean reaches it, and the solver
@@ -310,8 +315,7 @@ class Response(Likelihood):
 
     def _step_limit(self, z: Array, change: Array, y: Array) -> Array:
         eta, direction = jax.jvp(self._natural, (z,), (change,))
-        whitening = whiten(unbatched.fisher(self.family, eta))
-        return safe_step_size(self.family, eta, direction, whitening)
+        return safe_step_size(Partition(self.family), eta, direction)
 
     def _statistic(self, y: Array) -> Array:
         return unbatched.statistic(self.family, y)

@@ -37,9 +37,8 @@ def _unit(name: str, log_partition: Function, from_mean: Function, **fields: Any
 
 
 def _family_of(response: str, family: Family, **sizes: int) -> Family:
-    return made_by(
-        origin("glm.Response.family", response=origin(f"glm.{response}", **sizes)), family
-    )
+    call = origin("glm.Response.family", response=origin(f"glm.{response}", **sizes))
+    return made_by(call, family, single_precision=True)
 
 
 def _only_where(allowed: Array) -> Array:

@@ -48,6 +48,7 @@ class _ZeroInflated(Likelihood):
     counts: Likelihood
     predictor_shape, _predictor_names = (2,), ("count", "zero")
     _event_shape, _has_information = (), False
+    _single_precision = _of_counts("_single_precision")
 
     # Its fixed quantities, any θ and its valid observations are those of the counts.
     link, _args, _arg_ndims = map(_of_counts, ("link", "_args", "_arg_ndims"))

@@ -52,6 +52,12 @@ def nodes(panel: Panel, discrete: bool) -> Nodes:
     return Nodes(jnp.round(t) if discrete else t, rule[1], rule[2:])
 
 
+def unit_rule(dtype: np.dtype) -> Nodes:
+    """The rule of an integral over `[0, 1]` in NumPy, without the two outer nodes."""
+    rule = _tables(False)[0, :, 1:-1].astype(dtype)
+    return Nodes(rule[0], rule[1], rule[2:])
+
+
 def split(panel: Panel, discrete: bool) -> Panel:
     """Two panels in one: the halves, or the next stretch of an infinite panel and the rest."""
     if discrete:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._arrays import epsilon, result_type
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._linalg import matmul, total, whiten
 
@@ -34,7 +34,7 @@ class Account(NamedTuple):
 def rounding_error(vector: Array, solution: Array) -> Array:
     """How far the rounding of `v` alone may move `d`: what `v·d` loses to cancellation."""
     terms = jax.lax.stop_gradient(vector * solution)
-    size, eps = total(jnp.abs(terms)), epsilon(terms)
+    size, eps = total(jnp.abs(terms)), float(result_type(terms).eps)
     return jnp.where(size == 0, 0, eps * size / jnp.maximum(total(terms), eps * size))
 
 
@@ -74,7 +74,11 @@ def solve_iteratively(
     `tolerance`. The residual alone says little of the directions with little curvature.
     """
     eps, limit = epsilon(vector), jnp.asarray(max_products, vector.dtype)
-    stop = eps ** (2 / 3) if tolerance is None else tolerance.astype(vector.dtype)
+    stop = (
+        float(result_type(vector).eps) ** (2 / 3)
+        if tolerance is None
+        else tolerance.astype(vector.dtype)
+    )
     # Finding the preconditioner may take a quarter of the products.
     rounds = jnp.minimum(limit // (4 * _PROBES), _ROUNDS)
 

@@ -1,14 +1,16 @@
 """All that leans on one version of JAX or XLA. `test_jax_version.py` pins each assumption."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Primitive, get_opaque_trace_state
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 Pure = Callable[..., Any]
+Scope = Callable[[], AbstractContextManager[Any]]
 
 
 def is_concrete(*trees: Any) -> bool:
@@ -37,15 +39,187 @@ def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Pure, list[Any]
 
     Custom rules need this. `jax.closure_convert` leaves behind what is batched but not perturbed.
     """
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    # `pure` outlives the trace in caches, so it must not hold the traced constants. Older releases
-    # keep them in a wrapper around the jaxpr, and newer ones in the jaxpr itself.
-    jaxpr = closed.with_consts([]) if hasattr(closed, "with_consts") else closed.jaxpr
-    tree = jax.tree.structure(shapes)
+    jaxpr, constants, tree = _trace(function, *examples)
 
     def pure(constants: list[Any], *args: Any) -> Any:
         return jax.tree.unflatten(
             tree, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
         )
 
-    return pure, list(closed.consts)
+    return pure, constants
+
+
+def evaluate_now(function: Callable[[], Any]) -> Any:
+    """`function()` in NumPy, inside someone's `jit` too; `None` if it closes over a tracer."""
+    pure, constants = hoist(function)
+    if not is_concrete(constants):
+        return None
+    with eagerly():
+        return jax.device_get(jax.jit(pure)(constants))
+
+
+def _trace(function: Callable[..., Any], *examples: Any) -> tuple[Any, list[Any], Any]:
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    # The jaxpr outlives the trace in caches, so it must not hold the traced constants. Older
+    # releases keep them in a wrapper around the jaxpr, and newer ones in the jaxpr itself.
+    jaxpr = closed.with_consts([]) if hasattr(closed, "with_consts") else closed.jaxpr
+    return jaxpr, list(closed.consts), jax.tree.structure(shapes)
+
+
+def call_within(scope: Scope, tpu_scope: Scope, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, which is traced, differentiated, batched and lowered inside `scope()`.
+
+    A `with` block is not enough for a setting such as x64, since JAX does the last three later.
+    On a TPU `tpu_scope` takes its place, and must lead to the same shapes and dtypes.
+    """
+    leaves, structure = jax.tree.flatten(args)
+
+    def of_leaves(*leaves: Any) -> Any:
+        return function(*jax.tree.unflatten(structure, leaves))
+
+    with scope():
+        jaxpr, constants, tree = _trace(of_leaves, *leaves)
+    # What `function` closes over becomes an operand, to be batched and differentiated too.
+    live = [index for index, constant in enumerate(constants) if not is_concrete(constant)]
+    fixed, operands = _filled(constants, live, [None] * len(live)), _pick(constants, live)
+
+    def replay(*operands: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr, _filled(fixed, live, operands), *operands[len(live) :])
+
+    # A function that closes over tracers cannot be traced again once they have expired.
+    on_tpu = (scope, replay) if live else (tpu_scope, lambda *v: jax.tree.leaves(of_leaves(*v)))
+    return jax.tree.unflatten(tree, _bind(_Program(scope, replay, *on_tpu), [*operands, *leaves]))
+
+
+class _Program(NamedTuple):
+    """A function from arrays to a list of arrays, with the scope in which it must be traced."""
+
+    scope: Scope
+    function: Pure
+    tpu_scope: Scope
+    tpu_function: Pure
+
+    def transformed(self, transform: Callable[..., list[Any]]) -> "_Program":
+        """The program that computes `transform(function, *operands)`."""
+        return self._replace(
+            function=functools.partial(transform, self.function),
+            tpu_function=functools.partial(transform, self.tpu_function),
+        )
+
+    def __repr__(self) -> str:
+        return self.scope.__name__
+
+
+_scoped = Primitive("call_within")
+_scoped.multiple_results = True
+
+
+def _bind(program: _Program, operands: Sequence[Any]) -> list[Any]:
+    with program.scope():
+        jaxpr, constants, _ = _trace(program.function, *operands)
+    types = tuple(variable.aval for variable in jaxpr.outvars)
+    replay = functools.partial(jax.core.eval_jaxpr, jaxpr, constants)
+    program = program._replace(function=replay)
+    return _scoped.bind(*operands, program=program, types=types, acts=frozenset(jaxpr.effects))
+
+
+def _pick(values: Sequence[Any], places: Iterable[int]) -> list[Any]:
+    return [values[place] for place in places]
+
+
+def _filled(values: Sequence[Any], places: Iterable[int], new: Sequence[Any]) -> list[Any]:
+    changes = dict(zip(places, new, strict=False))
+    return [changes.get(place, value) for place, value in enumerate(values)]
+
+
+def _evaluate(*operands: Any, program: _Program, **_: Any) -> list[Any]:
+    with program.scope():
+        return program.function(*operands)
+
+
+def _lower(context: Any, *operands: Any, program: _Program, is_tpu: bool = False, **_: Any) -> Any:
+    scope, function = program[2:] if is_tpu else program[:2]
+
+    def without_dead_code(*operands: Any) -> list[Any]:
+        jaxpr, constants, _ = _trace(function, *operands)
+        jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+        return jax.core.eval_jaxpr(jaxpr, constants, *operands)
+
+    with scope():
+        return mlir.lower_fun(without_dead_code, multiple_results=True)(context, *operands)
+
+
+def _batch(axis: Any, operands: Any, axes: Any, program: _Program, **_: Any) -> tuple[Any, Any]:
+    if all(place is None for place in axes):
+        results = _bind(program, operands)
+        return results, [None] * len(results)
+
+    def mapped(function: Pure, *operands: Any) -> list[Any]:
+        return jax.vmap(function, tuple(axes), spmd_axis_name=axis.spmd_name)(*operands)
+
+    results = _bind(program.transformed(mapped), operands)
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[Any]]:
+    """The derivative starts from the operands again, as nothing else may leave the scope."""
+    moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    types = [kind.to_tangent_aval() for kind in params["types"]]
+    smooth = [index for index, kind in enumerate(types) if kind.dtype != jax.dtypes.float0]
+    count = len(primals)
+
+    def slopes(function: Pure, *operands: Any) -> list[Any]:
+        def of_moving(*values: Any) -> list[Any]:
+            return _pick(function(*_filled(operands[:count], moving, values)), smooth)
+
+        return jax.jvp(of_moving, _pick(operands, moving), list(operands[count:]))[1]
+
+    def with_gradient(function: Pure, *operands: Any) -> list[Any]:
+        def of_moving(values: list[Any]) -> tuple[Any, list[Any]]:
+            results = function(*_filled(operands, moving, values))
+            return results[smooth[0]], results
+
+        gradient, results = jax.grad(of_moving, has_aux=True)(_pick(operands, moving))
+        return [*results, *gradient]
+
+    program, steps = params["program"], _pick(tangents, moving)
+    kinds = [*_pick(types, smooth), *map(jax.typeof, steps)]
+    if (
+        len(smooth) == 1
+        and not kinds[0].shape
+        and {kind.dtype.name for kind in kinds} == {"float32"}
+    ):
+        # A loss and its gradient come from one program, so what they share is computed once.
+        both = _bind(program.transformed(with_gradient), primals)
+        results, gradient = both[: len(types)], both[len(types) :]
+        changes = [sum((a * b).sum() for a, b in zip(gradient, steps, strict=True))]
+    else:
+        results = _scoped.bind(*primals, **params)
+        changes = _bind(program.transformed(slopes), [*primals, *steps])
+    return results, _filled(list(map(ad.Zero, types)), smooth, changes)
+
+
+def _transpose(cotangents: Any, *operands: Any, program: _Program, **_: Any) -> list[Any]:
+    linear = {index: v.aval for index, v in enumerate(operands) if ad.is_undefined_primal(v)}
+    known = [index for index in range(len(operands)) if index not in linear]
+    # An unused result is left out, since zero times its derivative may be NaN.
+    used = [index for index, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
+    blanks = [None] * len(operands)
+
+    def pulled(function: Pure, *values: Any) -> list[Any]:
+        def of_linear(*tangents: Any) -> list[Any]:
+            return _pick(function(*_filled(_filled(blanks, known, values), linear, tangents)), used)
+
+        pull = jax.linear_transpose(of_linear, *map(ad.zeros_like_aval, linear.values()))
+        return list(pull(list(values[len(known) :])))
+
+    values = [*_pick(operands, known), *_pick(cotangents, used)]
+    return _filled(blanks, linear, _bind(program.transformed(pulled), values))
+
+
+_scoped.def_impl(_evaluate)
+_scoped.def_effectful_abstract_eval(lambda *_, types, acts, **__: (types, acts))
+mlir.register_lowering(_scoped, _lower)
+mlir.register_lowering(_scoped, functools.partial(_lower, is_tpu=True), platform="tpu")
+batching.fancy_primitive_batchers[_scoped] = _batch
+ad.primitive_jvps[_scoped], ad.primitive_transposes[_scoped] = _jvp, _transpose

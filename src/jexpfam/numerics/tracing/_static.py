@@ -18,7 +18,7 @@ class _Bound:
         return self.function(*args, **kwargs, **dict(self.keywords))
 
 
-def bind(function: Callable[..., Any], **keywords: Hashable) -> Callable[..., Any]:
+def bind(function: Callable[..., Any], /, **keywords: Hashable) -> Callable[..., Any]:
     """Like `functools.partial`, but equal to any other binding of the same function and values."""
     return _Bound(function, tuple(sorted(keywords.items())))
 

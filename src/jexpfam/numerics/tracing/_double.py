@@ -1,0 +1,190 @@
+"""Computing in float64 inside a float32 program, and rounding once at the end."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.numerics._arrays import FOR_SINGLE, float_dtype, has_x64, to_single
+from jexpfam.numerics.tracing._jax_version import call_within, is_eager
+from jexpfam.numerics.tracing._static import pytree
+
+_WIDER = {"float32": "float64", "complex64": "complex128"}
+_NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
+
+
+class KeepsDigits:
+    """A result that holds, beside its float32 `_figures`, what rounding took from them.
+
+    `in_double` adds that back on the way in, and takes it off again on the way out. The two parts
+    make 48 bits, and pass through `jit` and `scan` like any other leaves.
+    """
+
+    _figures: ClassVar[tuple[str, ...]]
+    _remainders: Any
+
+
+@pytree
+class _Constant(KeepsDigits):
+    """A float64 input on its way through a `jit` that would round it."""
+
+    _figures = ("value",)
+    value: Any
+    _remainders: Any = None
+
+
+def in_double(function: Callable[..., Any], *args: Any, like: Any) -> Any:
+    """`function(*args)`, compiled, in float64, with results in the precision of `like`.
+
+    Derivatives of every order are in float64 too. On a TPU it all runs in that of `like`.
+    `function` must be defined once, at module level or by `bind`, or each call compiles anew.
+    """
+    if is_float64(like):
+        return compiled(function)(*args)
+    has_wide_integers = has_x64()
+    if _can_widen_now(args):
+        with in_wide_mode():
+            return _round_once_compiled(function, has_wide_integers, *args)
+    if not has_wide_integers:
+        args = jax.tree.map(_as_constant, args)
+    return _staged_compiled(function, *args)
+
+
+def estimated(function: Callable[..., Any], *args: Any, like: Any) -> Any:
+    """`in_double`, but outside `jit` nothing is rounded: the results are NumPy's, in float64.
+
+    There `function` is not compiled either, so it may look at its data.
+    """
+    if not _can_widen_now(args):
+        return in_double(function, *args, like=like)
+    with contextlib.nullcontext() if is_float64(like) else in_wide_mode():
+        return jax.device_get(function(*_widened(args)))
+
+
+def gathered(function: Callable[..., Any], *args: Any, like: Any) -> Any:
+    """`estimated`, for a result that `KeepsDigits` and so can be rounded as it is under `jit`."""
+    result = estimated(function, *args, like=like)
+    if not _can_widen_now(args):
+        return result
+    return jax.device_put(result if is_float64(like) else _narrowed(result, has_x64()))
+
+
+compiled = functools.lru_cache(maxsize=4096)(jax.jit)
+
+
+def would_round(*trees: Any) -> bool:
+    """Whether float32 would change any of the NumPy and Python numbers among the leaves."""
+    with np.errstate(over="ignore"):
+        return any(
+            not np.array_equal(np.asarray(leaf).astype(_NARROWER[name]), leaf, equal_nan=True)
+            for leaf in jax.tree.leaves(trees)
+            if isinstance(leaf, float | np.ndarray | np.generic)
+            and (name := np.asarray(leaf).dtype.name) in _NARROWER
+        )
+
+
+@contextlib.contextmanager
+def in_wide_mode() -> Iterator[None]:
+    """A context in which all is float64, on behalf of a float32 program."""
+    with jax.enable_x64(True), FOR_SINGLE(True):
+        yield
+
+
+def is_float64(like: Any) -> bool:
+    """Whether results in the precision of `like` are not rounded at all."""
+    return has_x64() and float_dtype(*jax.tree.leaves(like)) == np.float64
+
+
+def _can_widen_now(args: Any) -> bool:
+    return is_eager(args) and jax.default_backend() != "tpu"
+
+
+def _as_constant(leaf: Any) -> Any:
+    return _narrowed(_Constant(np.asarray(leaf)), False) if would_round(leaf) else leaf
+
+
+def _round_once(function: Callable[..., Any], has_wide_integers: bool, *args: Any) -> Any:
+    return _narrowed(function(*_widened(args)), has_wide_integers)
+
+
+_round_once_compiled = jax.jit(_round_once, static_argnums=(0, 1))
+
+
+def staged_in_double(function: Callable[..., Any], *args: Any) -> Any:
+    """`in_double` for float32 within a traced program. Nothing is cached, so any closure serves."""
+    rounded = functools.partial(_round_once, function, has_x64())
+    return call_within(in_wide_mode, functools.partial(jax.enable_x64, has_x64()), rounded, *args)
+
+
+_staged_compiled = jax.jit(staged_in_double, static_argnums=0)
+
+
+def _widened(tree: Any) -> Any:
+    """Floats in float64, unless on a TPU, with their remainders added."""
+
+    def widen(node: Any) -> Any:
+        if not isinstance(node, KeepsDigits):
+            wider = FOR_SINGLE.value and _WIDER.get(str(getattr(node, "dtype", "")))
+            return _cast(node, wider) if wider else node
+        node = jax.tree.map(widen, node)
+        figures = {
+            name: jax.tree.map(_restored, getattr(node, name), remainder)
+            for name, remainder in (node._remainders or {}).items()
+        }
+        node = dataclasses.replace(node, **figures, _remainders=None)
+        return node.value if isinstance(node, _Constant) else node
+
+    return jax.tree.map(widen, tree, is_leaf=lambda node: isinstance(node, KeepsDigits))
+
+
+def _restored(value: Any, remainder: Any) -> Any:
+    """A figure that a user has replaced since is changed by no more than its rounding."""
+    if np.shape(value) != np.shape(remainder):
+        return value
+    remainder = remainder if isinstance(remainder, np.ndarray) else jax.lax.stop_gradient(remainder)
+    return value + remainder * (abs(remainder) <= 2.0**-23 * abs(value))
+
+
+def _narrowed(tree: Any, has_wide_integers: bool) -> Any:
+    def narrow(node: Any) -> Any:
+        if isinstance(node, KeepsDigits):
+            lost = {name: jax.tree.map(_remainder, getattr(node, name)) for name in node._figures}
+            return jax.tree.map(narrow, dataclasses.replace(node, _remainders=lost))
+        name = str(getattr(node, "dtype", ""))
+        if name == "int64" and not has_wide_integers:
+            limits = np.iinfo(np.int32)  # a count that overflows is marked by the least integer
+            node = node.__array_namespace__().where(node > limits.max, limits.min, node)
+            return _cast(node.clip(limits.min), "int32")
+        return _cast(node, _NARROWER[name]) if name in _NARROWER else node
+
+    with np.errstate(all="ignore"):
+        return jax.tree.map(narrow, tree, is_leaf=lambda node: isinstance(node, KeepsDigits))
+
+
+def _remainder(value: Any) -> Any:
+    if isinstance(value, Array):
+        value = jax.lax.stop_gradient(value)
+        rounded = value if jnp.iscomplexobj(value) else to_single(value)
+        return jnp.where(jnp.isfinite(rounded), value - rounded, 0)
+    rounded = value.astype(_NARROWER.get(value.dtype.name, value.dtype))
+    return np.where(np.isfinite(rounded), value - rounded, 0)
+
+
+def _cast(value: Any, dtype: str) -> Any:
+    """What is on one CPU already goes through NumPy, since JAX would compile for each shape."""
+    return (np.asarray(value) if is_in_memory(value) else value).astype(dtype)
+
+
+def is_in_memory(*trees: Any) -> bool:
+    """Whether NumPy can read every leaf now, with no transfer."""
+    return all(
+        not isinstance(leaf, Array)
+        or (is_eager(leaf) and [device.platform for device in leaf.devices()] == ["cpu"])
+        for leaf in jax.tree.leaves(trees)
+    )
