@@ -14,6 +14,7 @@ nav:
       - concepts.md
       - families.md
       - declaring.md
+      - integrals.md
       - tails.md
       - precision.md
   - Models:

@@ -58,7 +58,7 @@ def three_bare_functions() -> Comparisons:
     yield "to_mean", jef.to_mean(family, eta), [special.digamma(3) - np.log(2), 1.5], 1e-5
     yield "kl_divergence", jef.kl_divergence(family, eta, other), gamma_kl(3, 2, 5, 1.5), 2e-5
     shape, _, scale = stats.gamma.fit(x, floc=0)
-    yield "fit", jef.fit(family, on_x).natural_params, [shape, -1 / scale], 1e-4
+    yield "fit", jnp.asarray(jef.fit(family, on_x).natural_params), [shape, -1 / scale], 1e-4
 
 
 def catalogue() -> Comparisons:

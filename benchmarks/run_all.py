@@ -33,6 +33,7 @@ FULL = (
     "glm_search",
     "mixture",
     "heads",
+    "bare_family",
     "distributions",
     "glm_loss:sweep",
     "glm_scaling",

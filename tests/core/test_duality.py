@@ -121,3 +121,9 @@ def test_a_family_with_no_valid_point_says_so():
     concave = jef.Family(lambda x: x, lambda x: 0.0, lambda eta: -(eta**2))
     with pytest.raises(ValueError, match="Check its sign"):
         jef.from_mean(concave, 1.0)
+
+
+@pytest.mark.slow
+def test_a_mean_beyond_an_edge_of_infinite_variance_has_no_member():
+    stable = jef.Family(lambda x: x, None, lambda eta: (-eta) ** 1.5)
+    assert_allclose(jef.from_mean(stable, [-1.0, 1.0]), [-4 / 9, np.nan])

@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plain_families as plain
 import pytest
 from numpy.testing import assert_allclose
 from registry import CASES
@@ -125,3 +126,26 @@ def test_a_transform_of_a_product_keeps_certain_outcomes():
         jef.product(*[families.bernoulli()] * 2), jnp.add, jnp.subtract, args=(1.0,)
     )
     assert_allclose(jef.kl_divergence(shifted, [np.inf, 0], [0.0, 0.0]), np.log(2))
+
+
+@pytest.mark.parametrize(
+    ("family", "support"),
+    [
+        (families.poisson(), supports.integers(1)),
+        (families.exponential(), supports.real()),
+        (families.binomial(5), supports.finite([0, 1, 5])),
+        (families.dirichlet(3), supports.sphere()),
+        (plain.POISSON, supports.integers(1)),
+        (plain.POISSON, supports.positive()),
+        (plain.NORMAL, supports.positive()),
+        (plain.GAMMA, supports.real()),
+    ],
+)
+def test_a_support_that_the_old_log_partition_does_not_fit_is_refused(family, support):
+    with pytest.raises(ValueError, match="truncate"):
+        family.replace(support=support)
+
+
+def test_the_same_set_in_other_words_is_a_support():
+    listed = families.binomial(5).replace(support=supports.finite(range(6)))
+    assert_allclose(jnp.exp(jef.log_prob(listed, 0.3, jnp.arange(-1, 8))).sum(), 1)

@@ -256,3 +256,20 @@ def test_without_a_support_the_error_says_what_to_add(function):
     family = jef.Family(lambda x: x**2, jnp.log, lambda eta: -jnp.log(-2 * eta))
     with pytest.raises(ValueError, match="Add a support"):
         function(family, -1.0)
+
+
+def test_a_smooth_density_is_right_from_flat_to_a_narrow_peak():
+    circle = supports.interval(-np.pi, np.pi)
+    family = jef.Family.from_support(lambda x: jnp.stack([jnp.cos(x), jnp.sin(x)]), None, circle)
+    kappa = np.array([0, 3, 40, 1e4, 1e9])[:, None]
+    angles = np.array([0.3, np.pi])[None]
+    eta = kappa[..., None] * np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+
+    def partition(eta):
+        return jef.log_partition(family, eta)
+
+    value, mean = jax.jit(jax.vmap(jax.vmap(jax.value_and_grad(partition))))(eta)
+    expected = np.log(2 * np.pi * special.i0e(kappa)) + kappa + 0 * angles
+    assert_allclose(value, expected, rtol=1e-14, atol=1e-9)
+    length = special.i1e(kappa) / special.i0e(kappa) + 0 * angles
+    assert_allclose(np.linalg.norm(mean, axis=-1), length, atol=1e-10)

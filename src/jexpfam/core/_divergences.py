@@ -24,6 +24,8 @@ from jexpfam.numerics._linalg import total
 from jexpfam.numerics._packing import join
 from jexpfam.numerics.solvers import _newton
 from jexpfam.numerics.solvers._implicit import only_derivative
+from jexpfam.numerics.tracing._double import rounded_once
+from jexpfam.numerics.tracing._static import bind
 
 _MAX_CHERNOFF_STEPS = 100
 
@@ -40,6 +42,10 @@ def bregman_divergence(f: Callable[[Array], Array], a: Data, b: Data) -> Array:
         5.0
     """
     a, b = as_numbers("a", a), as_numbers("b", b)
+    return rounded_once(bind(_bregman_formula, f=f), a, b, like=(a, b))
+
+
+def _bregman_formula(a: Array, b: Array, f: Callable[[Array], Array]) -> Array:
     dtype = float_dtype(a, b)
     a, b = jnp.broadcast_arrays(jnp.asarray(a, dtype), jnp.asarray(b, dtype))
     value, slope = jax.jvp(f, (b,), (a - b,))
@@ -49,9 +55,8 @@ def bregman_divergence(f: Callable[[Array], Array], a: Data, b: Data) -> Array:
 def kl_divergence(family: Family, eta_p: Data, eta_q: Data) -> Array:
     """`KL(p ‖ q) = B_A(η_q, η_p)`, from two of `batch + param_shape` to `batch`.
 
-    It is never negative, and `inf` if `q` rules out an outcome of `p`. Pairs for which the terms
-    of the Bregman formula cancel, such as close ones, get `∫ (1 − t) δᵀF(η_p + tδ) δ dt` instead.
-    The common built-in families have formulas that need no such repair.
+    It is never negative, and `inf` if `q` rules out an outcome of `p`. It keeps its digits for
+    close pairs too, where the terms of the Bregman formula cancel.
 
     Examples:
         >>> import jexpfam as jef

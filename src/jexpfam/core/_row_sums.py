@@ -40,7 +40,7 @@ def in_pieces(family: Family, x: Any, weights: Any) -> Iterator[tuple[Family, An
     if family.batch_shape:
         size = max(1 << (count - 1).bit_length(), PIECE_ROWS)
     else:
-        size = min(max(SUMMARY_BLOCK_ENTRIES // math.prod(family.event_shape), 1), PIECE_ROWS)
+        size = min(PIECE_ROWS, _block_rows(family, x), max(SUMMARY_BLOCK_ENTRIES // x[0].size, 1))
 
     def filled(values: Any, filler: Any) -> Any:
         rest = np.full((size - len(values), *values.shape[1:]), filler, values.dtype)

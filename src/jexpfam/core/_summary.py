@@ -34,7 +34,7 @@ from jexpfam.numerics._arrays import (
 from jexpfam.numerics._linalg import weighted_mean
 from jexpfam.numerics._masking import pick_row
 from jexpfam.numerics.saving._format import fields_of, saved
-from jexpfam.numerics.tracing._double import KeepsDigits, gathered, in_double, is_in_memory
+from jexpfam.numerics.tracing._double import KeepsDigits, in_double, is_in_memory, rounded_once
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._sharding import with_auto_axes
 from jexpfam.numerics.tracing._static import pytree
@@ -154,7 +154,7 @@ def summarize(family: Family, x: Data, weights: Data | None = None) -> Summary:
             "`summarize` needs the same `args` for every row, but they have batch shape "
             f"{family.batch_shape}. Pass the data to `fit` itself."
         )
-    summary = of_family(family, gathered(summarize_rows, family, x, weights, like=x))
+    summary = of_family(family, rounded_once(summarize_rows, family, x, weights, like=x))
     means = summary.mean_statistic, summary.mean_log_base_measure
     if is_concrete(means) and not all(np.isfinite(mean).all() for mean in means):
         explain_invalid_sample(family, x, weights)

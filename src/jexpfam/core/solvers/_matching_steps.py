@@ -61,12 +61,15 @@ class DenseSteps(NamedTuple):
         spread = xp.sqrt(xp.diagonal(self.typical_fisher))
         fisher = partition.fisher(eta)
         residual, at_edge = gap.reshape(-1), xp.asarray(False)
-        if self.allow_edge:
-            held = _held_at_edge(partition, eta, fisher, residual)
+        step = -whiten(fisher).solve(residual)
+        # From Python, each entry would cost a call, so a step that stays inside is not looked into.
+        if self.allow_edge and (
+            xp is not np or np.isnan(partition.values(eta.ravel() + step[None]))
+        ):
+            held = _held_at_edge(partition, eta, fisher, step)
             fisher = xp.where(held[:, None] | held[None], 0, fisher)
             residual, at_edge = xp.where(held, 0, residual), xp.any(held)
-        whitening = whiten(fisher)
-        step = -whitening.solve(residual)
+            step = -whiten(fisher).solve(residual)
         decrement = -total(step * residual)
         is_tiny = decrement < eps**0.5
 
@@ -153,14 +156,12 @@ class LargeSteps(NamedTuple):
         return solve_fisher(self.partition.family, eta, vector, jnp.zeros((), eta.dtype))[0]
 
 
-def _held_at_edge(partition: Partition, eta: Array, fisher: Array, residual: Array) -> Array:
+def _held_at_edge(partition: Partition, eta: Array, fisher: Array, step: Array) -> Array:
     """The entries of `η` that Newton's step would push over an edge that is all but reached.
 
     Distance is in the Fisher metric, in which an edge where `A` diverges is never near.
     """
-    xp, step = partition.backend.xp, -whiten(fisher).solve(residual)
-    if xp is np and not np.isnan(partition.values(eta.reshape(1, -1) + step)):
-        return np.zeros(eta.size, bool)  # type: ignore[return-value]  # saves a call for each entry
+    xp = partition.backend.xp
     reach = xp.sqrt(epsilon(eta) / xp.diagonal(fisher))
     nudges = xp.diag(xp.sign(step) * xp.fmin(xp.abs(step), reach))
     return xp.isnan(partition.values(eta.reshape(1, -1) + nudges))

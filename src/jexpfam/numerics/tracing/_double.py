@@ -67,8 +67,8 @@ def estimated(function: Callable[..., Any], *args: Any, like: Any) -> Any:
         return jax.device_get(function(*_widened(args)))
 
 
-def gathered(function: Callable[..., Any], *args: Any, like: Any) -> Any:
-    """`estimated`, for a result that `KeepsDigits` and so can be rounded as it is under `jit`."""
+def rounded_once(function: Callable[..., Any], *args: Any, like: Any) -> Any:
+    """`estimated`, but the result is rounded outside `jit` too, as `in_double` does."""
     result = estimated(function, *args, like=like)
     if not _can_widen_now(args):
         return result
