@@ -74,6 +74,38 @@ def test_a_function_may_close_over_tracers_and_use_what_jax_traces_late():
     assert_allclose(jax.jit(jax.vmap(jax.grad(density)))(scales), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_a_numpy_table_serves_both_precisions(ours_first):
+    table, order = np.array([0.1, 0.7]), np.array([1, 0])
+
+    def partition(eta):
+        return jnp.sum(table * jnp.exp(eta)[order])
+
+    family, eta = jef.Family(lambda x: x, None, partition, event_shape=(2,)), jnp.zeros(2)
+    calls = [jax.jit(lambda eta: jef.log_partition(family, eta)), jax.jit(partition)]
+    assert_allclose([call(eta) for call in calls[:: 1 if ours_first else -1]], 0.8, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jexpfam.ConvergenceWarning")
+def test_a_truncated_normal_far_from_zero_is_right_or_flagged():
+    def fit(centre):
+        x = centre + 5 * np.random.default_rng(0).normal(size=500)
+        return jef.fit(jef.truncate(families.normal(), centre - 25, centre + 25), x)
+
+    centred, years = fit(0.5), fit(2000.5)
+    assert years.converged and years.num_params == 2
+    assert_allclose(years.natural_params[1], centred.natural_params[1], rtol=1e-7)
+    assert fit(1.7e9 + 0.5).status == jef.Status.BOUNDARY
+
+
+@pytest.mark.slow
+def test_many_successes_and_failures_are_still_one_parameter():
+    both = jef.Family(lambda x: [x, 1000 - x], None, lambda eta: 1000 * jax.nn.logsumexp(eta))
+    estimate = jef.fit(both, [400, 420])
+    assert estimate.converged and estimate.num_params == 1
+
+
 def test_a_dtype_fixed_as_float32_is_refused_with_the_remedy():
     def partition(eta):
         return jax.lax.fori_loop(0, 2, lambda _, total: total + jnp.exp(eta), np.float32(0))
@@ -93,8 +125,10 @@ def test_numbers_enter_whole_and_an_estimate_keeps_its_digits():
     found = jef.log_prob(normal, estimate.natural_params, SECONDS)
     assert_allclose(found, oracle.logpdf(SECONDS), rtol=1e-6)
     assert_allclose(jef.quantile(normal, [0, -0.5], 1 - 1e-9), stats.norm.isf(1e-9), rtol=1e-6)
-    laplace = families.laplace(1_700_000_001)
-    assert_allclose(jef.log_prob(laplace, -1.0, 1_700_000_003), -2 - np.log(2), rtol=1e-6)
+    traced = jax.jit(lambda: jef.log_prob(normal, estimate.natural_params, SECONDS))()
+    assert_allclose(traced, oracle.logpdf(SECONDS), rtol=1e-5)
+    laplace = families.laplace(1_700_000_000)
+    assert_allclose(jef.log_prob(laplace, -1.0, 1_700_000_003), -3 - np.log(2), rtol=1e-6)
 
 
 def test_constants_enter_whole_under_jit_too():
@@ -109,7 +143,8 @@ def test_a_summary_and_a_prior_keep_their_digits_through_jit():
     def add(summary, x):
         return summary + jef.summarize(plain.NORMAL, x), None
 
-    summary, _ = jax.lax.scan(add, jef.summarize(plain.NORMAL, years[0]), years[1:])
+    empty = jef.Summary(plain.NORMAL, jnp.zeros(()), jnp.zeros(2), jnp.zeros(()))
+    summary, _ = jax.lax.scan(add, empty, years)
     assert summary.mean_statistic.dtype == np.float32
     assert_allclose(
         -0.5 / jef.fit(plain.NORMAL, summary).natural_params[1], years.var(dtype=float), 1e-6
@@ -163,6 +198,7 @@ def test_a_mean_that_rounding_moved_off_the_boundary_is_on_it():
     mu = jef.sufficient_statistic(families.normal(), x)
     found = jef.log_prob_mean(families.normal(), mu, np.stack([x, x + 1]))
     assert_array_equal(found, [[np.inf] * 4, [-np.inf] * 4])
+    assert_allclose(jef.convex_dual(families.normal(), [2000, 2000**2 + 1]), -0.5, rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -139,6 +139,10 @@ def test_a_transform_of_a_product_keeps_certain_outcomes():
         (plain.POISSON, supports.positive()),
         (plain.NORMAL, supports.positive()),
         (plain.GAMMA, supports.real()),
+        (plain.EXPONENTIAL, supports.real()),
+        (plain.POISSON, supports.integers(0, 100)),
+        (families.half_normal(), supports.real()),
+        (families.binomial([5, 10]), supports.integers(0, 5)),
     ],
 )
 def test_a_support_that_the_old_log_partition_does_not_fit_is_refused(family, support):
@@ -149,3 +153,9 @@ def test_a_support_that_the_old_log_partition_does_not_fit_is_refused(family, su
 def test_the_same_set_in_other_words_is_a_support():
     listed = families.binomial(5).replace(support=supports.finite(range(6)))
     assert_allclose(jnp.exp(jef.log_prob(listed, 0.3, jnp.arange(-1, 8))).sum(), 1)
+    for family, support in (
+        (plain.CATEGORICAL, supports.integers(0, 3)),
+        (plain.with_exposure(1e6), supports.integers()),
+        (families.von_mises(), supports.interval(0, 2 * np.pi)),
+    ):
+        assert family.replace(support=support).support == support

@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jexpfam.core._duality import from_mean, match_given
+from jexpfam.core._duality import from_mean
 from jexpfam.core._family import Family, require_family
 from jexpfam.core._summary import Summary, of_family, require_same_family, summarize
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import require_interior_point
-from jexpfam.numerics._arrays import Data, as_numbers, cast, nan_unless
+from jexpfam.core.solvers._moment_matching import match_moments
+from jexpfam.numerics._arrays import Data, as_numbers, cast, given_rounding, nan_unless
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._double import KeepsDigits, in_double, is_float64
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._static import pytree
+from jexpfam.numerics.tracing._static import bind, pytree
 
 _PROPER_COUNT = ranges.Range(
     "positive and finite, or the prior is improper (it has no finite integral)",
@@ -42,7 +43,7 @@ class Prior(KeepsDigits):
     family: Family
     mean_params: Array
     count: Array
-    _remainders: Any = dataclasses.field(default=None, kw_only=True)
+    _remainders: Any = dataclasses.field(default=..., kw_only=True)
     _figures = ("mean_params", "count")
 
     def __repr__(self) -> str:
@@ -73,7 +74,7 @@ def prior(family: Family, mean_params: Data, count: Data) -> Prior:
     count = ranges.require_unrounded("count", count, _PROPER_COUNT)
     require_family(family)
     mu = as_numbers("mean_params", mean_params)
-    made, status = in_double(_prior, family, mu, count, like=mu)
+    made, status = in_double(bind(_prior, rounding=given_rounding(mu)), family, mu, count, like=mu)
     if is_concrete(status) and np.any(status):
         _explain_improper(family, mean_params, np.asarray(status))
     return of_family(family, made)
@@ -102,8 +103,9 @@ def mode(prior: Prior) -> Array:
     return in_double(_mode, prior, like=prior.mean_params)
 
 
-def _prior(family: Family, mu: Array, count: Array) -> tuple[Prior, Array]:
-    *fields, status = map_examples(_checked, family, {"mean_params": mu}, scalars={"count": count})
+def _prior(family: Family, mu: Array, count: Array, rounding: float) -> tuple[Prior, Array]:
+    checked, means = bind(_checked, rounding=rounding), {"mean_params": mu}
+    *fields, status = map_examples(checked, family, means, scalars={"count": count})
     return Prior(family, *fields), status
 
 
@@ -154,8 +156,10 @@ def add_observations(
     return count / pooled * mu + added / pooled * statistic, pooled
 
 
-def _checked(family: Family, mu: Array, count: Array) -> tuple[Array, Array, Array]:
-    status = match_given(*jax.lax.stop_gradient((family, mu))).status
+def _checked(
+    family: Family, mu: Array, count: Array, rounding: float
+) -> tuple[Array, Array, Array]:
+    status = match_moments(*jax.lax.stop_gradient((family, mu)), rounding=rounding).status
     proper = (status == Status.CONVERGED.value) & (count > 0)
     return nan_unless(proper, mu), nan_unless(proper, count), status
 

@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
-from jexpfam.core._duality import diverges, is_excluded, match_given
+from jexpfam.core._duality import diverges, is_excluded, map_means
 from jexpfam.core._family import Family
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import can_reach
+from jexpfam.core.solvers._moment_matching import match_moments
 from jexpfam.numerics._arrays import Data, as_numbers, epsilon, float_dtype, nan_unless, unfused
 from jexpfam.numerics._bregman import bregman, finite_difference
 from jexpfam.numerics._linalg import total
@@ -71,7 +72,7 @@ def dual_divergence(family: Family, mu_p: Data, mu_q: Data) -> Array:
 
     With `mu_p = s(y)` it is half the unit deviance of a GLM. Shapes are as in `kl_divergence`.
     """
-    return map_examples(_dual_divergence, family, {"mu_p": mu_p, "mu_q": mu_q}, always_double=True)
+    return map_means(_dual_divergence, family, {"mu_p": mu_p, "mu_q": mu_q})
 
 
 def renyi_divergence(family: Family, eta_p: Data, eta_q: Data, alpha: Data) -> Array:
@@ -144,9 +145,9 @@ def _excludes(eta_q: Array, eta_p: Array) -> Array:
     return total(jnp.isinf(eta_q) & (eta_q != eta_p)) > 0
 
 
-def _dual_divergence(family: Family, mu_p: Array, mu_q: Array) -> Array:
-    p, q = match_given(family, mu_p), match_given(family, mu_q)
-    infinite = is_excluded(family, q, mu_q, mu_p) | diverges(family, p, mu_p)
+def _dual_divergence(family: Family, mu_p: Array, mu_q: Array, rounding: float) -> Array:
+    p, q = (match_moments(family, mu, rounding=rounding) for mu in (mu_p, mu_q))
+    infinite = is_excluded(family, q, mu_q, mu_p, rounding) | diverges(family, p, mu_p, rounding)
     feasible = ~jnp.any(jnp.isnan(p.eta) | jnp.isnan(q.eta))
     limit = jnp.where(jnp.all(mu_p == mu_q), 0, jnp.inf).astype(mu_p.dtype)
     return jnp.where(infinite & feasible, limit, unbatched_kl(family, p.eta, q.eta))

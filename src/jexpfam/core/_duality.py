@@ -1,5 +1,8 @@
 """The family in mean parameters: the inverse mean map and the convex dual."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +14,11 @@ from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import require_interior_point
 from jexpfam.core.solvers._fisher import inverse_fisher
 from jexpfam.core.solvers._moment_matching import Match, match_moments
-from jexpfam.numerics._arrays import Data, given_rounding, nan_unless
+from jexpfam.numerics._arrays import Data, epsilon, given_rounding, nan_unless
 from jexpfam.numerics._linalg import matmul, total, whiten
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import bind
 
 
 def from_mean(family: Family, mu: Data) -> Array:
@@ -39,7 +43,7 @@ def convex_dual(family: Family, mu: Data) -> Array:
 
     On the boundary it is the limit, which may be `inf`. It is NaN for an infeasible mean.
     """
-    return map_examples(_convex_dual, family, {"mu": mu}, always_double=True)
+    return map_means(_convex_dual, family, {"mu": mu})
 
 
 def log_prob_mean(family: Family, mu: Data, x: Data) -> Array:
@@ -52,7 +56,7 @@ def log_prob_mean(family: Family, mu: Data, x: Data) -> Array:
         >>> jef.log_prob_mean(jef.families.bernoulli(), 1.0, [0, 1]).tolist()
         [-inf, 0.0]
     """
-    return map_examples(_log_prob_mean, family, {"mu": mu}, {"x": x}, always_double=True)
+    return map_means(_log_prob_mean, family, {"mu": mu}, {"x": x})
 
 
 def fisher_information_mean(family: Family, mu: Data) -> Array:
@@ -61,22 +65,25 @@ def fisher_information_mean(family: Family, mu: Data) -> Array:
     For a family that is not minimal it is the pseudo-inverse. On the boundary, where the
     information is unbounded, it is NaN.
     """
-    return map_examples(_fisher_information_mean, family, {"mu": mu}, always_double=True)
+    return map_means(_fisher_information_mean, family, {"mu": mu})
 
 
-def match_given(family: Family, mu: Array) -> Match:
-    """`match_moments` for a user's `μ`, which its rounding may have moved off the boundary."""
-    return match_moments(family, mu, blur=given_rounding(jax.lax.stop_gradient(mu)) / 16)
+def map_means(
+    function: Callable[..., Any], family: Family, means: Mapping[str, Data], *observations: Any
+) -> Array:
+    """`map_examples` in double, for a function that also takes the means' `rounding`."""
+    of_given = bind(function, rounding=given_rounding(*means.values()))
+    return map_examples(of_given, family, means, *observations, always_double=True)
 
 
-def _convex_dual(family: Family, mu: Array) -> Array:
-    match = match_given(family, mu)
+def _convex_dual(family: Family, mu: Array, rounding: float) -> Array:
+    match = match_moments(family, mu, rounding=rounding)
     return jnp.where(
-        diverges(family, match, mu), jnp.inf, unbatched.dual_value(family, match.eta, mu)
+        diverges(family, match, mu, rounding), jnp.inf, unbatched.dual_value(family, match.eta, mu)
     )
 
 
-def diverges(family: Family, match: Match, mu: Array) -> Array:
+def diverges(family: Family, match: Match, mu: Array, rounding: float = 0.0) -> Array:
     """Whether `μ` is a boundary point at which `A*` is infinite, such as a variance of zero.
 
     Towards such a point `η·(∇A(η) − μ)` stays near a constant; towards any other it vanishes.
@@ -84,12 +91,14 @@ def diverges(family: Family, match: Match, mu: Array) -> Array:
     if unbatched.is_discrete(family):
         return jnp.asarray(False)
     family, eta, mu = jax.lax.stop_gradient((family, match.eta, mu))
-    gap = jnp.abs(unbatched.mean_map(family, eta) - mu) + 8 * given_rounding(mu) * jnp.abs(mu)
+    gap = jnp.abs(unbatched.mean_map(family, eta) - mu) + 8 * max(rounding, epsilon(mu)) * jnp.abs(
+        mu
+    )
     unbounded = total(jnp.where((gap == 0) | jnp.isinf(eta), 0, jnp.abs(eta) * gap)) > 0.01
     return (match.status == Status.BOUNDARY) & (unbounded | ~unbatched.in_domain(family, eta))
 
 
-def is_excluded(family: Family, match: Match, mu: Array, other: Array) -> Array:
+def is_excluded(family: Family, match: Match, mu: Array, other: Array, rounding: float) -> Array:
     """Whether `μ` is on a face of the boundary that the mean or statistic `other` is not on.
 
     The solver stops at a finite `η` that only nearly excludes `other`, which then lies an enormous
@@ -98,11 +107,9 @@ def is_excluded(family: Family, match: Match, mu: Array, other: Array) -> Array:
     if family.closed_forms.from_mean is not None and unbatched.is_discrete(family):
         return jnp.asarray(False)  # the formula's η is infinite, which rules `other` out
     family, eta, mu, gap = jax.lax.stop_gradient((family, match.eta, mu, other - mu))
-    fisher, eps = unbatched.fisher(family, eta), given_rounding(mu)
-    gap, whitening = (
-        jnp.where(jnp.abs(gap) <= eps * jnp.abs(mu), 0, gap).reshape(-1),
-        whiten(fisher),
-    )
+    fisher, eps = unbatched.fisher(family, eta), max(rounding, epsilon(mu))
+    gap = jnp.where(jnp.abs(gap) <= eps * jnp.abs(mu), 0, gap).reshape(-1)
+    whitening = whiten(fisher)
     far = total(whitening.coordinates(gap) ** 2) > 1 / (64 * eps)
     unexplained = gap - matmul(fisher, whitening.solve(gap))
     sideways = jnp.max(jnp.abs(unexplained)) > eps**0.25 * jnp.max(jnp.abs(gap)) + 64 * eps
@@ -113,16 +120,16 @@ def _from_mean(family: Family, mu: Array) -> Array:
     return match_moments(family, mu).eta
 
 
-def _log_prob_mean(family: Family, mu: Array, x: Array) -> Array:
-    match = match_given(family, mu)
-    excluded = is_excluded(family, match, mu, unbatched.statistic(family, x))
+def _log_prob_mean(family: Family, mu: Array, x: Array, rounding: float) -> Array:
+    match = match_moments(family, mu, rounding=rounding)
+    excluded = is_excluded(family, match, mu, unbatched.statistic(family, x), rounding)
     value = jnp.where(
-        diverges(family, match, mu), jnp.inf, unbatched.log_prob(family, match.eta, x)
+        diverges(family, match, mu, rounding), jnp.inf, unbatched.log_prob(family, match.eta, x)
     )
     return jnp.where(excluded, -jnp.inf, value)
 
 
-def _fisher_information_mean(family: Family, mu: Array) -> Array:
-    match = match_given(family, mu)
+def _fisher_information_mean(family: Family, mu: Array, rounding: float) -> Array:
+    match = match_moments(family, mu, rounding=rounding)
     inverse = inverse_fisher(family, match.eta).reshape(mu.shape + mu.shape)
     return nan_unless(match.status == Status.CONVERGED, inverse)

@@ -74,17 +74,17 @@ class HasCriteria:
     @property
     def aic(self) -> Array:
         """`2 num_params − 2 log_likelihood`; lower is better."""
-        return self._penalized(lambda xp: 2)
+        return self._penalized(2)
 
     @property
     def bic(self) -> Array:
         """`num_params · log count − 2 log_likelihood`; lower is better."""
-        return self._penalized(lambda xp: xp.log(self.count))
+        return self._penalized(backend_of(self.count).xp.log(self.count))
 
-    def _penalized(self, cost: Callable[[Any], Any]) -> Array:
+    def _penalized(self, cost: Any) -> Array:
         size, fit = self.num_params, self.log_likelihood
         xp = backend_of(fit).xp if is_concrete(size) else jnp
-        return xp.asarray(size).astype(xp.asarray(fit).dtype) * cost(xp) - 2 * fit
+        return xp.asarray(size).astype(xp.asarray(fit).dtype) * cost - 2 * fit
 
 
 @saved("Estimate")

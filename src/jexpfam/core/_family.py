@@ -24,12 +24,10 @@ from jexpfam.core._hooks import (
 from jexpfam.core.inputs._declaration import adapted, declared, declared_layout, traced_param_shape
 from jexpfam.core.supports._entrywise import Finite, Support
 from jexpfam.core.supports._integration import UnnormalizedDensity, require_layout, tail_edges
-from jexpfam.core.supports._replacement import fits_support
+from jexpfam.core.supports._replacement import require_fitting_support
 from jexpfam.numerics._arrays import Data, Shape, are_equal, as_numbers, float_dtype, leading_shape
 from jexpfam.numerics._layout import Layout
 from jexpfam.numerics.saving._format import builds, saved_as
-from jexpfam.numerics.tracing._double import in_wide_mode
-from jexpfam.numerics.tracing._jax_version import eagerly, is_concrete
 from jexpfam.numerics.tracing._static import Origin, Structure, bind, origin
 
 
@@ -172,7 +170,8 @@ class Family:
         family = self._replaced(**fields)
         has_old_formulas = all(getattr(family, name) == getattr(self, name) for name in DEFINING)
         if has_old_formulas and family.support not in (None, self.support):
-            _require_fitting_support(family, self)
+            shapes = family.param_shape, family.batch_shape, _example_shapes(family)
+            require_fitting_support(_fields(family), family.args, self.support, *shapes)
         return family
 
     def _replaced(self, **fields: Any) -> Self:
@@ -380,24 +379,6 @@ def require_family(family: Any) -> None:
             f"`family` must be a Family, not {type(family).__name__}. It is the first argument, "
             "after the key if there is one; make one with `jexpfam.families` or `jexpfam.Family`."
         )
-
-
-def _require_fitting_support(family: Family, before: Family) -> None:
-    with eagerly(), in_wide_mode():
-        if not is_concrete(family, before):
-            family, before = (
-                with_args(f, list(map(np.ones, _example_shapes(f)))) for f in (family, before)
-            )
-        args, old = first_member(family).args, before.support
-        old = old(*first_member(before).args) if callable(old) else old
-        density = _density_of(_fields(family))
-        if not fits_support(density, family.log_partition, args, old, family.param_shape):
-            raise ValueError(
-                f"The `log_partition` of the {family.name} family does not fit the new `support`, "
-                "so its density would not sum to 1. To restrict a family, call "
-                "`jexpfam.truncate(family, low, high)`. Or pass the new `log_partition` too, or "
-                "have `Family.from_support` integrate it."
-            )
 
 
 def _call(constructor: str, family: Family, given: Mapping[str, Any]) -> Origin:

@@ -104,7 +104,7 @@ class Summary(KeepsDigits):
     mean_statistic: Array
     mean_log_base_measure: Array
     _centred: Centred | None = dataclasses.field(default=None, repr=False, kw_only=True)
-    _remainders: Any = dataclasses.field(default=None, repr=False, kw_only=True)
+    _remainders: Any = dataclasses.field(default=..., repr=False, kw_only=True)
     _figures = ("count", "mean_statistic", "mean_log_base_measure", "_centred")
 
     def __add__(self, other: "Summary") -> "Summary":

@@ -18,7 +18,7 @@ from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.supports._entrywise import Support, real
 from jexpfam.core.supports._integration import Enumerated
 from jexpfam.core.supports._tail_integrals import integrated_tails
-from jexpfam.numerics._arrays import Data, given_rounding, nan_unless
+from jexpfam.numerics._arrays import FOR_SINGLE, Data, epsilon, nan_unless, result_type, to_single
 from jexpfam.numerics.solvers._implicit import implicit_root
 from jexpfam.numerics.special._tails import Tails, finite_tails
 from jexpfam.numerics.tracing._static import bind
@@ -119,7 +119,8 @@ class Cumulative(NamedTuple):
         share = jnp.where(is_inner, jnp.where(is_lower, p, 1 - p), 0.5)
         level = jnp.log(share)
         if self.is_discrete:  # a `p` that is a rounded value of the cdf gives that step
-            eps = given_rounding(p)
+            is_single = FOR_SINGLE.value & (to_single(p) == p)
+            eps = jnp.where(is_single, result_type(p).eps, epsilon(p)).astype(p.dtype)
             slack = jnp.where(is_lower, 0, eps / 4 / share) + eps**0.8 * (1 - level)
             level += jnp.where(is_lower, -slack, jnp.log1p(slack))
 

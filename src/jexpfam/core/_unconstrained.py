@@ -19,6 +19,7 @@ from jexpfam.numerics._arrays import Data, epsilon, float_dtype, nan_unless
 from jexpfam.numerics._packing import join
 from jexpfam.numerics.solvers._implicit import implicit_root
 from jexpfam.numerics.tracing._jax_version import eagerly, is_concrete
+from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 from jexpfam.numerics.tracing._static import bind
 
 # Where `A` is probed. Below zero `gammaln` is infinite only at whole numbers, so these are whole.
@@ -63,16 +64,13 @@ def to_unconstrained(family: Family, eta: Data) -> Array:
 
 def _mapped(family: Family, direction: str, given: Mapping[str, Data]) -> Array:
     require_family(family)
+    may_derive = not _declares_map(family) and (not is_concrete(family) or _needs_deriving(family))
+    function = bind(_checked, direction=direction, may_derive=may_derive)
+    return map_examples(function, family, given, always_double=may_derive)
 
-    def apply(may_derive: bool) -> Array:
-        function = bind(_checked, direction=direction, may_derive=may_derive)
-        return map_examples(function, family, given, always_double=may_derive)
 
-    if _declares_map(family):
-        return apply(False)
-    if not is_concrete(family):
-        is_plain = map_examples(_is_mapped, first_member(family))
-        return jax.lax.cond(is_plain, lambda: apply(False), lambda: apply(True))
+def _needs_deriving(family: Family) -> bool:
+    """Whether some factor has a bound and no map. It raises if `A` gives none."""
     with eagerly():  # so that it is an error inside someone's `jit` too
         first = first_member(family)
         is_plain = bool(map_examples(_is_mapped, first))
@@ -84,7 +82,7 @@ def _mapped(family: Family, direction: str, given: Mapping[str, Data]) -> Array:
                 "inverse)` to the family, or to its factor, such as `Bijection(lambda h: "
                 "-jnp.exp(h), lambda eta: jnp.log(-eta))` for a negative η."
             )
-    return apply(not is_plain)
+    return not is_plain
 
 
 def _checked(family: Family, value: Array, direction: str, may_derive: bool) -> Array:
@@ -103,18 +101,13 @@ def _apply(family: Family, value: Array, direction: str, may_derive: bool) -> Ar
                 f"but it returns {image.shape}."
             )
         return image
-    if (factors := family._traits.factors) is None:
-        return _derived(family, value, direction) if may_derive else value
-
-    def of_factor(factor: Family, value: Array) -> Array:
-        plain, derived = (
-            functools.partial(_apply, factor, value, direction, v) for v in (False, True)
-        )
-        if not may_derive or _declares_map(factor):
-            return plain()
-        return jax.lax.cond(_is_mapped(factor), plain, derived)
-
-    return join(factors.map(of_factor, family.args, value))
+    if (factors := family._traits.factors) is not None:
+        of_factor = functools.partial(_apply, direction=direction, may_derive=may_derive)
+        return join(factors.map(of_factor, family.args, value))
+    if not may_derive:
+        return value
+    is_bounded = largest_in_any_lane(~_is_mapped(family))
+    return jax.lax.cond(is_bounded, lambda: _derived(family, value, direction), lambda: value)
 
 
 def _derived(family: Family, value: Array, direction: str) -> Array:

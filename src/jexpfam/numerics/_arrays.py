@@ -153,10 +153,10 @@ def to_single(value: Array) -> Array:
     return jax.lax.reduce_precision(value, exponent_bits=8, mantissa_bits=23)
 
 
-def given_rounding(value: Array) -> Array:
-    """The relative error that an input may have: float32's, if that can hold it exactly."""
-    is_single = FOR_SINGLE.value and jnp.all(to_single(value) == value)
-    return jnp.where(is_single, result_type(value).eps, epsilon(value)).astype(value.dtype)
+def given_rounding(*values: Data) -> float:
+    """The relative error with which the coarsest of some inputs was given; zero if it is whole."""
+    dtypes = [getattr(value, "dtype", None) for value in jax.tree.leaves(values)]
+    return max((_epsilon_of(d) for d in dtypes if d is not None and d == np.float32), default=0.0)
 
 
 @functools.cache

@@ -90,6 +90,7 @@ def _pooled(structure: Any, shape: Shape, ndims: tuple[int, ...]) -> Family:
         log_partition,
         args=tuple(np.zeros((1,) * ndim) for ndim in (1, *ndims)),
         arg_ndims=(1, *ndims),
+        event_shape=blank.event_shape,
         domain=None if blank.domain is None else domain,
         interior_point=None if blank.interior_point is None else shared_point,
         name=blank.name,

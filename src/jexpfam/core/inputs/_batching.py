@@ -23,7 +23,7 @@ from jexpfam.numerics._arrays import (
 )
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._double import compiled, in_double, is_float64, would_round
-from jexpfam.numerics.tracing._jax_version import is_eager
+from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
 from jexpfam.numerics.tracing._static import bind
 
 _NONE: Mapping[str, Data] = {}
@@ -35,10 +35,12 @@ def evaluate(
     """`function(family, *args)`, compiled, with results in the precision of `like`.
 
     This decides in which precision a family's functions run. It is float64, unless the family has
-    `single_precision`; and even then outside `jit`, if float32 would round an input.
+    `single_precision`. Even then it is if float32 would round parameters that are known now, or
+    outside a transformation any input.
     """
     is_single = family.single_precision and not always_double and not is_float64(like)
-    if is_single and not (is_eager(family, args) and would_round(family, args)):
+    known = (family, args) if is_eager(family, args) else like if is_concrete(like) else ()
+    if is_single and not would_round(known):
         return compiled(function)(family, *args)
     return in_double(function, family, *args, like=like)
 

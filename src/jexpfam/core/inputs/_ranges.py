@@ -86,7 +86,7 @@ def require_unrounded(name: str, value: Data, allowed: Range) -> Any:
         return require(name, value, allowed)
     with in_wide_mode(), eagerly():
         require(name, value, allowed)
-    return np.array(value)
+    return np.array(value, np.result_type(value, np.float64))
 
 
 def require_count(name: str, value: Data, allowed: Range = COUNT) -> Array:

@@ -11,13 +11,16 @@ from jax.scipy.linalg import block_diag
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
 from jexpfam.core.solvers._domain import interior_point
-from jexpfam.numerics._arrays import float_dtype
+from jexpfam.core.solvers._partition import Partition
+from jexpfam.numerics._arrays import epsilon, float_dtype
 from jexpfam.numerics._linalg import pseudo_inverse, whiten
 from jexpfam.numerics._packing import join
 from jexpfam.numerics._sizes import COLUMNS_AT_ONCE, MAX_DENSE_COEFFICIENTS, MAX_DENSE_FISHER
 from jexpfam.numerics.solvers._linear import Account, rounding_error, solve_dense, solve_iteratively
 
 _MAX_PRODUCTS = 1000
+# Statistics whose means are all this many deviations from zero count as far from it.
+_REMOTE = 5
 
 
 def solve_fisher(
@@ -82,8 +85,24 @@ def interior_rank(family: Family) -> Array:
     if (factors := family._traits.factors) is not None:
         return jnp.sum(join(factors.map(interior_rank, family.args)))
     family = jax.lax.stop_gradient(family)
-    point = interior_point(family, float_dtype(*family.args))
-    return jnp.sum(whiten(unbatched.fisher(family, point)).kept)
+    return rank_at(Partition(family), interior_point(family, float_dtype(*family.args)))
+
+
+def rank_at(partition: Partition, eta: Array) -> Array:
+    """`interior_rank`, from a point `η` of the domain.
+
+    On a window far from zero, the powers of a scalar are collinear to rounding at every `η`. That
+    is no sign of a redundant statistic, so the family is then taken to be minimal, unless its
+    statistics have a fixed sum, as successes and failures do.
+    """
+    xp, fisher = partition.backend.xp, partition.fisher(eta)
+    rank = xp.sum(whiten(fisher).kept)
+    if partition.family.event_shape or eta.size == 1:
+        return rank
+    variances, mean = xp.diagonal(fisher), partition.value_and_mean(eta)[1]
+    is_remote = xp.all(mean**2 > _REMOTE**2 * variances)
+    has_fixed_sum = xp.abs(xp.sum(fisher)) <= epsilon(eta) ** 0.5 * xp.sum(variances)
+    return xp.where(is_remote & ~has_fixed_sum, eta.size, rank)
 
 
 def frame_of(

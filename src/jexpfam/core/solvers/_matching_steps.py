@@ -11,7 +11,7 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core.solvers._domain import safe_step_size, whitened
-from jexpfam.core.solvers._fisher import solve_fisher
+from jexpfam.core.solvers._fisher import rank_at, solve_fisher
 from jexpfam.core.solvers._partition import Partition
 from jexpfam.numerics._arrays import epsilon, result_type
 from jexpfam.numerics._linalg import matmul, total, whiten
@@ -43,7 +43,9 @@ def steps_for(
     most = MAX_DENSE_COEFFICIENTS if family.closed_forms.solve_fisher is None else MAX_DENSE_FISHER
     if math.prod(family.param_shape) > most and family.domain is not None:
         return LargeSteps(partition, mu)
-    return DenseSteps(partition, mu, partition.fisher(inside), allow_edge)
+    return DenseSteps(
+        partition, mu, partition.fisher(inside), rank_at(partition, inside), allow_edge
+    )
 
 
 class DenseSteps(NamedTuple):
@@ -52,6 +54,7 @@ class DenseSteps(NamedTuple):
     partition: Partition
     mu: Array
     typical_fisher: Array  # `F` at any point of the domain
+    full_rank: Array
     allow_edge: bool
 
     def propose(self, eta: Array, gap: Array) -> tuple[Array, Array, Verdict]:
@@ -100,23 +103,24 @@ class DenseSteps(NamedTuple):
         """`F(root)⁻ v`, differentiable in all that `product`, which multiplies by `F`, reads."""
         return dense_solve(product, vector)
 
-    def on_boundary(self, eta: Array, blur: Array | float) -> Array:
+    def on_boundary(self, eta: Array, rounding: float) -> Array:
         """Whether `μ`, which `η` matches, cannot be told from a limit of the family.
 
         Towards a limit `F` loses rank, and until it does, each Newton step changes it by a constant
-        factor. At an interior solution, a step as small as rounding leaves it alone. `blur`
-        is a relative error that `μ` may have beyond its own rounding.
+        factor. At an interior solution, a step as small as rounding leaves it alone. A `μ` that
+        was given with a coarser `rounding` is on the boundary if that could have moved it off.
         """
         partition, mu, xp = self.partition, self.mu, self.partition.backend.xp
-        full_rank = xp.sum(whiten(self.typical_fisher).kept)
         whitening = whiten(partition.fisher(eta))
         gap = (mu - partition.value_and_mean(eta)[1]).reshape(-1)
         flattest = whitening.basis[:, xp.argmax(whitening.kept)]
         outwards = xp.sign(flattest) * xp.where(total(flattest * gap) < 0, -1, 1)
-        step = whitening.solve(gap + (2 * epsilon(mu) + blur) * xp.abs(mu.reshape(-1)) * outwards)
+        step = whitening.solve(
+            gap + (2 * epsilon(mu) + rounding / 16) * xp.abs(mu.reshape(-1)) * outwards
+        )
         change = whitened(partition.fisher_and_change(eta, step.reshape(eta.shape))[1], whitening)
         stable = xp.max(xp.abs(change)) < _BOUNDARY_CURVATURE_CHANGE
-        return (xp.sum(whitening.kept) < full_rank) | ~stable
+        return (xp.sum(whitening.kept) < self.full_rank) | ~stable
 
 
 class LargeSteps(NamedTuple):
@@ -141,10 +145,10 @@ class LargeSteps(NamedTuple):
             product, vector, lambda _, v: self._inverse_times(root, v), symmetric=True
         )
 
-    def on_boundary(self, eta: Array, blur: Array | float) -> Array:
+    def on_boundary(self, eta: Array, rounding: float) -> Array:
         gap = self.mu - unbatched.mean_map(self.partition.family, eta)
-        rounding = (2 * epsilon(gap) + blur) * jnp.abs(self.mu) * jnp.where(gap < 0, -1, 1)
-        step = self._inverse_times(eta, gap + rounding)
+        error = (2 * epsilon(gap) + rounding / 16) * jnp.abs(self.mu) * jnp.where(gap < 0, -1, 1)
+        step = self._inverse_times(eta, gap + error)
 
         def curvature(eta: Array) -> Array:
             return jnp.sum(step * unbatched.fisher_product(self.partition.family, eta, step))

@@ -37,19 +37,21 @@ class Match(NamedTuple):
 
 
 def match_moments(
-    family: Family, mu: Array, allow_edge: bool = False, blur: Array | float = 0.0
+    family: Family, mu: Array, allow_edge: bool = False, rounding: float = 0.0
 ) -> Match:
     """Invert the mean map, differentiably. What only `status` needs costs nothing if unused.
 
     With `allow_edge`, a mean that no member has gets the likeliest member, if that lies on an edge
-    of the domain at which `A` stays finite. The status is then BOUNDARY, as it is if a relative
-    error of `blur` in `μ` could hide that.
+    of the domain at which `A` stays finite. The status is then BOUNDARY, as it is for a `μ` that
+    only the relative `rounding` with which it was given keeps off the boundary.
     """
     forms, factors = family.closed_forms, family._traits.factors
     if factors is not None and forms.guess_from_mean is None:
         return _joined(
             factors.map(
-                functools.partial(match_moments, allow_edge=allow_edge, blur=blur), family.args, mu
+                functools.partial(match_moments, allow_edge=allow_edge, rounding=rounding),
+                family.args,
+                mu,
             )
         )
     frozen, target = jax.lax.stop_gradient((family, mu))
@@ -71,7 +73,7 @@ def match_moments(
         if allow_edge:  # a member on an edge solves no equation that would give its derivative
             eta = root + only_derivative(nan_unless(outcome != Status.BOUNDARY.value, eta))
 
-    return _judged(steps, eta, outcome, num_steps, blur)
+    return _judged(steps, eta, outcome, num_steps, rounding)
 
 
 def descend(partition: Partition, mu: Array, allow_edge: bool = False) -> Match:
@@ -86,10 +88,10 @@ def _judged(
     eta: Array,
     outcome: Array,
     num_steps: Array,
-    blur: Array | float = 0.0,
+    rounding: float = 0.0,
 ) -> Match:
     backend, xp = steps.partition.backend, steps.partition.backend.xp
-    on_boundary = xp.any(xp.isinf(eta)) | steps.on_boundary(backend.stop_gradient(eta), blur)
+    on_boundary = xp.any(xp.isinf(eta)) | steps.on_boundary(backend.stop_gradient(eta), rounding)
     is_limit = (outcome == Status.CONVERGED.value) & on_boundary
     status = xp.where(is_limit, np.int32(Status.BOUNDARY), outcome)
     is_interior = xp.full(eta.shape, status == Status.CONVERGED.value)

@@ -20,7 +20,7 @@ from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 from jexpfam.numerics.tracing._traced_sums import sum_terms, term_where
 
 # The rule has this many equal panels. It may be applied again to any of them, so many times in all.
-_NUM_PANELS, _MAX_RULES = 8, 32
+_NUM_PANELS, _MAX_RULES = 8, 96
 # Between the nodes of a panel, a smooth function exceeds them by less than this share of its range.
 _OVERSHOOT = 0.25
 # The largest relative error that is put down to rounding; a rougher integrand is not resolved.
@@ -42,7 +42,7 @@ def smooth_grid(
 ) -> Grid | None:
     """Tabulate `y = terms`, if it is known now, and a polynomial on each panel to rounding."""
     x = np.clip(low + (high - low) * _positions(dtype), low, high)
-    if (table := evaluate_now(lambda: jax.vmap(terms)(x))) is None:
+    if (table := evaluate_now(lambda: jax.vmap(terms)(jnp.asarray(x)))) is None:
         return None
     table = table.T
     with np.errstate(all="ignore"):

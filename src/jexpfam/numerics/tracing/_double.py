@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.numerics._arrays import FOR_SINGLE, float_dtype, has_x64, to_single
-from jexpfam.numerics.tracing._jax_version import call_within, is_eager
+from jexpfam.numerics.tracing._jax_version import call_within, convert_arrays_afresh, is_eager
 from jexpfam.numerics.tracing._static import pytree
 
 _WIDER = {"float32": "float64", "complex64": "complex128"}
@@ -27,7 +27,13 @@ class KeepsDigits:
     """
 
     _figures: ClassVar[tuple[str, ...]]
-    _remainders: Any
+    _remainders: Any  # by the name of the figure; `...` if it is not given
+
+    def __post_init__(self) -> None:
+        if self._remainders is ...:  # one made by hand must have the structure of a computed one
+            figures = {name: getattr(self, name) for name in self._figures}
+            zeros = jax.tree.map(lambda value: np.zeros(np.shape(value), np.float32), figures)
+            vars(self)["_remainders"] = None if is_float64(figures) else zeros
 
 
 @pytree
@@ -79,21 +85,31 @@ compiled = functools.lru_cache(maxsize=4096)(jax.jit)
 
 
 def would_round(*trees: Any) -> bool:
-    """Whether float32 would change any of the NumPy and Python numbers among the leaves."""
+    """Whether float32 would change any of the numbers that NumPy can read among the leaves."""
+
+    def changes(values: np.ndarray) -> bool:
+        if values.dtype.kind in "iu":
+            return bool(values.size) and max(int(values.max()), -int(values.min())) > 2**24
+        narrow = _NARROWER.get(values.dtype.name)
+        return bool(narrow) and not np.array_equal(values.astype(narrow), values, equal_nan=True)
+
+    def may_change(leaf: Any) -> bool:
+        return not isinstance(leaf, Array) or (leaf.dtype == np.int32 and is_in_memory(leaf))
+
     with np.errstate(over="ignore"):
-        return any(
-            not np.array_equal(np.asarray(leaf).astype(_NARROWER[name]), leaf, equal_nan=True)
-            for leaf in jax.tree.leaves(trees)
-            if isinstance(leaf, float | np.ndarray | np.generic)
-            and (name := np.asarray(leaf).dtype.name) in _NARROWER
-        )
+        return any(changes(np.asarray(v)) for v in jax.tree.leaves(trees) if may_change(v))
 
 
 @contextlib.contextmanager
 def in_wide_mode() -> Iterator[None]:
     """A context in which all is float64, on behalf of a float32 program."""
+    convert_arrays_afresh(_is_wide)
     with jax.enable_x64(True), FOR_SINGLE(True):
         yield
+
+
+def _is_wide() -> bool:
+    return FOR_SINGLE.value
 
 
 def is_float64(like: Any) -> bool:
@@ -106,7 +122,9 @@ def _can_widen_now(args: Any) -> bool:
 
 
 def _as_constant(leaf: Any) -> Any:
-    return _narrowed(_Constant(np.asarray(leaf)), False) if would_round(leaf) else leaf
+    if would_round(leaf) and np.asarray(leaf).dtype.name in _NARROWER:
+        return _narrowed(_Constant(np.asarray(leaf)), False)
+    return leaf
 
 
 def _round_once(function: Callable[..., Any], has_wide_integers: bool, *args: Any) -> Any:

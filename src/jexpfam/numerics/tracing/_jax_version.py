@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jax._src import dtypes
 from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -32,6 +34,22 @@ def eagerly() -> AbstractContextManager[Any]:
 def _top_level() -> object:
     with eagerly():
         return get_opaque_trace_state()
+
+
+@functools.cache
+def convert_arrays_afresh(is_on: Callable[[], bool]) -> None:
+    """While `is_on()`, have JAX neither recall nor remember how it converted a NumPy array.
+
+    It remembers that by the array's identity alone, and not by whether x64 was on. A table that one
+    trace had read as float32 would then break a trace in float64, and the other way round. No
+    public call reaches that cache, but a new view of the array passes it by.
+    """
+    convert = dtypes.canonicalize_value
+
+    def of_view(value: Any) -> Any:
+        return convert(value.view() if type(value) is np.ndarray and is_on() else value)
+
+    dtypes.canonicalize_value = of_view
 
 
 def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Pure, list[Any]]:
@@ -184,8 +202,10 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[An
 
     program, steps = params["program"], _pick(tangents, moving)
     kinds = [*_pick(types, smooth), *map(jax.typeof, steps)]
+    # Under `shard_map` a gradient is already summed over devices, and so is no loss's own slope.
     if (
-        len(smooth) == 1
+        not jax.sharding.get_abstract_mesh().manual_axes
+        and len(smooth) == 1
         and not kinds[0].shape
         and {kind.dtype.name for kind in kinds} == {"float32"}
     ):
