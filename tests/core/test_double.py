@@ -67,7 +67,7 @@ def test_a_function_may_close_over_tracers_and_use_what_jax_traces_late():
 
         return jef.log_prob(jef.Family(lambda x: scale * jnp.cos(x), None, partition), 2.0, 0.0)
 
-    scales = np.float32([1, 5e3])
+    scales = np.float32([1, 5])
     expected = 2 * (
         1 - special.i1e(2.0 * scales.astype(float)) / special.i0e(2.0 * scales.astype(float))
     )

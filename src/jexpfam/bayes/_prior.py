@@ -10,7 +10,7 @@ from jax import Array
 
 from jexpfam.core._duality import from_mean
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._summary import Summary, of_family, require_same_family, summarize
+from jexpfam.core._summary import Summary, require_same_family, summarize, with_fields
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import require_interior_point
@@ -77,7 +77,7 @@ def prior(family: Family, mean_params: Data, count: Data) -> Prior:
     made, status = in_double(bind(_prior, rounding=given_rounding(mu)), family, mu, count, like=mu)
     if is_concrete(status) and np.any(status):
         _explain_improper(family, mean_params, np.asarray(status))
-    return of_family(family, made)
+    return with_fields(made, family=family)
 
 
 def update(prior: Prior, x: Data | Summary, weights: Data | None = None) -> Prior:
@@ -91,7 +91,9 @@ def update(prior: Prior, x: Data | Summary, weights: Data | None = None) -> Prio
         weights: Shape `(N,)`; they count as repeated rows.
     """
     summary = as_summary(prior, x, weights)
-    return of_family(prior.family, in_double(_update, prior, summary, like=prior.mean_params))
+    return with_fields(
+        in_double(_update, prior, summary, like=prior.mean_params), family=prior.family
+    )
 
 
 def mode(prior: Prior) -> Array:

@@ -19,9 +19,9 @@ from jexpfam.core._summary import (
     best_known,
     clean_rows,
     explain_invalid_sample,
-    of_family,
     require_same_family,
     summarize_rows,
+    with_fields,
 )
 from jexpfam.core.combinators._pooling import pool
 from jexpfam.core.inputs._batching import broadcast_over, cast_args
@@ -91,12 +91,12 @@ def fit(family: Family, x: Data | Summary, weights: Data | None = None) -> Estim
         if np.any(status == Status.NON_FINITE):
             require_interior_point(family)
         report(estimate.status, "fit", _ADVICE)
-    return of_family(family, estimate)
+    return with_fields(estimate, family=family)
 
 
 def fit_summary(family: Family, summary: Summary, allow_edge: bool = True) -> Estimate:
     """The solver of `fit`, which never sees the rows. The summary may have batch axes."""
-    summary = of_family(None, summary)
+    summary = with_fields(summary, family=None)
     if not is_eager(family, summary):
         return _flag_overflow(_fit_compiled(family, summary, allow_edge))
     if _starts_sooner_on_host(family) and not np.ndim(summary.count):
@@ -113,7 +113,7 @@ def _starts_sooner_on_host(family: Family) -> bool:
 
 @np.errstate(all="ignore")
 def _fit_on_host(family: Family, summary: Summary, allow_edge: bool) -> Estimate:
-    count, measure = summary.count, summary.mean_log_base_measure
+    count, measure = summary.count, np.asarray(summary.mean_log_base_measure)
     valid, partition = count > 0 and not np.isnan(measure), HostPartition(family)
     mu: Any = np.where(valid, summary.mean_statistic, np.nan)
     eta, status, num_steps, _ = descend(partition, mu, allow_edge)
@@ -132,7 +132,7 @@ def _flag_overflow(estimate: Estimate) -> Estimate:
     is_lost |= eta > limits.max
     failed = jnp.any(is_lost, tuple(range(estimate.status.ndim, eta.ndim))) & estimate.converged
     status = jnp.where(failed, Status.NON_FINITE.value, estimate.status)
-    return Estimate(**(vars(estimate) | {"status": status}))
+    return with_fields(estimate, status=status)
 
 
 @jax.jit(static_argnums=2)
@@ -181,13 +181,13 @@ def _fit_rows(family: Family, x: Array, weights: Array | None) -> Estimate:
     if family.batch_shape:
         model = _pooled(*next(in_pieces(family, x, weights)))
     estimate = fit_summary(model, summary)
-    fields = vars(estimate) | {"family": None}
     # Summing the rows avoids the cancellation in η·μ − A(η) + mean M, given a better formula.
     if family.closed_forms.log_prob is not None or family.frame is not None:
         eta = estimate.natural_params
         sums = [_log_likelihood(eta, *piece) for piece in in_pieces(family, x, weights)]
-        fields["log_likelihood"] = np.sum(jax.device_get(sums)) if sums[1:] else sums[0]
-    return Estimate(**fields)
+        log_likelihood = np.sum(jax.device_get(sums)) if sums[1:] else sums[0]
+        estimate = with_fields(estimate, log_likelihood=log_likelihood)
+    return with_fields(estimate, family=None)
 
 
 @jax.jit

@@ -8,7 +8,7 @@ import numpy as np
 from jexpfam.core._estimate import Estimate
 from jexpfam.core._estimation import fit_summary
 from jexpfam.core._family import Family
-from jexpfam.core._summary import Summary, of_family
+from jexpfam.core._summary import Summary, with_fields
 from jexpfam.core.solvers._domain import require_interior_point
 from jexpfam.core.supports._entrywise import Support
 from jexpfam.numerics._arrays import (
@@ -82,7 +82,7 @@ def maximum_entropy(
     if is_concrete(estimate.status) and np.any(estimate.status == Status.NON_FINITE.value):
         _require_normalizable(family)
     report(estimate.status, "maximum_entropy", _ADVICE)
-    return of_family(family, estimate)
+    return with_fields(estimate, family=family)
 
 
 def _fit_target(family: Family, target: Data) -> Estimate:

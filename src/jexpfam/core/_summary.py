@@ -112,7 +112,7 @@ class Summary(KeepsDigits):
             return NotImplemented
         require_same_family(self.family, other.family)
         like = self.mean_statistic, other.mean_statistic
-        return of_family(self.family, in_double(_merge, self, other, like=like))
+        return with_fields(in_double(_merge, self, other, like=like), family=self.family)
 
     def __mul__(self, factor: Data) -> "Summary":
         if isinstance(factor, Summary):
@@ -123,7 +123,9 @@ class Summary(KeepsDigits):
                 f"A summary is scaled by one number, or one for each `count`, which has shape "
                 f"{np.shape(self.count)}. The factor has shape {np.shape(factor)}."
             )
-        return of_family(self.family, in_double(_scale, self, factor, like=self.mean_statistic))
+        return with_fields(
+            in_double(_scale, self, factor, like=self.mean_statistic), family=self.family
+        )
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # so that a NumPy factor on the left defers to `__rmul__`
@@ -154,16 +156,19 @@ def summarize(family: Family, x: Data, weights: Data | None = None) -> Summary:
             "`summarize` needs the same `args` for every row, but they have batch shape "
             f"{family.batch_shape}. Pass the data to `fit` itself."
         )
-    summary = of_family(family, rounded_once(summarize_rows, family, x, weights, like=x))
+    summary = with_fields(rounded_once(summarize_rows, family, x, weights, like=x), family=family)
     means = summary.mean_statistic, summary.mean_log_base_measure
     if is_concrete(means) and not all(np.isfinite(mean).all() for mean in means):
         explain_invalid_sample(family, x, weights)
     return summary
 
 
-def of_family(family: Family | None, result: _T) -> _T:
-    """The result with that `family`. One that has passed through `jit` has rounded `args`."""
-    return type(result)(**(fields_of(result) | {"family": family}))
+def with_fields(result: _T, **fields: Any) -> _T:
+    """`dataclasses.replace`, without forming a field that waits until it is read.
+
+    A result gets the caller's `family` back this way, since `jit` has rounded its `args`.
+    """
+    return type(result)(**(fields_of(result) | fields))
 
 
 def as_sample(family: Family, x: Data, weights: Data | None) -> tuple[Any, Any]:
@@ -224,7 +229,7 @@ def summarize_rows(family: Family, x: Array, weights: Array | None) -> Summary:
     summary: Any = None
     for piece in pieces:
         if summary is None:
-            shapes = of_family(None, _summarize_piece.eval_shape(*piece))
+            shapes = with_fields(_summarize_piece.eval_shape(*piece), family=None)
             summary = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
         summary = _with_piece(summary, *piece)
     return summary
@@ -233,7 +238,7 @@ def summarize_rows(family: Family, x: Array, weights: Array | None) -> Summary:
 @jax.jit
 def _with_piece(summary: Summary, family: Family, x: Array, weights: Array) -> Summary:
     """The first piece is added to an empty summary too, so that a second compiles nothing."""
-    return of_family(None, _merge(_summarize_piece(family, x, weights), summary))
+    return with_fields(_merge(_summarize_piece(family, x, weights), summary), family=None)
 
 
 @jax.jit

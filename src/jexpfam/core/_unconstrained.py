@@ -126,7 +126,7 @@ def _is_onto(family: Family) -> Array:
     return jnp.all(jnp.isfinite(jax.vmap(lambda h: _apply(family, h, "forward", True))(probes)))
 
 
-def _lines(family: Family, count: int) -> np.ndarray:
+def _lines(family: Family, count: int) -> Any:
     size = math.prod(family.param_shape)
     lines = np.random.default_rng(0).uniform(-1, 1, (count * (size > 1), size))
     lines = np.vstack([np.ones(size), lines]).astype(float_dtype(*family.args))

@@ -13,7 +13,7 @@ from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._estimate import HasCriteria
 from jexpfam.core._family import Family
 from jexpfam.core._sampling import as_key, key_first
-from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample, of_family
+from jexpfam.core._summary import as_sample, clean_rows, explain_invalid_sample, with_fields
 from jexpfam.core.combinators._pooling import heaviest_row
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import map_examples
@@ -152,7 +152,7 @@ def fit(
         if result.status == Status.NON_FINITE.value:
             require_interior_point(family)
         report(result.status, "mixture.fit", _ADVICE)
-    return of_family(family, result)
+    return with_fields(result, family=family)
 
 
 def _require_scalar(name: str, value: Any) -> Any:

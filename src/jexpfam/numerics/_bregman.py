@@ -119,8 +119,14 @@ def _with_digits_to_spare(f: Convex, a: Array, b: Array) -> Array:
     The formula then fails only for pairs so close that `f` is cubic between them. One point of
     `∫ δ·(∇f(b + tδ) − ∇f(b)) dt` is exact for those.
     """
-    (value, size), gap = _three_terms(f, a, b), finite_difference(a, b)
-    close = 3 / 4 * total(gap * (jax.grad(f)(b + 2 / 3 * gap) - jax.grad(f)(b)))
+    gap, extent = finite_difference(a, b), jnp.where(jnp.isinf(b), 0, jnp.abs(b))
+    # Both points share one trace, which halves the time to compile.
+    values, slopes = jax.vmap(jax.value_and_grad(f))(jnp.stack([b, b + 2 / 3 * gap]))
+    at_a, close = f(a), 3 / 4 * total(gap * (slopes[1] - slopes[0]))
+    value = at_a - values[0] - total(gap * slopes[0])
+    size = (
+        1 + jnp.abs(at_a) + jnp.abs(values[0]) + total((jnp.abs(gap) + extent) * jnp.abs(slopes[0]))
+    )
     return jnp.maximum(jnp.where(jnp.abs(close - value) <= 4 * epsilon(b) * size, close, value), 0)
 
 

@@ -136,7 +136,7 @@ def pseudo_inverse(matrix: Array) -> Array:
 
 def _pinv(matrix: Array, tolerance: float | None = None) -> Array:
     xp = matrix.__array_namespace__()
-    if xp is np and not np.isfinite(matrix).all():  # on which NumPy raises
+    if xp is np and not xp.isfinite(matrix).all():  # on which NumPy raises
         return np.nan * matrix
     with jax.default_matmul_precision("highest"):
         return xp.linalg.pinv(matrix, rtol=tolerance or _rank_tolerance(matrix), hermitian=True)

@@ -67,7 +67,7 @@ class DenseSteps(NamedTuple):
         step = -whiten(fisher).solve(residual)
         # From Python, each entry would cost a call, so a step that stays inside is not looked into.
         if self.allow_edge and (
-            xp is not np or np.isnan(partition.values(eta.ravel() + step[None]))
+            xp is not np or xp.isnan(partition.values(eta.ravel() + step[None]))
         ):
             held = _held_at_edge(partition, eta, fisher, step)
             fisher = xp.where(held[:, None] | held[None], 0, fisher)

@@ -42,7 +42,7 @@ def require_fitting_support(
     sizes = [column.reshape(len(column), -1).sum(axis=1) for column in columns]
     names = "sufficient_statistic", "log_base_measure", "support", "event_shape"
     density = UnnormalizedDensity(*(fields[name] for name in names))
-    for row in {pick(size) for size in sizes for pick in (np.argmin, np.argmax)} or {0}:
+    for row in {int(pick(size)) for size in sizes for pick in (np.argmin, np.argmax)} or {0}:
         values = [column[row] for column in columns]
         with eagerly(), in_wide_mode():
             before = old(*values) if callable(old) else old
@@ -108,7 +108,7 @@ def _nodes(layout: Any) -> tuple[Array, Array]:
     """Points and the logs of their weights. On a chart, the rays follow each other."""
     if not isinstance(layout, Chart):
         return cast(layout, float), jnp.zeros(len(layout))
-    t = np.arange(_NUM_NODES, dtype=float)
+    t: Any = np.arange(_NUM_NODES, dtype=float)
     t, step = (t, 1) if isinstance(layout, IntegerChart) else ((t + 0.5) * _STEP, _STEP)
     sides, t = jnp.repeat(np.array(layout.sides, float), len(t)), jnp.tile(t, len(layout.sides))
     return layout.point(sides, t), layout.log_jacobian(sides, t) + np.log(step)

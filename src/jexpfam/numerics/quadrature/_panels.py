@@ -6,7 +6,7 @@ measure with its nodes rounded to integers. The summand is therefore never evalu
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,7 +54,7 @@ def nodes(panel: Panel, discrete: bool) -> Nodes:
 
 def unit_rule(dtype: np.dtype) -> Nodes:
     """The rule of an integral over `[0, 1]` in NumPy, without the two outer nodes."""
-    rule = _tables(False)[0, :, 1:-1].astype(dtype)
+    rule: Any = _tables(False)[0, :, 1:-1].astype(dtype)
     return Nodes(rule[0], rule[1], rule[2:])
 
 

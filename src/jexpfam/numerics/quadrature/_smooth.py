@@ -4,6 +4,7 @@ One fixed rule comes first, whose table of `y` all values of `c` share. It can f
 peak, so the refinement needs none of the adaptive rule's care for ends, and compiles far sooner.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,8 +24,11 @@ from jexpfam.numerics.tracing._traced_sums import sum_terms, term_where
 _NUM_PANELS, _MAX_RULES = 8, 96
 # Between the nodes of a panel, a smooth function exceeds them by less than this share of its range.
 _OVERSHOOT = 0.25
-# The largest relative error that is put down to rounding; a rougher integrand is not resolved.
-_MAX_NOISE = 0.05
+# A panel counts once it comes this near to the highest point, in the log.
+_DEPTH = 36
+# On a panel of a second rule `y` is nearly quadratic. The log of its relative error is then less
+# than the range of `c·y` over it, minus this.
+_RESOLVED_RANGE = 54
 
 
 class Grid(NamedTuple):
@@ -34,7 +38,7 @@ class Grid(NamedTuple):
     low: float
     width: float
     centre: np.ndarray
-    table: np.ndarray
+    table: Any
 
 
 def smooth_grid(
@@ -56,12 +60,18 @@ def smooth_grid(
 
 def log_integral(grid: Grid, coefficients: Array) -> Array:
     """The log integral for one `c`, differentiable to any order; NaN if it is not resolved."""
-    tops, masses, log_errors = _assess(matmul(coefficients, grid.table), grid.width, 0)
+    _, weights, null_rules = unit_rule(coefficients.dtype)
+    heights = matmul(coefficients, grid.table).reshape(_NUM_PANELS, NUM_NODES)
+    tops, ranges = _extent(heights)
+    sums = matmul(jnp.exp(heights - tops[:, None]), np.vstack([weights, null_rules]).T)  # type: ignore[arg-type]
     top = jnp.max(tops)
-    value = top + jnp.log(jnp.sum(masses * jnp.exp(tops - top)))
-    needed = jnp.max(log_errors) > value + _log_tolerance(value)
+    log_mass = top + jnp.log(jnp.sum(sums[:, 0] * jnp.exp(tops - top)))
+    log_errors = tops + _OVERSHOOT * ranges + jnp.log(jnp.abs(sums[:, 1]) + jnp.abs(sums[:, 2]))
+    # These are a panel's highest coefficients. The error of the rule is nearer to their square.
+    needed = jnp.max(log_errors) > log_mass - (18 if top.dtype == np.float64 else 9)
+    value = log_mass + math.log(grid.width / _NUM_PANELS) + jnp.sum(coefficients * grid.centre)
     refined = term_where(needed, lambda: _refined(grid, coefficients, needed))
-    return jnp.where(needed, refined, value + jnp.sum(coefficients * grid.centre))
+    return jnp.where(needed, refined, value)
 
 
 def _positions(dtype: np.dtype) -> np.ndarray:
@@ -69,82 +79,70 @@ def _positions(dtype: np.dtype) -> np.ndarray:
     return (np.arange(_NUM_PANELS, dtype=dtype)[:, None] + unit_rule(dtype).t).ravel() / _NUM_PANELS
 
 
-def _log_tolerance(like: Array) -> float:
-    """For the highest coefficients of a panel. The error of the rule is nearer to their square."""
-    return -18.0 if like.dtype == np.float64 else -9.0
-
-
-def _assess(heights: Array, width: Any, noise: Any) -> tuple[Array, Array, Array]:
-    """For each panel, its highest node, its mass in units of that, and the log of its error."""
-    _, weights, null_rules = unit_rule(heights.dtype)
-    heights = heights.reshape(_NUM_PANELS, NUM_NODES)
-    still = jax.lax.stop_gradient(heights)
-    tops, rules = jnp.max(still, axis=1), np.vstack([weights, null_rules]).T / _NUM_PANELS
-    sums = width * matmul(jnp.exp(heights - tops[:, None]), rules)
-    masses, roughness = sums[:, 0], jnp.abs(sums[:, 1]) + jnp.abs(sums[:, 2])
-    log_errors = tops + _OVERSHOOT * (tops - jnp.min(still, axis=1)) + jnp.log(roughness)
-    is_noise = roughness <= (noise + 64 * epsilon(heights)) * masses
-    return tops, masses, jax.lax.stop_gradient(jnp.where(is_noise, -jnp.inf, log_errors))
+def _extent(heights: Array) -> tuple[Array, Array]:
+    """The highest node of each panel, and how far below it the lowest is."""
+    heights = jax.lax.stop_gradient(heights).reshape(_NUM_PANELS, NUM_NODES)
+    return jnp.max(heights, axis=1), jnp.ptp(heights, axis=1)
 
 
 class _Search(NamedTuple):
-    """Arrays have a row for each use of the rule, and a column for each of its panels."""
-
-    left: Array
-    width: Array
-    log_mass: Array  # −inf once a panel has a rule of its own
-    log_error: Array
-    count: Array
-    next_left: Array
-    next_width: Array
+    intervals: Array  # a row `(left, width)` for each use of the rule
+    log_errors: Array  # of each of its panels; −inf for one that has a rule of its own
+    top: Array
+    peak: Array  # a point near the highest
+    worst: Array  # the panel to refine next
+    num_rules: Array
     running: Array
 
 
 def _refined(grid: Grid, coefficients: Array, needed: Array) -> Array:
     """Apply the rule to the worst panel until all are accurate, and then sum over them."""
     still, dtype = jax.lax.stop_gradient(coefficients), coefficients.dtype
-    sizes = np.abs(grid.table).max(axis=1) + np.abs(grid.centre)
-    noise = jnp.minimum(4 * epsilon(still) * jnp.sum(jnp.abs(still) * sizes), _MAX_NOISE)
-    places = np.arange(_MAX_RULES * _NUM_PANELS, dtype=np.int32).reshape(_MAX_RULES, -1)
+    rules = np.arange(_MAX_RULES, dtype=np.int32)[:, None]
+    panels = _NUM_PANELS * rules + np.arange(_NUM_PANELS, dtype=np.int32)
 
     @jax.jit
-    def tabulate(left: Array, width: Array) -> Array:
-        return jax.vmap(grid.terms)(left + width * _positions(dtype))
+    def tabulate(interval: Array) -> Array:
+        return jax.vmap(grid.terms)(interval[0] + interval[1] * _positions(dtype))
 
     def refine(old: _Search) -> _Search:
-        heights = jnp.sum(tabulate(old.next_left, old.next_width) * still[None], axis=1)
-        tops, masses, log_errors = _assess(heights, old.next_width, noise)
-        step = old.next_width / _NUM_PANELS
-        lefts = old.next_left + step * np.arange(_NUM_PANELS, dtype=dtype)
-        is_new = old.running & (places // _NUM_PANELS == old.count)
-        rows = lefts[None], step, (tops + jnp.log(masses))[None], log_errors[None]
-        left, width, log_mass, log_error = map(jnp.where, [is_new] * 4, rows, old[:4])
-        running = jnp.max(log_error) > jnp.max(log_mass) + _log_tolerance(left)
-        is_next = running & (places == jax.lax.argmax(log_error.ravel(), 0, jnp.int32))
-        following = (jnp.sum(jnp.where(is_next, ends, 0)) for ends in (left, width))
-        logs = (jnp.where(is_next, -jnp.inf, values) for values in (log_mass, log_error))
-        return _Search(left, width, *logs, old.count + 1, *following, running)  # type: ignore[call-arg]
+        left, width = _row(old.intervals, jax.lax.div(old.worst, np.int32(_NUM_PANELS)))
+        width /= _NUM_PANELS
+        left += width * jax.lax.rem(old.worst, np.int32(_NUM_PANELS)).astype(dtype)
+        interval = jnp.stack([left, width])
+        tops, ranges = _extent(jnp.sum(tabulate(interval) * still[None], axis=1))
+        bounds, is_first = _OVERSHOOT * ranges, old.num_rules == 0
+        new = tops + jnp.where(is_first, bounds, jnp.minimum(bounds, ranges - _RESOLVED_RANGE))
+        log_errors = jnp.where(old.running & (panels == old.worst), -jnp.inf, old.log_errors)
+        log_errors = jnp.where(old.running & (rules == old.num_rules), new[None], log_errors)
+        intervals = jnp.where(rules == old.num_rules, interval[None], old.intervals)
+        top = jnp.maximum(old.top, jnp.max(tops))
+        peak = jnp.where(old.running & (jnp.max(tops) > top - 1), left + width / 2, old.peak)
+        worst = jax.lax.argmax(log_errors.ravel(), 0, jnp.int32)
+        running = jnp.max(log_errors) > top - _DEPTH
+        return _Search(intervals, log_errors, top, peak, worst, old.num_rules + 1, running)
 
-    blank = [np.full(places.shape, value, dtype) for value in (grid.low, 0, -np.inf, -np.inf)]
-    start: Any = *blank, np.int32(0), dtype.type(grid.low), dtype.type(grid.width), needed
+    # The whole interval starts as the first panel of a wider one.
+    wider = np.tile(np.array([grid.low, _NUM_PANELS * grid.width], dtype), (_MAX_RULES, 1))
+    start: Any = wider, np.full(panels.shape, -np.inf, dtype), *np.array([-np.inf, grid.low], dtype)
     end = jax.lax.while_loop(
-        lambda state: largest_in_any_lane(state.running) & (state.count < _MAX_RULES),
+        lambda state: largest_in_any_lane(state.running) & (state.num_rules < _MAX_RULES),
         refine,
-        _Search(*start),
+        _Search._make([*start, np.int32(0), np.int32(0), needed]),
     )
     # Terms are taken around the peak, or second derivatives would cancel.
-    top = jnp.max(end.log_mass)
-    centre = grid.terms(jnp.max(jnp.where(end.log_mass == top, end.left, grid.low)))
-    offset = top - jnp.sum(centre * still)
+    centre = grid.terms(end.peak)
+    offset = end.top - jnp.sum(centre * still)
 
     def mass(index: Array) -> Array:
-        left, width, log_mass = (
-            jax.lax.dynamic_index_in_dim(values, index, keepdims=False) for values in end[:3]
-        )
-        terms = tabulate(left[0], _NUM_PANELS * width[0]) - centre[None]
-        heights = jnp.sum(terms * coefficients[None], axis=1).reshape(_NUM_PANELS, -1) - offset
-        density = jnp.exp(jnp.where(log_mass[:, None] > -jnp.inf, heights, -jnp.inf))
-        return width[0] * jnp.sum(density * unit_rule(dtype).weights[None])
+        interval, is_used = _row(end.intervals, index), _row(end.log_errors, index) > -jnp.inf
+        heights = jnp.sum((tabulate(interval) - centre[None]) * coefficients[None], axis=1) - offset
+        density = jnp.exp(jnp.where(is_used[:, None], heights.reshape(_NUM_PANELS, -1), -jnp.inf))
+        return interval[1] / _NUM_PANELS * jnp.sum(density * unit_rule(dtype).weights[None])
 
-    value = jnp.sum(centre * coefficients) + offset + jnp.log(sum_terms(mass, end.count))
+    value = jnp.sum(centre * coefficients) + offset + jnp.log(sum_terms(mass, end.num_rules))
     return nan_unless(~end.running, value)
+
+
+def _row(table: Array, index: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(table, index, keepdims=False)

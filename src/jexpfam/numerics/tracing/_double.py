@@ -173,7 +173,7 @@ def _narrowed(tree: Any, has_wide_integers: bool) -> Any:
     def narrow(node: Any) -> Any:
         if isinstance(node, KeepsDigits):
             lost = {name: jax.tree.map(_remainder, getattr(node, name)) for name in node._figures}
-            return jax.tree.map(narrow, dataclasses.replace(node, _remainders=lost))
+            return jax.tree.map(narrow, dataclasses.replace(node, _remainders=lost))  # type: ignore[type-var]
         name = str(getattr(node, "dtype", ""))
         if name == "int64" and not has_wide_integers:
             limits = np.iinfo(np.int32)  # a count that overflows is marked by the least integer
