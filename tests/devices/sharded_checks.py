@@ -57,4 +57,18 @@ np.testing.assert_allclose(fits.params, many[:7], atol=1e-7)
 
 # Outside `jit`, and with some of the rows' arrays left on the host.
 np.testing.assert_allclose(jef.fit(families.poisson(), data[1], weights).mean_params, mean)
+
+# A declared family, whose float32 loss runs in float64, with its rows on several devices.
+own = jef.Family(lambda x: x, None, jax.numpy.exp)
+
+
+def mean_loss(eta, counts):
+    return jax.lax.pmean(jef.log_loss(own, eta, counts), "rows")
+
+
+specs = {"in_specs": (PartitionSpec(), PartitionSpec("rows")), "out_specs": PartitionSpec()}
+with jax.enable_x64(False), jax.set_mesh(by_rows.mesh):
+    counts = jax.device_put(np.float32(y), by_rows)
+    for loss in (jax.shard_map(mean_loss, **specs), lambda *both: jef.log_loss(own, *both)):
+        np.testing.assert_allclose(jax.jit(jax.grad(loss))(0.0, counts), 1 - y.mean(), rtol=1e-5)
 print("all equal")

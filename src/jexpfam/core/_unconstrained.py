@@ -17,6 +17,7 @@ from jexpfam.core.solvers._moment_matching import descend
 from jexpfam.core.solvers._partition import Ridged
 from jexpfam.numerics._arrays import Data, epsilon, float_dtype, nan_unless
 from jexpfam.numerics._packing import join
+from jexpfam.numerics._sizes import MAX_DENSE_FISHER
 from jexpfam.numerics.solvers._implicit import implicit_root
 from jexpfam.numerics.tracing._jax_version import eagerly, is_concrete
 from jexpfam.numerics.tracing._lanes import largest_in_any_lane
@@ -76,10 +77,10 @@ def _needs_deriving(family: Family) -> bool:
         is_plain = bool(map_examples(_is_mapped, first))
         if not (is_plain or map_examples(_is_onto, first, always_double=True)):
             raise ValueError(
-                f"No map onto the domain of the {family.name} family follows from its `A`, since "
-                "`η + ∇A(η)` misses some values: the mean stays finite at an edge of the domain, "
-                "or `A` cannot be computed there. Add `unconstrained=jexpfam.Bijection(forward, "
-                "inverse)` to the family, or to its factor, such as `Bijection(lambda h: "
+                f"No map onto the domain of the {family.name} family follows from its `A`: the "
+                "mean stays finite at an edge of the domain, `A` cannot be computed there, or it "
+                f"has over {MAX_DENSE_FISHER} parameters. Add `unconstrained=jexpfam.Bijection("
+                "forward, inverse)` to the family, or to its factor, such as `Bijection(lambda h: "
                 "-jnp.exp(h), lambda eta: jnp.log(-eta))` for a negative η."
             )
     return not is_plain
@@ -106,6 +107,8 @@ def _apply(family: Family, value: Array, direction: str, may_derive: bool) -> Ar
         return join(factors.map(of_factor, family.args, value))
     if not may_derive:
         return value
+    if value.size > MAX_DENSE_FISHER:
+        return nan_unless(_is_mapped(family), value)
     is_bounded = largest_in_any_lane(~_is_mapped(family))
     return jax.lax.cond(is_bounded, lambda: _derived(family, value, direction), lambda: value)
 
