@@ -155,6 +155,12 @@ def test_a_summary_and_a_prior_keep_their_digits_through_jit():
     assert_allclose(bayes.conjugate(posterior).natural_params, [1e7 - 2, 4], rtol=1e-6)
 
 
+def test_a_prior_may_name_the_axes_of_a_batch():
+    priors = bayes.prior(families.poisson(), np.float32([2, 3]), 1)
+    counts = jax.vmap(lambda prior: prior.count, (bayes.Prior(priors.family, 0, 0),))(priors)
+    assert_array_equal(counts, [1, 1])
+
+
 def test_the_evidence_of_large_counts():
     x = np.random.default_rng(0).poisson(5e4, 1000)
     shape = 5e4 + x.sum()

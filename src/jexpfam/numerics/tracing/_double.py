@@ -32,8 +32,19 @@ class KeepsDigits:
     def __post_init__(self) -> None:
         if self._remainders is ...:  # one made by hand must have the structure of a computed one
             figures = {name: getattr(self, name) for name in self._figures}
-            zeros = jax.tree.map(lambda value: np.zeros(np.shape(value), np.float32), figures)
-            vars(self)["_remainders"] = None if is_float64(figures) else zeros
+            numbers = [leaf for leaf in jax.tree.leaves(figures) if _holds_floats(leaf)]
+            vars(self)["_remainders"] = (
+                None if is_float64(numbers) else jax.tree.map(_blank, figures)
+            )
+
+
+def _holds_floats(leaf: Any) -> bool:
+    return isinstance(leaf, float) or hasattr(leaf, "dtype")
+
+
+def _blank(leaf: Any) -> Any:
+    """No remainder. A leaf that stands for an array, as in `in_axes`, stands for that too."""
+    return np.zeros(np.shape(leaf), np.float32) if _holds_floats(leaf) else leaf
 
 
 @pytree
