@@ -107,7 +107,7 @@ def _apply(family: Family, value: Array, direction: str, may_derive: bool) -> Ar
         return join(factors.map(of_factor, family.args, value))
     if not may_derive:
         return value
-    if value.size > MAX_DENSE_FISHER:
+    if value.size > MAX_DENSE_FISHER:  # too large to form `F`, so only the identity can serve
         return nan_unless(_is_mapped(family), value)
     is_bounded = largest_in_any_lane(~_is_mapped(family))
     return jax.lax.cond(is_bounded, lambda: _derived(family, value, direction), lambda: value)

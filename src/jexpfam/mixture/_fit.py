@@ -34,7 +34,8 @@ from jexpfam.numerics.tracing._static import bind, pytree
 _ADVICE = {
     Status.BOUNDARY: (
         "A component emptied or narrowed onto a few points, where the likelihood "
-        "has no maximum; see `collapsed`. Use fewer components or set `prior_count=1`."
+        "has no maximum; see `collapsed`. Use fewer components or set `prior_count=1`. If the data "
+        "lie far from zero for their spread, centre them."
     ),
     Status.MAX_STEPS: (
         "EM is slow when components overlap. Raise `max_steps` or `tolerance`, or go on from this "

@@ -120,7 +120,7 @@ def _with_digits_to_spare(f: Convex, a: Array, b: Array) -> Array:
     `∫ δ·(∇f(b + tδ) − ∇f(b)) dt` is exact for those.
     """
     gap, extent = finite_difference(a, b), jnp.where(jnp.isinf(b), 0, jnp.abs(b))
-    # Both points share one trace, which halves the time to compile.
+    # Both points share one trace, so there is less to compile.
     values, slopes = jax.vmap(jax.value_and_grad(f))(jnp.stack([b, b + 2 / 3 * gap]))
     at_a, close = f(a), 3 / 4 * total(gap * (slopes[1] - slopes[0]))
     value = at_a - values[0] - total(gap * slopes[0])

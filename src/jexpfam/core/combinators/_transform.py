@@ -274,8 +274,7 @@ def _image_tails(base: Family, eta: Array, y: Array, forward: Function, inverse:
 def _snap(support: Support | None, x: Array) -> Array:
     """Undo the rounding of a trip through `forward` and `inverse`, on a discrete support."""
     if isinstance(support, Finite):
-        points = jnp.asarray(support.points, x.dtype)
-        return points[jnp.argmin(jnp.abs(points - x[None]).reshape(len(points), -1).sum(axis=1))]
+        return support._nearest(x)
     return jnp.round(x) if support is not None and support.holds_integers else x
 
 

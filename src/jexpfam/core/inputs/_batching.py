@@ -38,10 +38,10 @@ def evaluate(
     `single_precision`. Even then it is if float32 would round parameters that are known now, or
     outside a transformation any input.
     """
-    is_single = family.single_precision and not always_double and not is_float64(like)
-    known = (family, args) if is_eager(family, args) else like if is_concrete(like) else ()
-    if is_single and not would_round(known):
-        return compiled(function)(family, *args)
+    if family.single_precision and not always_double and not is_float64(like):
+        known = (family, args) if is_eager(family, args) else like if is_concrete(like) else ()
+        if not would_round(known):
+            return compiled(function)(family, *args)
     return in_double(function, family, *args, like=like)
 
 

@@ -85,17 +85,18 @@ def interior_rank(family: Family) -> Array:
     if (factors := family._traits.factors) is not None:
         return jnp.sum(join(factors.map(interior_rank, family.args)))
     family = jax.lax.stop_gradient(family)
-    return rank_at(Partition(family), interior_point(family, float_dtype(*family.args)))
+    partition, eta = Partition(family), interior_point(family, float_dtype(*family.args))
+    return rank_at(partition, eta, partition.fisher(eta))
 
 
-def rank_at(partition: Partition, eta: Array) -> Array:
-    """`interior_rank`, from a point `η` of the domain.
+def rank_at(partition: Partition, eta: Array, fisher: Array) -> Array:
+    """`interior_rank`, from a point `η` of the domain and `F` there.
 
     On a window far from zero, the powers of a scalar are collinear to rounding at every `η`. That
     is no sign of a redundant statistic, so the family is then taken to be minimal, unless its
     statistics have a fixed sum, as successes and failures do.
     """
-    xp, fisher = partition.backend.xp, partition.fisher(eta)
+    xp = partition.backend.xp
     rank = xp.sum(whiten(fisher).kept)
     if partition.family.event_shape or eta.size == 1:
         return rank

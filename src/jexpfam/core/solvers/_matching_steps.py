@@ -43,9 +43,13 @@ def steps_for(
     most = MAX_DENSE_COEFFICIENTS if family.closed_forms.solve_fisher is None else MAX_DENSE_FISHER
     if math.prod(family.param_shape) > most and family.domain is not None:
         return LargeSteps(partition, mu)
-    return DenseSteps(
-        partition, mu, partition.fisher(inside), rank_at(partition, inside), allow_edge
-    )
+    fisher = partition.fisher(inside)
+    return DenseSteps(partition, mu, fisher, rank_at(partition, inside, fisher), allow_edge)
+
+
+def _relative_error(mu: Array, rounding: float) -> float:
+    """How far `μ` is moved to test for a boundary. All of `rounding` would flag usable means."""
+    return 2 * epsilon(mu) + rounding / 16
 
 
 class DenseSteps(NamedTuple):
@@ -115,9 +119,8 @@ class DenseSteps(NamedTuple):
         gap = (mu - partition.value_and_mean(eta)[1]).reshape(-1)
         flattest = whitening.basis[:, xp.argmax(whitening.kept)]
         outwards = xp.sign(flattest) * xp.where(total(flattest * gap) < 0, -1, 1)
-        step = whitening.solve(
-            gap + (2 * epsilon(mu) + rounding / 16) * xp.abs(mu.reshape(-1)) * outwards
-        )
+        error = _relative_error(mu, rounding) * xp.abs(mu.reshape(-1))
+        step = whitening.solve(gap + error * outwards)
         change = whitened(partition.fisher_and_change(eta, step.reshape(eta.shape))[1], whitening)
         stable = xp.max(xp.abs(change)) < _BOUNDARY_CURVATURE_CHANGE
         return (xp.sum(whitening.kept) < self.full_rank) | ~stable
@@ -147,7 +150,7 @@ class LargeSteps(NamedTuple):
 
     def on_boundary(self, eta: Array, rounding: float) -> Array:
         gap = self.mu - unbatched.mean_map(self.partition.family, eta)
-        error = (2 * epsilon(gap) + rounding / 16) * jnp.abs(self.mu) * jnp.where(gap < 0, -1, 1)
+        error = _relative_error(gap, rounding) * jnp.abs(self.mu) * jnp.where(gap < 0, -1, 1)
         step = self._inverse_times(eta, gap + error)
 
         def curvature(eta: Array) -> Array:

@@ -148,12 +148,14 @@ class Finite(Support):
     def member(self, like: Array) -> Array:
         return jnp.asarray(self.points[0], like.dtype)
 
+    def _nearest(self, x: Array) -> Array:
+        points = jnp.asarray(self.points, x.dtype)
+        return points[jnp.argmin(jnp.abs(points - x[None]).reshape(len(points), -1).sum(axis=1))]
+
     def _repair(self, x: Array, rounding: float) -> Array:
         if not FOR_SINGLE.value or self.holds_integers or jnp.iscomplexobj(x):
             return x
-        points = jnp.asarray(self.points, x.dtype)
-        gaps = jnp.abs(points - x[None]).reshape(len(points), -1).sum(axis=1)
-        return _snapped(x, points[jnp.argmin(gaps)], True)
+        return _snapped(x, self._nearest(x), True)
 
     def _ends(self) -> tuple[Any, Any] | None:
         return None if np.iscomplexobj(self.points) else (self.points.min(), self.points.max())

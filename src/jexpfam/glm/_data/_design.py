@@ -11,13 +11,13 @@ import numpy as np
 from jexpfam.core.inputs._ranges import require_size
 from jexpfam.core.inputs._rows import check_finite, refuse_rows
 from jexpfam.glm._data._layouts import Dense, Design, Tiled
-from jexpfam.glm._data._running import is_on_cpu, is_on_host
+from jexpfam.glm._data._running import is_on_host
 from jexpfam.glm._data._structured import Coded, Sparse
 from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
 from jexpfam.numerics._sizes import MAX_TILES, TILE_BYTES
 from jexpfam.numerics.tracing._blocks import block_starts
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._sharding import is_sharded
+from jexpfam.numerics.tracing._sharding import is_on_cpu, is_sharded
 
 
 def design(X: Data | None, categories: Sequence[tuple[Data, int]] | None = None) -> Design:

@@ -20,7 +20,7 @@ from jexpfam.glm._data._sources import HostRows, Source, TracedRows
 from jexpfam.glm._responses._calculus import is_informative
 from jexpfam.numerics._arrays import cast
 from jexpfam.numerics.tracing._jax_version import is_eager
-from jexpfam.numerics.tracing._sharding import with_auto_axes
+from jexpfam.numerics.tracing._sharding import is_on_cpu, with_auto_axes
 from jexpfam.numerics.tracing._static import bind
 
 
@@ -28,11 +28,6 @@ def is_on_host(*trees: Any) -> bool:
     """Whether NumPy can read the arrays now, with no transfer but that of a few scalars."""
     arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, Array)]
     return is_eager(arrays) and all(not array.ndim or is_on_cpu(array) for array in arrays)
-
-
-def is_on_cpu(array: Array) -> bool:
-    """Whether a concrete array is on one CPU device."""
-    return [device.platform for device in array.devices()] == ["cpu"]
 
 
 class Destination(NamedTuple):

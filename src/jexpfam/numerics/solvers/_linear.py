@@ -74,11 +74,8 @@ def solve_iteratively(
     `tolerance`. The residual alone says little of the directions with little curvature.
     """
     eps, limit = epsilon(vector), jnp.asarray(max_products, vector.dtype)
-    stop = (
-        float(result_type(vector).eps) ** (2 / 3)
-        if tolerance is None
-        else tolerance.astype(vector.dtype)
-    )
+    default = float(result_type(vector).eps) ** (2 / 3)
+    stop = default if tolerance is None else tolerance.astype(vector.dtype)
     # Finding the preconditioner may take a quarter of the products.
     rounds = jnp.minimum(limit // (4 * _PROBES), _ROUNDS)
 

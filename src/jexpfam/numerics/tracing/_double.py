@@ -13,6 +13,7 @@ from jax import Array
 
 from jexpfam.numerics._arrays import FOR_SINGLE, float_dtype, has_x64, to_single
 from jexpfam.numerics.tracing._jax_version import call_within, convert_arrays_afresh, is_eager
+from jexpfam.numerics.tracing._sharding import is_on_cpu
 from jexpfam.numerics.tracing._static import pytree
 
 _WIDER = {"float32": "float64", "complex64": "complex128"}
@@ -213,7 +214,6 @@ def _cast(value: Any, dtype: str) -> Any:
 def is_in_memory(*trees: Any) -> bool:
     """Whether NumPy can read every leaf now, with no transfer."""
     return all(
-        not isinstance(leaf, Array)
-        or (is_eager(leaf) and [device.platform for device in leaf.devices()] == ["cpu"])
+        not isinstance(leaf, Array) or (is_eager(leaf) and is_on_cpu(leaf))
         for leaf in jax.tree.leaves(trees)
     )

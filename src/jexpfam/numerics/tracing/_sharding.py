@@ -17,6 +17,11 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, jax.Array) and value.sharding.num_devices > 1
 
 
+def is_on_cpu(array: jax.Array) -> bool:
+    """Whether a concrete array is on one CPU device."""
+    return [device.platform for device in array.devices()] == ["cpu"]
+
+
 def with_auto_axes(function: Callable[..., Any], results: Any = None) -> Callable[..., Any]:
     """Let the compiler partition a traced `function`, whose results are replicated by default.
 
