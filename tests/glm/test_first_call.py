@@ -95,13 +95,13 @@ def test_ctrl_c_stops_a_fit_and_the_next_one_runs(monkeypatch, many):
     np.testing.assert_array_equal(fit().params, expected)
 
 
-def test_float64_input_is_rounded_only_at_the_end():
+def test_float64_input_is_never_rounded():
     seconds = 1.7e9 + 10 * FRAME.x.to_numpy()[:, None]  # which float32 would make a constant
     fit = glm.fit(glm.poisson(), seconds, FRAME.y)
     expected = sm.GLM(FRAME.y, sm.add_constant(seconds - 1.7e9), sm.families.Poisson()).fit(
         tol=1e-13
     )
-    assert fit.params.dtype == np.float32
+    assert fit.params.dtype == np.float64
     assert_allclose([fit.params[1], fit.std_errors[1]], [expected.params.x1, expected.bse.x1], 2e-7)
     assert_allclose(fit.predict(seconds), expected.fittedvalues, 1e-6)
 

@@ -134,10 +134,11 @@ def test_units_and_origins_of_columns_do_not_matter(scale, origin):
     np.testing.assert_allclose(fit.std_errors[1:] * scale, np.sqrt([1 / 6, 3 / 16]), rtol=1e-9)
 
 
-def test_years_in_float32_stay_in_float32():
+def test_years_in_float32(route):
     X = (GROUPS + 2020).astype(np.float32)
     fit = glm.fit(glm.poisson(), X, [1, 3, 2, 2, 5, 7, 6, 6, 4, 4, 4, 4])
-    assert fit.params.dtype == fit.covariance.dtype == fit.deviance.dtype == np.float32
+    dtype = np.float64 if route == "host" else np.float32
+    assert fit.params.dtype == fit.covariance.dtype == fit.deviance.dtype == dtype
     np.testing.assert_allclose(
         fit.params, [np.log(2) - 2020 * np.log(6), *np.log([3, 2])], rtol=1e-5
     )

@@ -103,7 +103,7 @@ def test_repeats_and_similar_sizes_compile_nothing(caplog):
 
 def test_rounding_float64_data_warns_only_where_it_happens():
     with jax.enable_x64(False):
-        assert glm.fit(glm.poisson(), X, Y).params.dtype == np.float32
+        assert glm.fit(glm.poisson(), X, Y).params.dtype == np.float64
         with pytest.warns(UserWarning, match="`X` is float64.*jax_enable_x64"):
             jax.eval_shape(lambda y: glm.fit(glm.poisson(), X, y), Y)
 

@@ -31,8 +31,9 @@ def assert_gives(value, expected):
     found = answers(value)
     assert found["kind"] == expected["kind"]
     for name in expected.keys() - {"kind"}:
-        assert found[name].dtype == expected[name].dtype
-        tolerance = 1e-6 if found[name].dtype == np.float32 else 1e-9
+        dtype = expected[name].dtype  # a fit now shows the float64 digits that it kept hidden
+        assert found[name].dtype in (dtype, np.float64 if isinstance(value, glm.Fit) else dtype)
+        tolerance = 1e-6 if dtype == np.float32 else 1e-9
         np.testing.assert_allclose(found[name], expected[name], tolerance, err_msg=str(name))
 
 
@@ -93,11 +94,12 @@ def test_a_loaded_fit_compiles_nothing_new(caplog):
 
 def test_a_float64_fit_is_not_rounded_silently():
     fit = stored("regressions")[2][0]
-    data, expected = pickle.dumps(fit), np.asarray(fit.predict(NEW_ROWS))
+    expected = fit.predict(NEW_ROWS)
+    data, on_device = pickle.dumps(fit), pickle.dumps(jax.device_put(fit))
     with jax.enable_x64(False):
+        np.testing.assert_array_equal(pickle.loads(data).predict(NEW_ROWS), expected)
         with pytest.warns(UserWarning, match="This Fit was saved in float64"):
-            rounded = pickle.loads(data)
-        assert all(leaf.dtype != np.float64 for leaf in jax.tree.leaves(rounded._precise))
+            rounded = pickle.loads(on_device)
         np.testing.assert_allclose(rounded.predict(NEW_ROWS), expected, rtol=1e-6)
 
 

@@ -14,13 +14,14 @@ from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_params
-from jexpfam.glm._data._running import in_working_dtype
+from jexpfam.glm._data._running import holds_doubles, in_working_dtype, is_on_host
 from jexpfam.glm._data._sources import TracedRows
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.glm._solving._basis import View
 from jexpfam.numerics._arrays import Data, nan_unless
 from jexpfam.numerics._sizes import MIN_FUSED_ENTRIES
+from jexpfam.numerics.tracing._double import compiled, in_double
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._lanes import with_lane_count
 from jexpfam.numerics.tracing._sharding import with_auto_axes
@@ -118,7 +119,11 @@ def _read_and_run(
     batch, coefficients = read_batch(response, X, y, intercept, weights, None, offset)
     params = read_params("params", params, coefficients)
     options = _Options(coefficients, bool(base_measure))
-    value, slope = _run(options, gradient, batch, params, dispersion)
+    run, inputs = bind(_run, options=options, gradient=gradient), (batch, params, dispersion)
+    if holds_doubles(params) and holds_doubles(batch.design) and is_on_host(inputs):
+        value, slope = in_double(run, *inputs, like=batch.design)
+    else:
+        value, slope = compiled(run)(*inputs)
     if is_concrete(value, batch) and not np.isfinite(value):
         explain_invalid(batch)
     return value, slope
@@ -208,8 +213,7 @@ def _fused_loss_jvp(options: _Options, primals: Any, tangents: Any) -> tuple[Arr
     return jax.jvp(plain, ({i: leaves[i] for i in moved},), (moved,))
 
 
-@jax.jit(static_argnums=(0, 1))
-def _run(options: _Options, gradient: bool, *inputs: Any) -> tuple[Array, Any]:
+def _run(*inputs: Any, options: _Options, gradient: bool) -> tuple[Array, Any]:
     def run(batch: Batch, *numbers: Array) -> tuple[Array, Any]:
         params, dispersion = (jnp.asarray(values, batch.design.dtype) for values in numbers)
         batch = in_working_dtype(batch)

@@ -4,10 +4,8 @@ import functools
 from typing import Any
 
 import jax
-import numpy as np
 
 from jexpfam.glm._data._coefficients import CoefficientMap
-from jexpfam.glm._data._running import Destination, Precise
 from jexpfam.glm._fitting._path import Path
 from jexpfam.glm._fitting._term_tests import TermTests
 from jexpfam.glm._inference._anova import Anova
@@ -28,13 +26,12 @@ from jexpfam.glm._solving._basis import Basis
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._penalty import Jeffreys, Penalty
 from jexpfam.numerics._arrays import Shape
-from jexpfam.numerics.saving._format import builds, fields_of, saved, saved_as
+from jexpfam.numerics.saving._format import builds, fields_of, from_fields, saved, saved_as
 from jexpfam.numerics.tracing._static import Origin, origin
 
 _RECORDS = {
     "glm.Anova": Anova,
     "glm.Diagnostics": Diagnostics,
-    "glm.Fit": Fit,
     "glm.Link": Link,
     "glm.MarginalEffects": MarginalEffects,
     "glm.Path": Path,
@@ -113,16 +110,23 @@ def _encoding(data: dict[str, Any]) -> Any:
     return Encoding._from_plain(data)
 
 
-def _precise(precise: Precise) -> Origin:
-    dtype = precise._destination and precise._destination.dtype.name
-    return origin("unrounded", value=precise.value, dtype=dtype, twins=precise._twins)
+def _fit(fit: Fit) -> Origin:
+    fields = fields_of(fit)
+    internals = origin("unrounded", value=fields.pop("_internals"), dtype=None, twins=())
+    return origin("glm.Fit", **fields, _precise=internals)
 
 
-@builds("unrounded")
-def _unrounded(value: Any, dtype: str | None, twins: Any) -> Precise:
-    if dtype is None:
-        return Precise(value)
-    return Precise(value, Destination(jax.dtypes.canonicalize_dtype(np.dtype(dtype))), twins)
+builds("unrounded")(lambda value, dtype, twins: (value, twins))
+
+
+@builds("glm.Fit")
+def _restored_fit(_precise: Any, **fields: Any) -> Fit:
+    """0.2.0 rounded the fields of a fit on the host, and paired some with their float64 twins."""
+    internals, twins = _precise
+    if twins:
+        exact = {id(rounded): values for rounded, values in twins}
+        fields = jax.device_get({name: exact.get(id(v), v) for name, v in fields.items()})
+    return from_fields(Fit, **fields, _internals=internals)
 
 
 saved_as(_link)(Link)
@@ -132,4 +136,4 @@ saved_as(_response)(Response)
 saved_as(_response)(EstimatedTheta)
 saved_as(lambda inflated: origin("glm.zero_inflated", response=inflated.counts))(_ZeroInflated)
 saved_as(_schema)(Schema)
-saved_as(_precise)(Precise)
+saved_as(_fit)(Fit)

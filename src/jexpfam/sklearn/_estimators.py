@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
@@ -49,7 +48,7 @@ class _Estimator(BaseEstimator):
             max_steps=self.max_steps,
         )
         self.n_iter_ = max(int(self.fit_.num_steps), 1)
-        self._params = params = np.array(self.fit_._precise.unrounded(self.fit_.params))
+        params = np.array(self.fit_.params)
         if len(params) > X.shape[1]:
             return params[0], params[1:].T
         return np.zeros_like(params[0])[()], params.T
@@ -57,9 +56,7 @@ class _Estimator(BaseEstimator):
     def _predict(self, X: Any, kind: str) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, X, reset=False, **_X_FORMS)
-        options: dict[str, Any] = {"intercept": len(self._params) > X.shape[1], "kind": kind}
-        with jax.enable_x64(True):
-            return np.array(glm.predict(self.fit_.response, self._params, X, **options))
+        return np.asarray(self.fit_.predict(X, kind=kind))
 
 
 @dataclasses.dataclass(eq=False, repr=False)

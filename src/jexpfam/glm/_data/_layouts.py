@@ -105,7 +105,8 @@ def widened(values: Any) -> Any:
     """NumPy's numbers in double precision. JAX's stay as they are."""
     if not isinstance(values, np.ndarray):
         return values
-    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
+    dtype = np.complex128 if values.dtype.kind == "c" else np.float64
+    return values.astype(dtype, copy=False).view()  # a new view; see `convert_arrays_afresh`
 
 
 @pytree

@@ -1,13 +1,13 @@
 """The one place that decides how a GLM call runs: from Python on the host, or traced whole.
 
 Concrete data in the host's memory are worked on by NumPy, in float64 whatever JAX's setting, and
-results are rounded once. Anything else is traced: under a transformation, sharded, or on an
+the results stay NumPy's. Anything else is traced: under a transformation, sharded, or on an
 accelerator.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -19,7 +19,8 @@ from jexpfam.glm._data._layouts import Design, widened
 from jexpfam.glm._data._sources import HostRows, Source, TracedRows
 from jexpfam.glm._responses._calculus import is_informative
 from jexpfam.numerics._arrays import cast
-from jexpfam.numerics.tracing._jax_version import is_eager
+from jexpfam.numerics.tracing._double import compiled, in_double
+from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
 from jexpfam.numerics.tracing._sharding import is_on_cpu, with_auto_axes
 from jexpfam.numerics.tracing._static import bind
 
@@ -28,60 +29,6 @@ def is_on_host(*trees: Any) -> bool:
     """Whether NumPy can read the arrays now, with no transfer but that of a few scalars."""
     arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, Array)]
     return is_eager(arrays) and all(not array.ndim or is_on_cpu(array) for array in arrays)
-
-
-class Destination(NamedTuple):
-    """The dtype and the device of the results that are computed on the host."""
-
-    dtype: np.dtype
-    device: Any = None
-
-    @classmethod
-    def like(cls, tree: Any) -> Self:
-        """Those of the first array of floats."""
-        first = next(leaf for leaf in jax.tree.leaves(tree) if leaf.dtype.kind == "f")
-        device = first.device if isinstance(first, Array) and first.committed else None
-        return cls(jax.dtypes.canonicalize_dtype(first.dtype), device)
-
-    def put(self, tree: Any) -> Any:
-        """NumPy's arrays as JAX's, with floats rounded."""
-
-        def rounded(values: Any) -> Any:
-            values = np.asarray(values)
-            return values.astype(self.dtype, copy=False) if values.dtype.kind == "f" else values
-
-        with np.errstate(over="ignore"):
-            return jax.device_put(jax.tree.map(rounded, tree), self.device)
-
-
-@jax.tree_util.register_pytree_node_class
-class Precise:
-    """Float64 arrays from the host, which become rounded JAX arrays only when flattened.
-
-    So later work on the host keeps every digit, and `jit` still sees ordinary leaves. `twins` pairs
-    each rounded field of a result with the float64 array that it came from.
-    """
-
-    def __init__(self, value: Any, destination: Destination | None = None, twins: Any = ()) -> None:
-        self.value, self._destination, self._twins = value, destination, twins
-
-    def unrounded(self, array: Any) -> Any:
-        return next((exact for rounded, exact in self._twins if rounded is array), array)
-
-    @functools.cached_property
-    def _arrays(self) -> Any:
-        if self._destination is None:
-            return self.value
-        is_double = self._destination.dtype == np.float64
-        with jax.ensure_compile_time_eval(), jax.enable_x64(is_double):
-            return self._destination.put(self.value)
-
-    def tree_flatten(self) -> tuple[tuple[Any], None]:
-        return (self._arrays,), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> Self:
-        return cls(*children)
 
 
 def to_host(tree: Any) -> Any:
@@ -94,16 +41,13 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(convert, tree)
 
 
-def compute(function: Callable[..., Any], *arrays: Any, like: Array) -> Any:
-    """`function(*arrays)` in the dtype of `like`, for a function written for both backends."""
-    if not is_on_host(arrays, like):
-        return _jitted(function)(*arrays)
+def compute(function: Callable[..., Any], *arrays: Any) -> Any:
+    """A small function written for both backends, run on the host if its arrays can be fetched."""
+    leaves = jax.tree.leaves(arrays)
+    if not is_concrete(leaves) or not all(getattr(v, "is_fully_addressable", 1) for v in leaves):
+        return compiled(function)(*arrays)
     with host_precision():
-        result = function(*to_host(arrays))
-    return Destination.like(like).put(result)
-
-
-_jitted = functools.cache(jax.jit)
+        return function(*to_host(arrays))
 
 
 def for_fitting(batch: Batch) -> Batch:
@@ -141,68 +85,86 @@ Prepare = Callable[[Batch], Batch]
 
 
 class OnHost:
-    """Runs functions of a `Source` in NumPy. Their results stay there until they are delivered."""
+    """Runs functions of a `Source` in NumPy."""
 
-    def __init__(self, rows: HostRows, destination: Destination) -> None:
-        self.rows, self.batch, self.destination = rows, rows.batch, destination
+    dtype = np.dtype(np.float64)
+
+    def __init__(self, rows: HostRows) -> None:
+        self.rows, self.batch = rows, rows.batch
 
     def __call__(self, function: Callable[..., Any], *operands: Any) -> Any:
         with host_precision():
             return function(self.rows, *to_host(operands))
 
     @classmethod
-    def of(cls, batch: Batch, destination: Destination, prepare: Prepare = for_fitting) -> Self:
+    def of(cls, batch: Batch, prepare: Prepare = for_fitting) -> Self:
         """For rows that may lie on any device."""
         with host_precision():
-            return cls(HostRows(prepare(on_host(batch))), destination)
+            return cls(HostRows(prepare(on_host(batch))))
 
     def only(self, chosen: np.ndarray) -> "OnHost":
         """The same runner on the chosen rows."""
-        return OnHost(HostRows(self.rows.whole().take(chosen)), self.destination)
+        return OnHost(HostRows(self.rows.whole().take(chosen)))
 
     def by_row(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Deliver `function(batch, *operands)`, an array with the rows on its first axis."""
+        """`function(batch, *operands)`, an array with the rows on its first axis."""
         with host_precision():
             operands = to_host(operands)
-            pieces = [function(block, *operands) for block in self.rows.blocks()]
-        return self.deliver(np.concatenate(pieces))
-
-    def deliver(self, tree: Any) -> Any:
-        return self.destination.put(tree)
+            return np.concatenate([function(block, *operands) for block in self.rows.blocks()])
 
 
 class Traced:
     """Runs functions of a `Source` under `jit`. A new closure compiles again, so use `bind`."""
 
-    destination = None
-
     def __init__(self, batch: Batch, prepare: Prepare) -> None:
-        self.batch, self._prepare = batch, prepare
+        self.batch, self.dtype, self._prepare = batch, batch.design.dtype, prepare
 
     def __call__(self, function: Callable[..., Any], *operands: Any) -> Any:
-        return _run_jitted(function, self._prepare, self.batch, operands)
+        return self._run(bind(_on_any_mesh, of=function, prepare=self._prepare), operands)
 
     def only(self, chosen: np.ndarray) -> "Traced":
-        return Traced(self.batch.only(chosen), self._prepare)  # type: ignore[arg-type]
+        return type(self)(self.batch.only(chosen), self._prepare)  # type: ignore[arg-type]
 
     def by_row(self, function: Callable[..., Any], *operands: Any) -> Any:
-        return _by_row_jitted(function, self.batch, operands)
+        return self._run(bind(_by_row, of=function), operands)
 
-    def deliver(self, tree: Any) -> Any:
-        return tree
+    def _run(self, function: Callable[..., Any], operands: Any) -> Any:
+        return compiled(function)(self.batch, operands)
+
+
+class TracedInDouble(Traced):
+    """For float64 coefficients, whose terms may cancel beyond the digits of float32."""
+
+    def _run(self, function: Callable[..., Any], operands: Any) -> Any:
+        design = self.batch.design
+        whole = self.batch.replace(design=design._unrounded or design)
+        return in_double(function, whole, operands, like=design)
 
 
 Runner = OnHost | Traced
 
 
 def runner_for(batch: Batch, *operands: Any, prepare: Prepare = for_fitting) -> Runner:
-    """The way to run functions of these rows and operands."""
-    if not is_on_host(batch, operands):
-        # Move NumPy data once, and not in each stage. JAX arrays stay, as they may span processes.
-        if is_eager(batch):
-            batch = jax.tree.map(lambda v: v if isinstance(v, Array) else jax.device_put(v), batch)
-        return Traced(batch, prepare)
-    return OnHost.of(batch, Destination.like(batch.design), prepare)
+    """The way to fit these rows."""
+    if is_on_host(batch, operands):
+        return OnHost.of(batch, prepare)
+    # Move NumPy data once, and not in each stage. JAX arrays stay, as they may span processes.
+    if is_eager(batch):
+        batch = jax.tree.map(lambda v: v if isinstance(v, Array) else jax.device_put(v), batch)
+    return Traced(batch, prepare)
+
+
+def runner_for_fitted(batch: Batch, fitted: Any, prepare: Prepare = for_fitting) -> Runner:
+    """The way to apply `fitted` parameters to these rows, with all the digits that they have."""
+    if is_on_host(batch, fitted):
+        return OnHost.of(batch, prepare)
+    return (TracedInDouble if holds_doubles(fitted) else Traced)(batch, prepare)
+
+
+def holds_doubles(tree: Any) -> bool:
+    """Whether any leaf is NumPy's float64, which JAX may be set to round."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, np.ndarray))
+    return any(array.size and array.dtype == np.float64 for array in arrays)
 
 
 def sum_rows(run: Runner, function: Callable[..., Any], *operands: Any) -> Any:
@@ -227,12 +189,10 @@ def _like(batch: Batch, operands: Any) -> Any:
     return jax.tree.map(convert, operands)
 
 
-@jax.jit(static_argnums=0)
-def _by_row_jitted(function: Callable[..., Any], batch: Batch, operands: Any) -> Any:
+def _by_row(batch: Batch, operands: Any, of: Callable[..., Any]) -> Any:
     """Without `with_auto_axes`, so that the result keeps the sharding of the rows."""
-    return function(in_working_dtype(batch), *_like(batch, operands))
+    return of(in_working_dtype(batch), *_like(batch, operands))
 
 
-@jax.jit(static_argnums=(0, 1))
-def _run_jitted(function: Callable[..., Any], prepare: Prepare, *inputs: Any) -> Any:
-    return with_auto_axes(functools.partial(run_traced, function, prepare))(*inputs)
+def _on_any_mesh(*inputs: Any, of: Callable[..., Any], prepare: Prepare) -> Any:
+    return with_auto_axes(functools.partial(run_traced, of, prepare))(*inputs)

@@ -19,7 +19,7 @@ from jexpfam.glm._data._inputs import (
     read_params,
     read_penalty,
 )
-from jexpfam.glm._data._running import Destination, Precise, Runner, sum_rows
+from jexpfam.glm._data._running import OnHost, Runner, holds_doubles, sum_rows
 from jexpfam.glm._fitting._routes import fit_batch
 from jexpfam.glm._inference._covariance import COV_TYPES
 from jexpfam.glm._inference._identification import count_exact_rows, find_probes
@@ -84,8 +84,8 @@ def fit(
 
     Args:
         response: A `Response` or a `Likelihood`, or a `Family` for its canonical link.
-        X: Shape `(N, D)` with no column for the intercept; it sets the dtype. An array, a data
-            frame, a scipy.sparse matrix, a `design`, or a tuple with a design for each predictor.
+        X: Shape `(N, D)` with no column for the intercept: an array, a data frame,
+            a scipy.sparse matrix, a `design`, or a tuple with a design for each predictor.
         y: Shape `(N,) + event_shape`.
         intercept: Whether to add an intercept.
         weights: Prior weights, shape `(N,)`. A row of weight zero is ignored, whatever it holds.
@@ -127,9 +127,9 @@ def fit_rows(batch: Batch, spec: Specification, schema: Schema, clusters: Any, c
         groups, terms = read_clusters(clusters, len(batch.y))
         batch, spec = batch.replace(groups=groups), spec.replace(cluster_terms=terms)
     run, described = fit_batch(batch, spec)
-    if run.destination is None:
+    if not isinstance(run, OnHost):
         warn_if_rounded(batch.design)
-    result = assemble(described, run.destination, batch.likelihood, spec, schema)
+    result = assemble(described, batch.likelihood, spec, schema)
     if is_concrete(result.status, result.aliased):
         if int(result.status) == Status.INVALID_DATA and is_concrete(batch):
             explain_invalid(batch)
@@ -176,27 +176,22 @@ def read_specification(
 
 def assemble(
     described: Described,
-    destination: Destination | None,
     likelihood: Likelihood,
     spec: Specification,
     schema: Schema,
 ) -> Fit:
-    """The `Fit`. Numbers from the host are rounded here, and only here."""
-    exact = described.fields
-    fields = exact if destination is None else destination.put(exact)
-    # Tests subtract these, so their float64 is kept too.
-    kept = "params", "covariance", "deviance", "log_likelihood"
-    twins = [(fields[name], exact[name]) for name in kept if destination]
+    """The `Fit`, in which one number from the host is a NumPy scalar."""
+    fields = jax.tree.map(lambda v: v[()] if isinstance(v, np.ndarray) else v, described.fields)
     if fields["auxiliary"] is not None:
         likelihood = likelihood._with_last_arg(fields["auxiliary"])
-    precise = Precise(described.internals, destination, twins)
-    return Fit(likelihood, **fields, _precise=precise, cov_type=spec.cov_type, _schema=schema)
+    return Fit(
+        likelihood, **fields, _internals=described.internals, cov_type=spec.cov_type, _schema=schema
+    )
 
 
 def warn_if_rounded(design: Any) -> None:
     """Warn if a design that is about to be traced holds float64 that JAX is set to round."""
-    doubles = (leaf for leaf in jax.tree.leaves(design) if isinstance(leaf, np.ndarray))
-    if any(leaf.size and leaf.dtype == np.float64 for leaf in doubles) and not has_x64():
+    if holds_doubles(design) and not has_x64():
         warn(
             "`X` is float64, but a traced fit runs in float32 by default, so it is rounded. "
             'Call jax.config.update("jax_enable_x64", True) at start-up, or pass float32 data.'

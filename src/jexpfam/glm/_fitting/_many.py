@@ -12,7 +12,7 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._design import check_design, column_names, read_numbers
 from jexpfam.glm._data._inputs import read_design
 from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._data._running import Destination, is_on_host
+from jexpfam.glm._data._running import is_on_host
 from jexpfam.glm._fitting._fit import assemble, read_specification, report_fit, warn_if_rounded
 from jexpfam.glm._fitting._many_on_host import fit_on_host
 from jexpfam.glm._fitting._many_traced import fit_traced
@@ -72,9 +72,9 @@ def fit_many(
         raise ValueError('`fit_many` has no `cov_type="cluster"`. Use `jax.vmap` over `glm.fit`.')
     spec = read_specification(likelihood, coefficients, l1, l2, init, cov_type, firth, max_steps)
     if is_on_host(batch, spec) and jax.default_backend() == "cpu":
-        described, destination = fit_on_host(batch, spec), Destination.like(design)
+        described = fit_on_host(batch, spec)
     else:
-        described, destination = fit_traced(batch, spec), None
+        described = fit_traced(batch, spec)
         warn_if_rounded(design)
 
     def for_each(arg: Any) -> Array:
@@ -82,8 +82,10 @@ def fit_many(
 
     likelihood = batch.likelihood._with_args([for_each(arg) for arg in batch.likelihood._args])
     schema = Schema(coefficients, offset is not None, column_names(X))
-    fits = assemble(described, destination, likelihood, spec, schema)
-    if is_concrete(fits.status, fits.aliased) and fits.status.is_fully_addressable:
+    fits = assemble(described, likelihood, spec, schema)
+    if is_concrete(fits.status, fits.aliased) and getattr(
+        fits.status, "is_fully_addressable", True
+    ):
         report_fit(fits, "glm.fit_many")
     return fits
 

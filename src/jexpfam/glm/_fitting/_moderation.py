@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._inputs import explain_invalid, read_design
-from jexpfam.glm._data._running import Destination, on_host
+from jexpfam.glm._data._running import on_host
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._many import read_lanes
@@ -77,7 +77,7 @@ def moderated_theta(
     (knots, centres), width = _fit_prior(np.exp(np.maximum(logs[seen], -300)), sizes[seen])
     logs -= ((_GRID - np.interp(sizes, knots, centres)[:, None]) / width) ** 2 / 2
     posterior = np.exp(np.maximum(logs - logs.max(axis=1, keepdims=True), -300))
-    return Destination.like(design).put(posterior.sum(axis=1) / (posterior @ np.exp(_GRID)))
+    return posterior.sum(axis=1) / (posterior @ np.exp(_GRID))
 
 
 def _profile(source: Source, spec: Specification) -> tuple[Any, Any, Any]:

@@ -13,7 +13,7 @@ from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._design import column_names, read_numbers
 from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_penalty, used_rows
-from jexpfam.glm._data._running import Destination, Runner, compute, runner_for, sum_rows
+from jexpfam.glm._data._running import OnHost, Runner, runner_for, sum_rows
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._fitting._fit import ADVICE, read_specification, warn_if_rounded
 from jexpfam.glm._fitting._formula import read_formula
@@ -75,7 +75,7 @@ class Path(HasCoefficients):
     @property
     def num_nonzero(self) -> Array:
         """How many of `coef` are not zero."""
-        return compute(_count_nonzero, self.coef, like=self.params)
+        return (self.coef.reshape(len(self.coef), -1) != 0).sum(axis=1)
 
     @property
     def best_index(self) -> int:
@@ -91,12 +91,12 @@ class Path(HasCoefficients):
     @property
     def best_penalty(self) -> Array:
         """The penalty at `best_index`."""
-        return compute(_member, self.penalties, self.best_index, like=self.params)
+        return self.penalties[self.best_index]
 
     @property
     def one_se_penalty(self) -> Array:
         """The penalty at `one_se_index`."""
-        return compute(_member, self.penalties, self.one_se_index, like=self.params)
+        return self.penalties[self.one_se_index]
 
     def predict(
         self,
@@ -109,13 +109,12 @@ class Path(HasCoefficients):
     ) -> Array:
         """`Fit.predict` for the fit at `index`, which is `best_index` by default."""
         index = range(len(self.params))[self.best_index if index is None else index]
-        params, auxiliary = compute(_member, (self.params, self.auxiliary), index, like=self.params)
         likelihood = self.response if response is None else as_likelihood(response)
-        if response is None and auxiliary is not None:
-            likelihood = likelihood._with_last_arg(auxiliary)
+        if response is None and self.auxiliary is not None:
+            likelihood = likelihood._with_last_arg(self.auxiliary[index])
         rows = self._schema.read(self.response, RowArguments(X, offset=offset))
         result = predict_rows(
-            likelihood, self._schema.coefficients, params, rows.X, rows.offset, kind
+            likelihood, self._schema.coefficients, self.params[index], rows.X, rows.offset, kind
         )
         explain_non_finite(result, rows.X, rows.offset)
         return rows.blank_dropped(result)
@@ -131,20 +130,12 @@ class Path(HasCoefficients):
 
     def __repr__(self) -> str:
         parts = [str(self.response), f"l1_ratio={self.l1_ratio:g}"]
-        if isinstance(self.penalties, Array) and is_concrete(self.penalties):
+        if isinstance(self.penalties, Array | np.ndarray) and is_concrete(self.penalties):
             grid = np.asarray(self.penalties)
             parts.append(f"{len(grid)} penalties from {grid[0]:.3g} to {grid[-1]:.3g}")
             with contextlib.suppress(ValueError):  # not every path has a best one
                 parts.append(f"best_penalty={float(self.best_penalty):.3g}")
         return f"Path({', '.join(parts)}, status={describe_status(self.status)})"
-
-
-def _member(arrays: Any, index: int) -> Any:
-    return jax.tree.map(lambda values: values[index], arrays)
-
-
-def _count_nonzero(coef: Array) -> Array:
-    return (coef.reshape(len(coef), -1) != 0).sum(axis=1)
 
 
 def fit_path(
@@ -223,7 +214,7 @@ def fit_path(
     )
     labels, num_folds = _assign_folds(batch, folds, seed)
     run = runner_for(batch)
-    if run.destination is None:
+    if not isinstance(run, OnHost):
         warn_if_rounded(batch.design)
     scales = np.asarray(run(_column_scales), float) if standardize else 1.0
     lasso, ridge = factors * scales, factors * scales**2
@@ -254,7 +245,6 @@ def fit_path(
     scores = _cross_validate(run, spec, grid, labels, num_folds) if num_folds else (None, None)
     params = np.stack([coefficients.to_params(beta) for beta in full.beta])
     arrays = grid, params, full.auxiliary, *scores, full.status, full.num_steps
-    arrays = (run.destination or Destination(batch.design.dtype)).put(arrays)
     return Path(batch.likelihood, *arrays, float(l1_ratio), schema)  # type: ignore[call-arg]
 
 
@@ -298,7 +288,7 @@ def _assign_folds(batch: Batch, folds: Any, seed: int) -> tuple[Any, int]:
 
 def _largest_penalty(batch: Batch, run: Runner, spec: Specification, lasso: Any) -> float:
     """The least multiple of the factors `lasso` at which no coefficient can move off zero."""
-    limits = np.finfo(batch.design.dtype)
+    limits = np.finfo(run.dtype)
     endless = np.array([limits.max ** (0.25 if spec.penalty.is_smooth else 0.5)], float)
     null = jax.tree.map(lambda values: values[0], _follow(run, spec, endless))
     _require_valid(batch, null.status)
@@ -326,7 +316,7 @@ def _follow(run: Runner, spec: Specification, grid: np.ndarray) -> _PathFit:
         guess = np.where(guess * last > 0, guess, 0)
         scaled, solution = spec.replace(penalty=spec.penalty.times(penalty), init=guess), None
         # Trusting the guess saves passes over the rows. Traced, it would compile a second solver.
-        if i and run.destination:
+        if i and isinstance(run, OnHost):
             solution = run(_solve, scaled.replace(trusts_init=True), *prepared)
         if solution is None or solution.status != Status.CONVERGED:
             solution = jax.device_get(run(_solve, scaled, *prepared))

@@ -14,7 +14,7 @@ from jexpfam.glm._data._design import column_names
 from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._inputs import explain_invalid, read_batch
 from jexpfam.glm._data._layouts import Dense
-from jexpfam.glm._data._running import Destination, OnHost, for_fitting, on_host
+from jexpfam.glm._data._running import OnHost, for_fitting, on_host
 from jexpfam.glm._data._sources import HostRows
 from jexpfam.glm._fitting._fit import assemble, read_specification, report_fit
 from jexpfam.glm._fitting._routes import fit_safely
@@ -71,7 +71,7 @@ def fit_stream(
     tqdm = importlib.import_module("tqdm.auto" if progress else "tqdm").tqdm
     with tqdm(unit=" rows", unit_scale=True, disable=not progress) as bar:
         stream = _Stream(likelihood, batches, intercept, bar)
-        schema, run = stream.schema, OnHost(stream, stream.destination)
+        schema, run = stream.schema, OnHost(stream)
         if schema.coefficients.is_wide or cov_type == "cluster":
             raise ValueError(
                 f"`fit_stream` takes at most {MAX_DENSE_COEFFICIENTS} coefficients, and no "
@@ -84,7 +84,7 @@ def fit_stream(
         if described.fields["status"] == Status.INVALID_DATA:
             stream.explain_invalid()
         likelihood = likelihood._for_observations("y", stream.batch.y.shape)
-        result = assemble(described, run.destination, likelihood, spec, schema)
+        result = assemble(described, likelihood, spec, schema)
         report_fit(result, "glm.fit_stream", run)
     return result
 
@@ -109,7 +109,6 @@ class _Stream(HostRows):
         first = next(self._read(), None)
         if first is None:
             raise ValueError("`batches()` gave no rows.")
-        self.destination = Destination(first[1].design.dtype)
         with host_precision():
             self.batch = jax.tree.map(np.copy, for_fitting(on_host(first[1])).take(slice(1)))
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import Tabular
-from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._report import Report, number
 from jexpfam.numerics.solvers._status import Status, describe_status, warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -108,7 +107,7 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
     test = test or ("F" if is_estimated else "chi2")
     usable = np.stack([has_maximum(fit) for fit in fits], axis=-1)
     df_residual, deviance, log_likelihood, dispersion = (
-        np.where(usable, np.stack([_exact(fit, name) for fit in fits], axis=-1), np.nan)
+        np.where(usable, np.stack([_figure(fit, name) for fit in fits], axis=-1), np.nan)
         for name in ("df_residual", "deviance", "log_likelihood", "dispersion")
     )
     by_likelihood = (usable & np.isnan(deviance)).any(axis=-1, keepdims=True)
@@ -196,12 +195,12 @@ def warn_if_robust(caller: str, remedy: str, *fits: Fit) -> None:
         )
 
 
-def _exact(fit: Fit, name: str) -> np.ndarray:
-    return np.asarray(fit._precise.unrounded(getattr(fit, name)), float)
+def _figure(fit: Fit, name: str) -> np.ndarray:
+    return np.asarray(getattr(fit, name), float)
 
 
 def _tolerance(*fits: Fit) -> float:
-    return max(epsilon(fit.params) for fit in fits) ** 0.6
+    return max(fit._rounding for fit in fits) ** 0.6
 
 
 def _differences(a: Fit, b: Fit) -> Iterator[tuple[str, Any]]:
@@ -216,7 +215,7 @@ def _differences(a: Fit, b: Fit) -> Iterator[tuple[str, Any]]:
         tolerance = 16 * _tolerance(a, b)
         return ~np.isclose(first, second, tolerance, tolerance * np.nan_to_num(scale), True)
 
-    counts = [_exact(fit, "num_observations") for fit in (a, b)]
+    counts = [_figure(fit, "num_observations") for fit in (a, b)]
     gaps = abs(counts[0] - counts[1])
     shown = " and ".join(number(count.flat[gaps.argmax()]) for count in counts)
     limit = np.minimum(0.5, _tolerance(a, b) * counts[0])
@@ -231,10 +230,12 @@ def _differences(a: Fit, b: Fit) -> Iterator[tuple[str, Any]]:
     # These depend on `y` and the weights, and not on the columns. Where every row is fitted
     # exactly they are zero but for rounding, so a fixed dispersion gives them a scale.
     unit = not a.response.estimate_dispersion
-    first, second = (_exact(fit, "log_likelihood") + _exact(fit, "deviance") / 2 for fit in (a, b))
-    unequal = differ(first, second, abs(_exact(a, "log_likelihood")) + 1) & ~np.isnan(first)
+    first, second = (
+        _figure(fit, "log_likelihood") + _figure(fit, "deviance") / 2 for fit in (a, b)
+    )
+    unequal = differ(first, second, abs(_figure(a, "log_likelihood")) + 1) & ~np.isnan(first)
     yield "different saturated likelihoods, so `y` or the weights differ", unit & unequal
     nulls = {(fit._schema.coefficients.intercept, fit._schema.has_offset) for fit in (a, b)}
-    unequal = differ(_exact(a, "null_deviance"), _exact(b, "null_deviance"), unit)
+    unequal = differ(_figure(a, "null_deviance"), _figure(b, "null_deviance"), unit)
     what = "different null deviances, so `y`, the weights or the offset differ"
     yield what, (len(nulls) == 1) & unequal

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._coefficients import CoefficientMap
-from jexpfam.glm._data._running import runner_for
+from jexpfam.glm._data._running import runner_for_fitted
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._inference._covariance import invert_information
 from jexpfam.glm._inference._estimates import Internals
@@ -77,11 +77,11 @@ def diagnostics(
     require_one_fit(fit, "diagnostics")
     rows, batch = read_again(fit, RowArguments(X, y, weights, frequencies, offset))
     operands = fit._internals, fit.deviance, fit.dispersion, fit.divergent
-    run = runner_for(batch, operands)
+    run = runner_for_fitted(batch, operands)
     result, totals = run(bind(_diagnose, coefficients=fit._schema.coefficients), *operands)
     if is_concrete(totals):
         require_training_rows(fit, batch, *totals)
-    return jax.tree.map(rows.blank_dropped, run.deliver(result))
+    return jax.tree.map(rows.blank_dropped, result)
 
 
 def _diagnose(

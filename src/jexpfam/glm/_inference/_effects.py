@@ -13,7 +13,7 @@ from jexpfam.core.inputs._rows import as_weights, check_weights
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._design import check_design, read_numbers
 from jexpfam.glm._data._inputs import read_design
-from jexpfam.glm._data._running import Destination, OnHost
+from jexpfam.glm._data._running import OnHost
 from jexpfam.glm._data._sources import HostRows, Source
 from jexpfam.glm._inference._anova import has_maximum
 from jexpfam.glm._inference._estimates import degrees_of_freedom
@@ -182,8 +182,7 @@ def _slope(
 
 
 def _average(fit: Fit, batch: Batch, along: Any) -> tuple[np.ndarray, np.ndarray]:
-    run = OnHost(HostRows(batch), Destination.like(fit.params))
-    return run(_with_gradient, fit._internals.point, along)
+    return OnHost(HostRows(batch))(_with_gradient, fit._internals.point, along)
 
 
 def _with_gradient(source: Source, point: Iterate, along: Any) -> tuple[Any, Any]:

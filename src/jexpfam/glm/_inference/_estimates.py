@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._running import Precise, compute
+from jexpfam.glm._data._running import compute
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._tails import critical_value, two_sided_tail
 from jexpfam.glm._responses._likelihood import Likelihood
@@ -15,7 +15,7 @@ from jexpfam.glm._solving._penalty import Penalty
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._status import HasStatus
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._static import bind, pytree, static
+from jexpfam.numerics.tracing._static import pytree, static
 
 _ROUTES = ("host", "host, from a sample", "traced", "traced, from a sample")
 
@@ -57,16 +57,16 @@ class HasCoefficients(HasStatus):
     @property
     def intercept(self) -> Array:
         """The first row of `params`; zeros for a model without an intercept."""
-        return self._split_params()[0]
+        first, has_one = self._rows_of_params(0), self._schema.coefficients.intercept
+        return first if has_one else backend_of(first).xp.zeros_like(first)
 
     @property
     def coef(self) -> Array:
         """`params` without the intercept."""
-        return self._split_params()[1]
+        return self._rows_of_params(slice(int(self._schema.coefficients.intercept), None))
 
-    def _split_params(self) -> tuple[Array, Array]:
-        split = bind(_split, axis=self.status.ndim, intercept=self._schema.coefficients.intercept)
-        return compute(split, self.params, like=self.params)
+    def _rows_of_params(self, rows: int | slice) -> Array:
+        return self.params[(slice(None),) * self.status.ndim + (rows,)]
 
 
 @pytree
@@ -89,15 +89,16 @@ class Estimates(HasCoefficients):
     is_penalized: Array
     status: Array
     num_steps: Array
-    _precise: Precise
+    _internals: Internals
     cov_type: str | None = static()
     _schema: Schema = static()
     divergent: Array
     auxiliary_std_errors: Array | None
 
     @property
-    def _internals(self) -> Internals:
-        return self._precise.value
+    def _rounding(self) -> float:
+        """The relative precision of the measures of fit."""
+        return float(np.finfo(self.null_deviance.dtype).eps)
 
     @property
     def terms(self) -> dict[str, np.ndarray]:
@@ -174,8 +175,7 @@ class Estimates(HasCoefficients):
 
     def _wald(self, function: Callable[..., Array], caller: str, *others: Any) -> Array:
         self._require_covariance(caller)
-        params, covariance = map(self._precise.unrounded, (self.params, self.covariance))
-        return compute(function, params, covariance, self._test_df(), *others, like=self.params)
+        return compute(function, self.params, self.covariance, self._test_df(), *others)
 
 
 def tail_of(level: float) -> float:
@@ -189,11 +189,6 @@ def degrees_of_freedom(residual: Array, is_penalized: Array, is_estimated: bool)
     """The df of Student's t: infinite for a known dispersion, and NaN for a penalised fit."""
     xp = backend_of(residual).xp
     return xp.where(is_penalized, np.nan, xp.where(is_estimated, residual, np.inf))
-
-
-def _split(params: Array, axis: int, intercept: bool) -> tuple[Array, Array]:
-    first, rest = (params[(slice(None),) * axis + (rows,)] for rows in (0, slice(1, None)))
-    return (first, rest) if intercept else (backend_of(params).xp.zeros_like(first), params)
 
 
 def _per_fit(value: Array, params: Array) -> Array:

@@ -25,7 +25,6 @@ from jexpfam.glm._solving._basis import View, column_squares, weighted_gram
 from jexpfam.glm._solving._factor import factorize, least_lift
 from jexpfam.glm._solving._iterate import Iterate, information
 from jexpfam.glm._solving._solver import Optimum
-from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -79,7 +78,7 @@ def count_exact_rows(batch: Batch, point: Iterate, dispersion: Array, count: Arr
 
 def least_information(point: Iterate, dispersion: Any, count: Any) -> Any:
     """A row with less information than this has none in the limit, where the solver stops short."""
-    eps, xp = epsilon(point.gamma), backend_of(count).xp
+    eps, xp = float(np.finfo(point.gamma.dtype).eps), backend_of(count).xp
     return xp.maximum(eps**0.5, 4 * eps**0.75 * xp.sqrt(count)) * dispersion
 
 

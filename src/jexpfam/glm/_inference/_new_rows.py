@@ -10,7 +10,6 @@ from jax import Array
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import column_names, read_numbers
 from jexpfam.glm._data._inputs import read_design
-from jexpfam.glm._data._running import compute
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._arrays import Data, require_aligned
 from jexpfam.numerics._backend import backend_of
@@ -34,11 +33,7 @@ class RowArguments:
         if self.kept is None:
             return values
         shape = (1,) * axis + (-1,) + (1,) * (values.ndim - axis - 1)
-        return compute(_blank, values, self.kept.reshape(shape), like=values)
-
-
-def _blank(values: Array, kept: Array) -> Array:
-    return backend_of(values).xp.where(kept, values, np.nan)
+        return backend_of(values).xp.where(self.kept.reshape(shape), values, np.nan)
 
 
 class Change(NamedTuple):

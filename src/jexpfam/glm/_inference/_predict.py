@@ -15,7 +15,7 @@ from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import check_design
 from jexpfam.glm._data._inputs import read_design, read_offset, read_params, with_row_args
 from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._data._running import Runner, is_on_host, runner_for
+from jexpfam.glm._data._running import Runner, is_on_host, runner_for_fitted
 from jexpfam.glm._inference._estimates import Internals, degrees_of_freedom
 from jexpfam.glm._inference._tails import critical_value
 from jexpfam.glm._responses._calculus import basics, extend, mean_at
@@ -23,6 +23,7 @@ from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.glm._solving._basis import View
 from jexpfam.numerics._arrays import Data, epsilon
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import bind
@@ -100,7 +101,7 @@ def runner_for_new_rows(
     else:
         likelihood = likelihood._map_row_args(lambda arg: arg[0])
     batch = Batch(likelihood, design, np.zeros((count, 0)), offset=offset)  # type: ignore[arg-type]
-    return runner_for(batch, operands, prepare=_as_it_is)
+    return runner_for_fitted(batch, operands, _as_it_is)
 
 
 def _as_it_is(batch: Batch) -> Batch:
@@ -125,7 +126,7 @@ def _predictions(batch: Batch, params: Array, coefficients: CoefficientMap, kind
 
 def explain_non_finite(result: Array, design: Design, offset: Any) -> None:
     """Blame concrete rows for predictions that are not finite, if they are at fault."""
-    xp = np if is_on_host(result) else jnp
+    xp = backend_of(result).xp
     if not is_concrete(result, offset) or xp.isfinite(result).all():
         return
     check_design(design)

@@ -67,7 +67,7 @@ def profile_intervals(
             f"glm.profile_intervals: a limit of {names} is NaN, since the likelihood has no "
             "interior maximum on the way to it. Use `Fit.conf_int`, or a link such as `log`."
         )
-    return run.deliver(limits.reshape(*fit.params.shape, 2))
+    return limits.reshape(*fit.params.shape, 2)
 
 
 class _Peak(NamedTuple):

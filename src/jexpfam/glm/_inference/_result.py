@@ -10,6 +10,7 @@ from jax import Array
 
 from jexpfam.core._family import Family
 from jexpfam.glm._data._layouts import Design
+from jexpfam.glm._data._running import holds_doubles, is_on_host
 from jexpfam.glm._inference import _summary
 from jexpfam.glm._inference._estimates import Estimates, tail_of
 from jexpfam.glm._inference._identification import identified_rows
@@ -25,6 +26,7 @@ from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._report import Report
 from jexpfam.numerics.solvers._status import describe_status
+from jexpfam.numerics.tracing._double import estimated, in_double
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import bind, pytree
 
@@ -33,6 +35,7 @@ from jexpfam.numerics.tracing._static import bind, pytree
 class Fit(Estimates):
     """A fitted GLM. It holds neither `X` nor `y`.
 
+    A fit made on the host holds NumPy arrays in float64, and a traced one JAX arrays.
     After `fit_many` or `vmap` every array has a leading axis, and `fit[i]` is one of the fits.
 
     Attributes:
@@ -85,11 +88,7 @@ class Fit(Estimates):
             response: The response with the per-row `args` of these rows, where they matter.
         """
 
-        def of_one(fit: Fit, likelihood: Likelihood, design: Design, offset: Any) -> Array:
-            params = fit._precise.unrounded(fit.params)
-            return predict_rows(likelihood, fit._schema.coefficients, params, design, offset, kind)
-
-        return self._map_fits(of_one, X, offset, response)
+        return self._map_fits(bind(_predict, kind=kind), X, offset, response)
 
     def predict_interval(
         self,
@@ -113,15 +112,8 @@ class Fit(Estimates):
         if kind not in ("response", "linear"):
             raise ValueError(f'`kind` must be "response" or "linear", not {kind!r}.')
         self._require_covariance("predict_interval")
-        tail = tail_of(level)
-
-        def of_one(fit: Fit, likelihood: Likelihood, design: Design, offset: Any) -> Array:
-            operands = fit._internals, fit._test_df(), tail
-            rows = likelihood, fit._schema.coefficients, design, offset
-            run = runner_for_new_rows(*rows, kind, operands)
-            return run.by_row(bind(prediction_intervals, kind=kind), *operands)
-
-        return self._map_fits(of_one, X, offset, response, only_identified=True)
+        of_one = bind(_predict_interval, kind=kind)
+        return self._map_fits(of_one, X, offset, response, tail_of(level), only_identified=True)
 
     def summary(self, level: float = 0.95, *, exponentiate: bool = False) -> Report:
         """The status, measures of fit and coefficients, as a string that a notebook renders.
@@ -149,15 +141,12 @@ class Fit(Estimates):
         X: Any,
         offset: Data | None,
         response: Any,
+        *others: Any,
         only_identified: bool = False,
     ) -> Array:
-        """Read new rows, and apply `of_one(fit, likelihood, design, offset)` to each fit."""
+        """Read new rows; apply `of_one(fit, offset, design, likelihood, *others)` to each fit."""
         batch_shape = self.status.shape
         rows = self._schema.read(self.response, RowArguments(X, offset=offset))
-
-        def mapped(fit: Fit, offset: Array | None) -> Array:
-            likelihood = fit.response if response is None else as_likelihood(response)
-            return of_one(fit, likelihood, rows.X, offset)
 
         offset_shape = () if rows.offset is None else np.shape(rows.offset)
         is_shared = len(offset_shape) <= 1 + len(self.response.predictor_shape)
@@ -166,10 +155,13 @@ class Fit(Estimates):
                 f"`offset` has shape {offset_shape}. Give one for all fits, or one for "
                 f"each along leading axes of shape {batch_shape}."
             )
-        function: Callable[..., Array] = mapped
-        for _ in batch_shape:
-            function = jax.vmap(function, (0, None if is_shared else 0))
-        result = function(self, rows.offset)
+        likelihood = None if response is None else as_likelihood(response)
+        inputs = self, rows.offset, rows.X._unrounded or rows.X, likelihood, *others
+        each = bind(_each_fit, of_one=of_one, offset_axis=None if is_shared else 0)
+        if batch_shape and holds_doubles(self.params):  # which `vmap` alone would round
+            result = (estimated if is_on_host(inputs) else in_double)(each, *inputs, like=rows.X)
+        else:
+            result = each(self, rows.offset, rows.X, likelihood, *others)
         explain_non_finite(result, rows.X, rows.offset if is_shared else None)
         identified = identified_rows(self, rows.X, rows.kept)
         rows = dataclasses.replace(rows, kept=identified) if only_identified else rows
@@ -187,12 +179,38 @@ class Fit(Estimates):
 
     def __getitem__(self, index: Any) -> "Fit":
         members = np.arange(len(self))
+        if is_concrete(index) and holds_doubles(self.params):
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[members[index]], self)
         return _take(self, members[index] if is_concrete(index) else index)
 
     def __repr__(self) -> str:
         names = f"names={self.names}, " if self._schema.names and len(self.names) <= 20 else ""
         status = describe_status(self.status)
         return f"Fit({self.response}, {names}params={self.params}, status={status})"
+
+
+def _each_fit(
+    fit: Fit, offset: Any, *shared: Any, of_one: Callable[..., Array], offset_axis: int | None
+) -> Array:
+    def function(fit: Fit, offset: Any) -> Array:
+        design, likelihood, *others = shared
+        return of_one(fit, offset, design, likelihood or fit.response, *others)
+
+    for _ in fit.status.shape:
+        function = jax.vmap(function, (0, offset_axis))
+    return function(fit, offset)
+
+
+def _predict(fit: Fit, offset: Any, design: Design, likelihood: Likelihood, kind: str) -> Array:
+    return predict_rows(likelihood, fit._schema.coefficients, fit.params, design, offset, kind)
+
+
+def _predict_interval(
+    fit: Fit, offset: Any, design: Design, likelihood: Likelihood, tail: Array, kind: str
+) -> Array:
+    operands = fit._internals, fit._test_df(), tail
+    run = runner_for_new_rows(likelihood, fit._schema.coefficients, design, offset, kind, operands)
+    return run.by_row(bind(prediction_intervals, kind=kind), *operands)
 
 
 @jax.jit

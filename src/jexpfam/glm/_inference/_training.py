@@ -6,11 +6,10 @@ import numpy as np
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._inputs import explain_invalid, read_batch
-from jexpfam.glm._data._running import Destination, OnHost, sum_rows
+from jexpfam.glm._data._running import OnHost, sum_rows
 from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._statistics import summed_measures
-from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._sizes import MAX_DENSE_COEFFICIENTS
 from jexpfam.numerics.tracing._static import bind
 
@@ -43,7 +42,7 @@ def read_again(fit: Fit, given: RowArguments) -> tuple[RowArguments, Batch]:
 
 def training_runner(fit: Fit, given: RowArguments) -> OnHost:
     """A runner on the host for these rows, after checking that they are the training rows."""
-    run = OnHost.of(read_again(fit, given)[1], Destination.like(fit.params))
+    run = OnHost.of(read_again(fit, given)[1])
     has_deviance = not np.isnan(float(fit.deviance))
     sums = sum_rows(run, bind(summed_measures, with_deviance=has_deviance), fit._internals.point)
     misfit = sums.deviance if has_deviance else sums.log_prob
@@ -54,7 +53,7 @@ def training_runner(fit: Fit, given: RowArguments) -> OnHost:
 
 def require_training_rows(fit: Fit, batch: Batch, count: Any, misfit: Any) -> None:
     """Compare their `count`, and their deviance or else log-likelihood, with the fit's."""
-    eps, name, floor = epsilon(fit.params), "log_likelihood", float(count)
+    eps, name, floor = fit._rounding, "log_likelihood", float(count)
     if not np.isnan(float(fit.deviance)):
         # A perfect fit leaves only rounding, whose size depends on that of the data.
         name, floor = "deviance", eps * np.nansum([float(count), float(fit.null_deviance)])

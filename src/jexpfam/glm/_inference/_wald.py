@@ -12,7 +12,7 @@ from jexpfam.glm._inference._anova import require_testable, upper_tail
 from jexpfam.glm._inference._estimates import Estimates
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import Tabular, coefficient_labels, list_names
-from jexpfam.numerics._arrays import Data, epsilon
+from jexpfam.numerics._arrays import Data
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._static import pytree, static
 
@@ -82,11 +82,11 @@ def wald_test(fit: Fit, hypothesis: Any, *, value: Data = 0.0) -> WaldTest:
 
 
 def flat_estimates(fit: Fit, caller: str) -> tuple[np.ndarray, np.ndarray]:
-    """The flattened `params` and their covariance, with all the digits that are known."""
+    """The flattened `params` and their covariance."""
     require_testable(fit, caller)
     fit._require_covariance(caller)
-    params, covariance = (fit._precise.unrounded(v) for v in (fit.params, fit.covariance))
-    return np.asarray(params, float).reshape(*fit.status.shape, -1), np.asarray(covariance, float)
+    params, covariance = (np.asarray(values, float) for values in (fit.params, fit.covariance))
+    return params.reshape(*fit.status.shape, -1), covariance
 
 
 def wald_statistic(fit: Fit, estimate: np.ndarray, variance: np.ndarray, df: Any) -> np.ndarray:
@@ -98,7 +98,7 @@ def wald_statistic(fit: Fit, estimate: np.ndarray, variance: np.ndarray, df: Any
         unit = variance * scale[..., None] * scale[..., None, :]
         sizes, axes = np.linalg.eigh(np.where(np.isfinite(unit), unit, 0))
         chi2 = (((estimate * scale)[..., None] * axes).sum(axis=-2) ** 2 / sizes).sum(axis=-1)
-    is_singular = sizes[..., 0] < 8 * epsilon(fit._precise.unrounded(fit.covariance))
+    is_singular = sizes[..., 0] < 8 * np.finfo(fit.params.dtype).eps
     if (clusters := fit._internals.num_clusters) is not None:
         # The scores of G clusters sum to zero, so their rank is under G.
         is_singular |= df >= np.asarray(clusters).max(axis=-1)

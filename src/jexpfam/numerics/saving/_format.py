@@ -105,17 +105,19 @@ def builds(name: str) -> Callable[[_F], _F]:
 
 
 def saved(name: str) -> Callable[[_T], _T]:
-    """Store a dataclass or a named tuple as its fields. Those of a later release are ignored."""
+    """Store a dataclass or a named tuple as its fields."""
 
     def register(cls: _T) -> _T:
-        @builds(name)
-        def build(**fields: Any) -> Any:
-            known = inspect.signature(cls).parameters
-            return cls(**{key: value for key, value in fields.items() if key in known})
-
+        builds(name)(functools.partial(from_fields, cls))
         return saved_as(lambda record: origin(name, **fields_of(record)))(cls)
 
     return register
+
+
+def from_fields(cls: type, /, **fields: Any) -> Any:
+    """A record from its stored fields. Those of a later release are ignored."""
+    known = inspect.signature(cls).parameters
+    return cls(**{key: value for key, value in fields.items() if key in known})
 
 
 def saved_as(call: Callable[[Any], Any]) -> Callable[[_T], _T]:
