@@ -30,11 +30,13 @@ DATA = {
 }
 FRAME = pd.DataFrame(DATA, index=[7] * 40)
 
+GAUSSIAN = glm.gaussian()
+
 
 def learn(formula, frame, drop=False, **roles):
     given = RowArguments(frame, **roles)
     encoding = Encoding(formula, given, {"twice": np.square}, drop)
-    return encoding, encoding.learn(given)
+    return encoding, encoding.learn(given, GAUSSIAN)
 
 
 def expanded(encoding, X):
@@ -70,7 +72,9 @@ def test_columns_and_names_are_formulaics(terms, library):
     want = want.to_numpy(float)[:, int(encoding.intercept) :]
     np.testing.assert_allclose(expanded(encoding, rows.X), want, atol=1e-13)
     # A few new rows keep the training levels, centres and knots, also after pickling.
-    again = pickle.loads(pickle.dumps(encoding)).read(RowArguments(frame[3:5]), observed=False)
+    again = pickle.loads(pickle.dumps(encoding)).read(
+        GAUSSIAN, RowArguments(frame[3:5]), observed=False
+    )
     np.testing.assert_allclose(expanded(encoding, again.X), want[3:5], atol=1e-13)
 
 
@@ -124,7 +128,7 @@ def test_named_columns_and_offset_terms():
     np.testing.assert_array_equal(rows.weights, DATA["odd name"])
     assert len(set(zip(rows.clusters, DATA["g"], strict=True))) == len(set(rows.clusters)) == 3
     new = {"x": [0.0], "k": [2], "scale": [np.e]}
-    assert encoding.read(RowArguments(new), observed=False).offset == pytest.approx([3])
+    assert encoding.read(GAUSSIAN, RowArguments(new), observed=False).offset == pytest.approx([3])
 
 
 @pytest.mark.parametrize(
@@ -141,7 +145,7 @@ def test_named_columns_and_offset_terms():
 def test_new_rows_that_do_not_fit_are_named(change, message):
     encoding, _ = learn("y ~ x + g + C(k) + log(scale)", FRAME)
     with pytest.raises(ValueError, match=message):
-        encoding.read(RowArguments(change(FRAME)), observed=False)
+        encoding.read(GAUSSIAN, RowArguments(change(FRAME)), observed=False)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +218,9 @@ def test_each_transform_has_its_own_state():
     terms = "center(`fee ($)`) + center(`fee (%)`) + I(center(`fee ($)`) * center(`fee ($)`))"
     encoding, _ = learn(f"y ~ {terms}", frame)
     want = np.c_[a - a.mean(), b - b.mean(), (a - a.mean()) ** 2]
-    np.testing.assert_allclose(encoding.read(RowArguments(frame[:3]), False).X.rows, want[:3])
+    np.testing.assert_allclose(
+        encoding.read(GAUSSIAN, RowArguments(frame[:3]), False).X.rows, want[:3]
+    )
 
 
 @pytest.mark.parametrize(
@@ -294,7 +300,7 @@ def test_integer_arithmetic_is_exact(term, want):
 def test_summaries_are_those_of_the_training_rows(term):
     frame = FRAME.assign(day=pd.date_range("2024-01-01", periods=40))
     encoding, rows = learn(f"y ~ {term}", frame)
-    again = encoding.read(RowArguments(frame[3:5]), observed=False)
+    again = encoding.read(GAUSSIAN, RowArguments(frame[3:5]), observed=False)
     np.testing.assert_allclose(expanded(encoding, again.X), expanded(encoding, rows.X)[3:5])
 
 
@@ -303,17 +309,17 @@ def test_summaries_are_those_of_the_training_rows(term):
 )
 def test_other_terms_that_depend_on_other_rows_warn(term, recwarn):
     encoding = Encoding(f"y ~ {term}", RowArguments(FRAME), {"own": lambda x: x / x.max()}, False)
-    encoding.learn(RowArguments(FRAME))
-    encoding.read(RowArguments(FRAME), observed=False)
+    encoding.learn(RowArguments(FRAME), GAUSSIAN)
+    encoding.read(GAUSSIAN, RowArguments(FRAME), observed=False)
     assert not recwarn
     with pytest.warns(UserWarning, match="depends on the other rows"):
-        encoding.read(RowArguments(FRAME[3:9]), observed=False)
+        encoding.read(GAUSSIAN, RowArguments(FRAME[3:9]), observed=False)
 
 
 def test_an_offset_on_top_of_the_formulas_warns():
     encoding, _ = learn("y ~ x + offset(k)", FRAME)
     with pytest.warns(UserWarning, match=r"added to the formula's own `offset\(k\)`"):
-        rows = encoding.read(RowArguments(FRAME, offset=np.ones(40)), observed=False)
+        rows = encoding.read(GAUSSIAN, RowArguments(FRAME, offset=np.ones(40)), observed=False)
     np.testing.assert_array_equal(rows.offset, DATA["k"] + 1)
 
 
@@ -330,7 +336,9 @@ def test_level_orders_are_kept_in_any_container():
 
 def test_a_spline_beyond_its_range_names_the_remedy():
     with pytest.raises(ValueError, match=r'beyond its range.*extrapolation="extend"'):
-        learn("y ~ bs(x, df=4)", FRAME)[0].read(RowArguments({"x": [9.0]}), observed=False)
+        learn("y ~ bs(x, df=4)", FRAME)[0].read(
+            GAUSSIAN, RowArguments({"x": [9.0]}), observed=False
+        )
 
 
 def test_the_plain_form_holds_no_class_and_reads_the_same_rows():
@@ -341,7 +349,7 @@ def test_the_plain_form_holds_no_class_and_reads_the_same_rows():
     )
     context = {"pd": pd, "twice": np.square, "unused": lambda: 0}
     encoding = Encoding(formula, RowArguments(frame, weights="scale"), context, False)
-    want = encoding.learn(RowArguments(frame, weights="scale"))
+    want = encoding.learn(RowArguments(frame, weights="scale"), GAUSSIAN)
 
     class OnlyNumPy(pickle.Unpickler):
         def find_class(self, module, name):
@@ -350,7 +358,7 @@ def test_the_plain_form_holds_no_class_and_reads_the_same_rows():
 
     loaded = Encoding._from_plain(OnlyNumPy(io.BytesIO(pickle.dumps(encoding._to_plain()))).load())
     assert vars(loaded).keys() == vars(encoding).keys() and loaded.names == encoding.names
-    got = loaded.read(RowArguments(frame[3:6]), observed=True)
+    got = loaded.read(GAUSSIAN, RowArguments(frame[3:6]), observed=True)
     np.testing.assert_allclose(expanded(loaded, got.X), expanded(encoding, want.X)[3:6], atol=1e-13)
     for role in ("y", "weights", "offset"):
         np.testing.assert_array_equal(getattr(got, role), getattr(want, role)[3:6])

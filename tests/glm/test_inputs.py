@@ -117,7 +117,7 @@ def test_pandas_rows_in_another_order_are_refused_not_paired_by_position():
         lambda: glm.fit_formula(glm.poisson(), "y ~ a", moved, weights=frame.w),
         lambda: jef.fit(jef.families.poisson(), frame.y, moved.w),
     ):
-        with pytest.raises(ValueError, match="same pandas index in different orders"):
+        with pytest.raises(ValueError, match="same rows in different orders"):
             call()
     relabelled = pd.Series(Y, index=range(10, 16))
     fits = glm.fit(glm.poisson(), pd.DataFrame(X), relabelled), glm.fit(glm.poisson(), X, Y)

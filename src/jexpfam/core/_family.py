@@ -26,6 +26,7 @@ from jexpfam.core.supports._entrywise import Finite, Support
 from jexpfam.core.supports._integration import UnnormalizedDensity, require_layout, tail_edges
 from jexpfam.core.supports._replacement import require_fitting_support
 from jexpfam.numerics._arrays import Data, Shape, are_equal, as_numbers, float_dtype, leading_shape
+from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics._layout import Layout
 from jexpfam.numerics.saving._format import builds, saved_as
 from jexpfam.numerics.tracing._static import Origin, Structure, bind, origin
@@ -117,7 +118,8 @@ class Family:
         for field, kind in (("frame", Frame), ("unconstrained", Bijection)):
             if not ((hook := getattr(self, field)) is None or isinstance(hook, kind)):
                 raise TypeError(f"`{field}` must be a `jexpfam.{kind.__name__}`, not {hook!r}.")
-        args = tuple(as_numbers(f"args[{i}]", arg) for i, arg in enumerate(self.args))
+        given_args = {f"args[{i}]": arg for i, arg in enumerate(self.args)}
+        args = tuple(as_numbers(*named) for named in given_args.items())
         arg_ndims = _as_tuple(self.arg_ndims) or (0,) * len(args)
         if len(arg_ndims) != len(args) or any(
             not 0 <= ndim <= np.ndim(arg) for ndim, arg in zip(arg_ndims, args, strict=True)
@@ -144,6 +146,7 @@ class Family:
         else:
             before = self.tree_unflatten(self._structure, args)
             vars(self).update(vars(before.replace(**changes_between(_fields(before), fields))))
+        keep_labels(self, **given_args)
 
     def replace(self, **fields: Any) -> Self:
         """A family with some fields changed, and without what was written for the old ones.

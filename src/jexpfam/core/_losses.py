@@ -22,8 +22,8 @@ from jexpfam.numerics._arrays import (
     float_dtype,
     leading_shape,
     nan_unless,
-    require_aligned,
 )
+from jexpfam.numerics._labels import require_aligned
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics._masking import pick_row, without_junk
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
@@ -108,7 +108,7 @@ def _checked_loss(
     gain: Gain, family: Family, eta: Data, given: tuple[str, Data, Shape], weights: Any, axis: Axis
 ) -> Array:
     name, target, shape = given
-    require_aligned(eta=eta, **{name: target}, weights=weights)
+    require_aligned(eta=eta, **{name: target}, weights=weights, family=family)
     eta, target = as_numbers("eta", eta), as_numbers(name, target)
     batch = leading_shape(name, target, shape)
     others = {"eta": leading_shape("eta", eta, family.param_shape), "args": family.batch_shape}

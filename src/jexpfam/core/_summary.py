@@ -29,8 +29,8 @@ from jexpfam.numerics._arrays import (
     epsilon,
     float_dtype,
     nan_unless,
-    require_aligned,
 )
+from jexpfam.numerics._labels import require_aligned
 from jexpfam.numerics._linalg import weighted_mean
 from jexpfam.numerics._masking import pick_row
 from jexpfam.numerics.saving._format import fields_of, saved
@@ -174,7 +174,7 @@ def with_fields(result: _T, **fields: Any) -> _T:
 def as_sample(family: Family, x: Data, weights: Data | None) -> tuple[Any, Any]:
     """Read observations and weights as users hold them, and check their shapes."""
     require_family(family)
-    require_aligned(x=x, weights=weights)
+    require_aligned(x=x, weights=weights, family=family)
     numbers = as_numbers("x", x)
     return numbers, as_weights(weights, count_rows(family, "x", numbers))
 

@@ -15,6 +15,7 @@ from jexpfam.core._hooks import Bijection, ConjugatePair, Function, Parameteriza
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._arguments import explain_arguments
 from jexpfam.numerics._arrays import epsilon, nan_unless, result_type
+from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics.saving._format import builds
 from jexpfam.numerics.special._bijections import from_positive, positive
 from jexpfam.numerics.special._elementary import LOG_ROOT_TWO_PI, logit, sigmoid
@@ -79,9 +80,8 @@ def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P,
         family = make(**(given | static))
         if any(family.arg_ndims):  # a matrix argument sets the shape of the observation
             static["event_shape"] = family.event_shape
-        return made_by(
-            origin(f"families.{name}", **static), family, name=name, single_precision=True
-        )
+        call = origin(f"families.{name}", **static)
+        return keep_labels(made_by(call, family, name=name, single_precision=True), **given)
 
     # Loading a stored family calls this, and then puts the stored `args` in place of the stand-ins.
     @builds(f"families.{name}")

@@ -14,12 +14,15 @@ from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_params
+from jexpfam.glm._data._names import columns_of
 from jexpfam.glm._data._running import holds_doubles, in_working_dtype, is_on_host
 from jexpfam.glm._data._sources import TracedRows
+from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.glm._solving._basis import View
 from jexpfam.numerics._arrays import Data, nan_unless
+from jexpfam.numerics._labels import by_name
 from jexpfam.numerics._sizes import MIN_FUSED_ENTRIES
 from jexpfam.numerics.tracing._double import compiled, in_double
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -117,7 +120,8 @@ def _read_and_run(
         if not 0 < float(dispersion) < np.inf:
             raise ValueError(f"`dispersion` must be positive and finite, not {dispersion}.")
     batch, coefficients = read_batch(response, X, y, intercept, weights, None, offset)
-    params = read_params("params", params, coefficients)
+    names = Schema(coefficients, offset is not None, columns_of(X)).names(response)
+    params = read_params("params", params, names)
     options = _Options(coefficients, bool(base_measure))
     run, inputs = bind(_run, options=options, gradient=gradient), (batch, params, dispersion)
     if holds_doubles(params) and holds_doubles(batch.design) and is_on_host(inputs):
@@ -142,6 +146,7 @@ def _with_auxiliary(likelihood: Likelihood, auxiliary: Data | None) -> Likelihoo
                 "`auxiliary`, or use `fit.response`."
             )
         return likelihood
+    auxiliary = by_name("auxiliary", auxiliary, likelihood._auxiliary_names, are_given=False)
     auxiliary = ranges.require("auxiliary", auxiliary, likelihood._auxiliary_range)
     if np.ndim(own) and np.shape(auxiliary) != np.shape(own):
         raise ValueError(f"`auxiliary` must have shape {np.shape(own)}, not {np.shape(auxiliary)}.")

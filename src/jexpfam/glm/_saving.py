@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jexpfam.glm._data._coefficients import CoefficientMap
+from jexpfam.glm._data._names import Names
 from jexpfam.glm._fitting._path import Path
 from jexpfam.glm._fitting._term_tests import TermTests
 from jexpfam.glm._inference._anova import Anova
@@ -43,7 +44,6 @@ _RECORDS = {
     "iterate": Iterate,
     "Jeffreys penalty": Jeffreys,
     "penalty": Penalty,
-    "schema": Schema,
 }
 _CONSTRUCTORS: dict[str, Any] = {
     "glm.Likelihood": Likelihood,
@@ -99,7 +99,17 @@ def _with_args(response: Likelihood, args: Any, event_shape: Shape | None = None
 def _schema(schema: Schema) -> Origin:
     encoding: Any = schema.encoding
     plain = encoding and origin("formula", data=encoding._to_plain())
-    return origin("schema", **(fields_of(schema) | {"encoding": plain}))
+    names = Names(schema.coefficients, schema.columns, ())
+    joined = names.rows[schema.coefficients.intercept :] if names.are_given else None
+    return origin("schema", **(fields_of(schema) | {"encoding": plain, "names": joined}))
+
+
+@builds("schema")
+def _restored_schema(names: Any, **fields: Any) -> Schema:
+    """0.2.0 stored no `columns`, and outside a formula no names for a tuple of designs."""
+    encoding, count = fields["encoding"], len(fields["coefficients"].widths)
+    fields.setdefault("columns", encoding.names if encoding else (names,) * count)
+    return from_fields(Schema, **fields)
 
 
 @builds("formula")

@@ -1,7 +1,6 @@
 """Users' data as arrays, and the precision that they set."""
 
 import functools
-import itertools
 from typing import Any, TypeAlias
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jexpfam.numerics._labels import columns_without_numbers
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
 # Whatever `numpy.asarray` reads as numbers: arrays, scalars, lists, data frames and their columns.
@@ -35,16 +35,21 @@ def as_numbers(name: str, value: Data) -> Any:
     try:
         if isinstance(value, list | tuple) and value and not is_concrete(value):
             return jnp.asarray(value)
+        if (
+            hasattr(value, "schema")
+            and not hasattr(value, "iloc")
+            and columns_without_numbers(value)
+        ):
+            raise TypeError  # polars would turn dates into counts of days or of microseconds
         array = np.asarray(value)
         if array.dtype.kind == "O":
             array = array.astype(float)
     except (TypeError, ValueError) as error:
-        dtypes = dict(value.dtypes) if hasattr(value, "iloc") and value.ndim == 2 else {}
-        others = [str(column) for column, dtype in dtypes.items() if dtype.kind not in "biuf"]
+        others = columns_without_numbers(value)
         cause = f"see its columns {others}" if others else error
         raise ValueError(
             f"`{name}` must be a rectangular array of numbers with no missing value ({cause}). "
-            "Encode text and categories as numbers first."
+            "Encode text, categories and dates as numbers first."
         ) from error
     if array.dtype.kind in "USMm":
         raise ValueError(
@@ -89,20 +94,6 @@ def leading_shape(name: str, value: Any, trailing: Shape) -> Shape:
             f"`{name}` has shape {shape}, but for this family its last axes must be {trailing}."
         )
     return shape[:split]
-
-
-def require_aligned(**columns: Data) -> None:
-    """Refuse pandas objects that list the same rows in different orders: rows pair by position."""
-    indexes = {name: value.index for name, value in columns.items() if hasattr(value, "iloc")}
-    for (first, left), (second, right) in itertools.pairwise(indexes.items()):
-        if len(left) != len(right) or left.equals(right):
-            continue
-        if left.isin(right).all() and right.isin(left).all():
-            raise ValueError(
-                f"`{first}` and `{second}` have the same pandas index in different orders, but "
-                f"rows are paired by position. Pass `{second}.loc[{first}.index]` to pair them by "
-                f"label, or `{second}.to_numpy()` if the positions are right."
-            )
 
 
 def are_equal(first: Any, second: Any) -> bool:

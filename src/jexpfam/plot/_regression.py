@@ -46,7 +46,7 @@ def coefficients(
     rows, count, ax = np.arange(len(names) - first), params.shape[1], ax or plt.gca()
     for k in range(count):
         values, shift = params[first:, k], (k - (count - 1) / 2) * min(0.2, 0.7 / count)
-        label = _as_text(fit._predictor_names[k]) if count > 1 else None
+        label = _as_text(fit._names.predictors[k]) if count > 1 else None
         reach = np.abs(bounds[first:, k].T - values)
         ax.errorbar(values, rows + shift, xerr=reach, **{"fmt": "o", "label": label, **style})
     if count > 1:
@@ -79,6 +79,8 @@ def diagnostics(
     require_one_fit(fit, "diagnostics")
     if np.ndim(fit.params) != 1:
         raise ValueError("`diagnostics` draws fits with one predictor, and so one residual a row.")
+    if not fit.response._has_information:
+        raise ValueError(f"`diagnostics` draws leverages, which {fit.response} does not define.")
     if axes is not None and np.size(np.asarray(axes)) != 4:
         raise ValueError("`axes` must hold four axes, such as `plt.subplots(2, 2)[1]`.")
     found = glm.diagnostics(fit, X, y, **rows)

@@ -10,8 +10,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jexpfam import glm
 from jexpfam.core._family import Family
+from jexpfam.core._unbatched import known_support
 from jexpfam.core.inputs._rows import as_weights, check_weights
+from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._labels import require_aligned
 
 _X_FORMS: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 
@@ -29,11 +32,21 @@ class _Estimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _fit(self, response: Any, given: Any, X: Any, y: Any, sample_weight: Data | None) -> Any:
+    def _fit(
+        self,
+        response: Any,
+        given: Any,
+        X: Any,
+        y: Any,
+        sample_weight: Data | None,
+        are_rates: bool = False,
+    ) -> Any:
         """Set `fit_`, and return the intercept and the other coefficients."""
+        role = "frequencies"
         if sample_weight is not None:
             sample_weight = as_weights(np.asarray(sample_weight, float), len(y), "sample_weight")
             check_weights(sample_weight, "sample_weight")
+            role = "weights" if are_rates or np.any(sample_weight % 1) else role
         is_penalized = np.any(self.l1) or np.any(self.l2)
         automatic = None if is_penalized else "model"
         self.fit_ = glm.fit(
@@ -41,11 +54,11 @@ class _Estimator(BaseEstimator):
             given if hasattr(self, "feature_names_in_") else X,
             y,
             intercept=self.fit_intercept,
-            frequencies=sample_weight,
             l1=self.l1,
             l2=self.l2,
             cov_type=automatic if self.cov_type == "auto" else self.cov_type,
             max_steps=self.max_steps,
+            **{role: sample_weight},
         )
         self.n_iter_ = max(int(self.fit_.num_steps), 1)
         params = np.array(self.fit_.params)
@@ -63,8 +76,12 @@ class _Estimator(BaseEstimator):
 class GLMRegressor(RegressorMixin, _Estimator):
     """A GLM that minimises `mean loss + l1·‖coef‖₁ + l2/2·‖coef‖²`.
 
-    `l2` is the `alpha` of scikit-learn's `PoissonRegressor`. A `sample_weight` counts repeats of a
-    row. `score` is R²; a search for counts may prefer `scoring="neg_mean_poisson_deviance"`.
+    `l2` is the `alpha` of scikit-learn's `PoissonRegressor`. `score` is R²; a search for counts
+    may prefer `scoring="neg_mean_poisson_deviance"`.
+
+    Whole numbers as `sample_weight` are the fit's `frequencies`, and others its `weights`. A
+    Poisson or binomial `y` with fractions holds rates, weighted by their exposure. It is fitted by
+    the quasi response, which has the same coefficients and estimates a dispersion.
 
     Args:
         response: As in `glm.fit`; Gaussian by default.
@@ -92,14 +109,30 @@ class GLMRegressor(RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Data, sample_weight: Data | None = None) -> Self:
         """Fit to `X` of shape `(N, D)`, dense or sparse, and `y` of shape `(N,)`."""
+        require_aligned(X=X, y=y, sample_weight=sample_weight, response=self.response)
         checked, y = validate_data(self, X, y, y_numeric=True, **_X_FORMS)
-        response = glm.gaussian() if self.response is None else self.response
-        self.intercept_, self.coef_ = self._fit(response, X, checked, y, sample_weight)
+        response = glm.gaussian() if self.response is None else as_likelihood(self.response)
+        quasi = response._for_fractions() if np.any(y % 1) else None
+        fitted = self._fit(quasi or response, X, checked, y, sample_weight, quasi is not None)
+        self.intercept_, self.coef_ = fitted
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The mean of each row."""
-        return self._predict(X, "response")
+        """The mean of each row's `y`; for a binomial, the probability times the trials."""
+        means, trials = self._predict(X, "response"), self.fit_.response._trials
+        if np.ndim(trials):
+            raise ValueError(
+                "The trials of new rows are not known. Fit `successes / trials` with "
+                "`glm.binomial()` and `sample_weight=trials`, or use `fit_.predict`."
+            )
+        return trials * means
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        if isinstance(self.response, glm.Response | Family):
+            support = known_support(as_likelihood(self.response).family)
+            tags.target_tags.positive_only = bool(np.all(getattr(support, "low", -1) >= 0))
+        return tags
 
 
 class GLMClassifier(ClassifierMixin, _Estimator):
@@ -118,6 +151,7 @@ class GLMClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Data, sample_weight: Data | None = None) -> Self:
         """Fit to `X` of shape `(N, D)`, dense or sparse, and labels of shape `(N,)`."""
+        require_aligned(X=X, y=y, sample_weight=sample_weight)
         checked, y = validate_data(self, X, y, **_X_FORMS)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)

@@ -14,6 +14,7 @@ from jexpfam.glm._data._layouts import Dense, Design, Tiled
 from jexpfam.glm._data._running import is_on_host
 from jexpfam.glm._data._structured import Coded, Sparse
 from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
+from jexpfam.numerics._labels import column_names, named_parts, require_aligned, row_labels
 from jexpfam.numerics._sizes import MAX_TILES, TILE_BYTES
 from jexpfam.numerics.tracing._blocks import block_starts
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -41,6 +42,12 @@ def design(X: Data | None, categories: Sequence[tuple[Data, int]] | None = None)
     leaves = jax.tree.leaves(given)
     if leaves[0].dtype != prepared.dtype and all(isinstance(v, np.ndarray) for v in leaves):
         vars(prepared)["_unrounded"] = jax.tree.map(np.copy, given)
+    parts = named_parts({"X": X, "categories": [codes for codes, _ in categories or ()]})
+    require_aligned(**parts)
+    if names := column_names(X):
+        names += tuple(f"x{index}" for index in range(len(names), given.shape[1]))
+    rows = next((own for own in map(row_labels, parts.values()) if own is not None), None)
+    vars(prepared)["_labels"] = rows, names
     return prepared
 
 
@@ -117,10 +124,13 @@ def check_design(laid_out: Design, used: Any = True) -> None:
                 check_finite("X", rows, used)
 
 
-def column_names(X: Any) -> tuple[str, ...] | None:
-    """The column names of a data frame."""
-    columns = None if isinstance(X, Design) else getattr(X, "columns", None)
-    return None if columns is None else tuple(map(str, columns))
+def split_designs(X: Any) -> tuple[Any, ...]:
+    """The designs of a tuple that has one for each predictor; `()` for any other `X`."""
+    return (
+        X
+        if isinstance(X, tuple) and all(isinstance(p, Design) or np.ndim(p) == 2 for p in X)
+        else ()
+    )
 
 
 def _to_device(values: Any) -> Any:

@@ -12,15 +12,24 @@ from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._rows import as_weights, check_finite, check_weights
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._coefficients import CoefficientMap
-from jexpfam.glm._data._design import as_design, check_design, read_numbers
+from jexpfam.glm._data._design import as_design, check_design, read_numbers, split_designs
 from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._layouts import Dense, Design
+from jexpfam.glm._data._names import Names
 from jexpfam.glm._data._running import is_on_host
 from jexpfam.glm._data._structured import Coded
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
-from jexpfam.numerics._arrays import Data, require_aligned
+from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics._labels import (
+    by_name,
+    labels_of,
+    named_parts,
+    require_aligned,
+    require_one_order,
+    row_labels,
+)
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._sharding import is_sharded
 
@@ -34,7 +43,7 @@ def read_design(likelihood: Likelihood, X: Any, intercept: bool) -> tuple[Design
         raise TypeError(
             f"`intercept` must be True or False, and static under `jit`; not {intercept!r}."
         )
-    if isinstance(X, tuple) and X and all(np.ndim(p) == 2 or isinstance(p, Design) for p in X):
+    if split_designs(X):
         if len(X) != likelihood._num_predictors:
             raise ValueError(
                 f"`X` holds {len(X)} designs, but {likelihood} has {likelihood._num_predictors} "
@@ -59,21 +68,29 @@ def read_design(likelihood: Likelihood, X: Any, intercept: bool) -> tuple[Design
     return design, CoefficientMap(intercept, widths, likelihood.predictor_shape, None, rounding)
 
 
-def read_offset(offset: Data | None, num_rows: int, coefficients: CoefficientMap) -> Any:
+def offset_as_numbers(likelihood: Likelihood, offset: Data, num_rows: int) -> Any:
+    """An offset with any leading axes, and with its predictors last and in their order."""
+    if likelihood._predictor_names and np.shape(offset)[1:] == likelihood.predictor_shape:
+        offset = by_name("offset", offset, likelihood._predictor_names, axis=1, are_given=False)
+    return likelihood._spread_offset(read_numbers("offset", offset), num_rows)
+
+
+def read_offset(likelihood: Likelihood, offset: Data | None, num_rows: int) -> Any:
     """`None`, or numbers of shape `(N, K)`."""
     if offset is None:
         return None
-    offset, wanted = read_numbers("offset", offset), (num_rows, *coefficients.predictor_shape)
+    offset = offset_as_numbers(likelihood, offset, num_rows)
+    wanted = (num_rows, *likelihood.predictor_shape)
     if np.shape(offset) != wanted:
         raise ValueError(f"`offset` must have shape {wanted}, not {np.shape(offset)}.")
     return (np.asarray(offset) if is_on_host(offset) else offset).reshape(num_rows, -1)
 
 
-def read_params(name: str, params: Data, coefficients: CoefficientMap) -> Any:
+def read_params(name: str, params: Data, names: Names) -> Any:
     """Numbers in the shape of the coefficients."""
     if hasattr(params, "params"):
         raise TypeError(f"`{name}` must be an array of coefficients. Pass the fit's `params`.")
-    params = read_numbers(name, params)
+    params, coefficients = read_numbers(name, names.in_order(name, params)), names.coefficients
     if np.shape(params) != coefficients.params_shape:
         rows = "the intercept and then a row" if coefficients.intercept else "a row"
         raise ValueError(
@@ -84,11 +101,12 @@ def read_params(name: str, params: Data, coefficients: CoefficientMap) -> Any:
     return params
 
 
-def read_penalty(name: str, penalty: Data | None, coefficients: CoefficientMap) -> Any:
+def read_penalty(name: str, penalty: Data | None, names: Names) -> Any:
     """Numbers of shape `(P, K)`, or `None` if all are known to be zero."""
     if penalty is None:
         return None
-    penalty = read_numbers(name, penalty)
+    penalty = read_numbers(name, names.in_order(name, penalty, with_intercept=False))
+    coefficients = names.coefficients
     shape = (max(coefficients.widths), *coefficients.predictor_shape)
     if np.shape(penalty) not in ((), shape[:1], shape):
         raise ValueError(
@@ -132,10 +150,15 @@ def read_batch(
     weights: Data | None,
     frequencies: Data | None,
     offset: Data | None,
+    **others: Any,
 ) -> tuple[Batch, CoefficientMap]:
-    """Check the shapes. Nothing is moved to a device, and values are checked by the solver."""
+    """Check the shapes, and the labels of these and any `others` that have rows.
+
+    Nothing is moved to a device, and values are checked by the solver.
+    """
     likelihood = as_likelihood(response)
-    require_aligned(X=X, y=y, weights=weights, frequencies=frequencies, offset=offset)
+    others |= {"weights": weights, "frequencies": frequencies, "offset": offset}
+    require_aligned(X=X, y=y, response=likelihood, **others)
     design, coefficients = read_design(likelihood, X, intercept)
     num_rows = design.shape[0]
     y = read_numbers("y", _class_indices(y) if likelihood._is_ordered else y)
@@ -148,8 +171,24 @@ def read_batch(
         None if values is None else as_weights(read_numbers(name, values), num_rows, name)
         for name, values in (("weights", weights), ("frequencies", frequencies))
     )
-    offset = read_offset(offset, num_rows, coefficients)
+    offset = read_offset(likelihood, offset, num_rows)
     return Batch(likelihood, design, y, weights, frequencies, offset), coefficients
+
+
+def require_aligned_by_response(likelihood: Likelihood, X: Any, **arguments: Any) -> None:
+    """Check the labels of arguments that have shape `(N,)`, or `(G, N)` for `G` responses."""
+    rows = {name: row_labels(part) for name, part in named_parts({"X": X}).items()}
+    responses = {}
+    for name, value in named_parts(arguments).items():
+        labels = labels_of(value)
+        if len(labels) == 2 and not (
+            name == "offset" and np.shape(value)[1:] == likelihood.predictor_shape
+        ):
+            responses[name], rows[name] = labels
+        else:
+            rows[name] = row_labels(value)
+    require_one_order(rows, "samples")
+    require_one_order(responses, "responses")
 
 
 def _class_indices(y: Any) -> Any:

@@ -24,6 +24,7 @@ class Design:
 
     # The same design in NumPy, where JAX's arrays had to round it.
     _unrounded: "Design | None" = None
+    _labels: tuple[Any, ...] = ()
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -19,7 +19,8 @@ from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._calculus import basics
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
-from jexpfam.numerics._arrays import Data, require_aligned
+from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._labels import require_aligned
 
 
 def fit_formula(
@@ -69,7 +70,7 @@ def fit_formula(
     inspect.signature(fit).bind_partial(**options)
     given = RowArguments(frame, None, weights, frequencies, offset, clusters, trials)
     batch, schema, clusters = read_formula(response, formula, given, missing, context)
-    spec = read_specification(batch.likelihood, schema.coefficients, **options)
+    spec = read_specification(batch.likelihood, schema, **options)
     return fit_rows(batch, spec, schema, clusters, "glm.fit_formula")
 
 
@@ -81,16 +82,16 @@ def read_formula(
     context: Mapping[str, Any] | None,
 ) -> tuple[Batch, Schema, Any]:
     """The rows of the frame `given.X`, what a model must remember of them, and their clusters."""
-    if absent := [name for name in ("formulaic", "narwhals") if not importlib.util.find_spec(name)]:
-        raise ImportError(f'A formula needs {absent[0]}: pip install "jexpfam[formula]".')
+    if not importlib.util.find_spec("formulaic"):
+        raise ImportError('A formula needs formulaic: pip install "jexpfam[formula]".')
     from jexpfam.glm._formulas._encoding import Encoding
 
     if missing not in ("raise", "drop"):
         raise ValueError(f'`missing` must be "raise" or "drop", not {missing!r}.')
     likelihood = as_likelihood(response)
-    require_aligned(frame=given.X, **vars(given) | {"X": None})
+    require_aligned(frame=given.X, response=likelihood, **vars(given) | {"X": None})
     encoding = Encoding(formula, given, context or {}, missing == "drop")
-    rows = encoding.learn(given, likelihood._is_ordered)
+    rows = encoding.learn(given, likelihood)
     if not encoding.intercept and not likelihood._has_intercept:
         raise ValueError(
             f"The thresholds of {likelihood} are its intercepts, so a formula cannot leave them "
@@ -108,7 +109,8 @@ def read_formula(
     if encoding.classes is not None and is_on_host(batch):
         _require_classes(batch, len(encoding.classes))
     coefficients = dataclasses.replace(coefficients, order=encoding.order)
-    schema = Schema(coefficients, rows.offset is not None, _joined(encoding.names), encoding)
+    num_repeated = 0 if isinstance(given.frequencies, str | None) else len(batch.y)
+    schema = Schema(coefficients, rows.offset is not None, encoding.names, encoding, num_repeated)
     return batch, schema, rows.clusters
 
 
@@ -124,9 +126,3 @@ def _require_classes(batch: Batch, count: int) -> None:
             "model. Use numbers, or `glm.binomial()` for two, and "
             f"`glm.softmax({count})` or `glm.ordinal({count})` for more."
         )
-
-
-def _joined(names: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-    """Names for the rows of `params`, which several designs share."""
-    rows = range(max(map(len, names)))
-    return tuple(" | ".join(p[i] if i < len(p) else "-" for p in names) for i in rows)

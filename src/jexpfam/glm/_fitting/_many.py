@@ -1,5 +1,6 @@
 """`glm.fit_many`: many responses on one design."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,13 +10,15 @@ from jax import Array
 from jexpfam.core._family import Family
 from jexpfam.core.inputs._rows import check_weights
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._design import check_design, column_names, read_numbers
-from jexpfam.glm._data._inputs import read_design
-from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._data._running import is_on_host
-from jexpfam.glm._fitting._fit import assemble, read_specification, report_fit, warn_if_rounded
-from jexpfam.glm._fitting._many_on_host import fit_on_host
+from jexpfam.glm._data._design import check_design, read_numbers
+from jexpfam.glm._data._inputs import offset_as_numbers, read_design, require_aligned_by_response
+from jexpfam.glm._data._names import columns_of
+from jexpfam.glm._data._running import OnHost, holds_doubles, is_on_host
+from jexpfam.glm._fitting._advice import report_fit, warn_if_rounded
+from jexpfam.glm._fitting._fit import assemble, read_specification
+from jexpfam.glm._fitting._many_on_host import fit_on_host, member
 from jexpfam.glm._fitting._many_traced import fit_traced
+from jexpfam.glm._inference._identification import find_probes
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._likelihood import Likelihood
@@ -66,34 +69,49 @@ def fit_many(
         (2, 2)
     """
     likelihood = as_likelihood(response)
-    design, coefficients = read_design(likelihood, X, intercept)
-    batch = read_lanes(likelihood, design, Y, weights, frequencies, offset)
+    batch, schema = read_lanes(likelihood, X, Y, intercept, weights, frequencies, offset)
     if cov_type == "cluster":
         raise ValueError('`fit_many` has no `cov_type="cluster"`. Use `jax.vmap` over `glm.fit`.')
-    spec = read_specification(likelihood, coefficients, l1, l2, init, cov_type, firth, max_steps)
+    spec = read_specification(likelihood, schema, l1, l2, init, cov_type, firth, max_steps)
     if is_on_host(batch, spec) and jax.default_backend() == "cpu":
         described = fit_on_host(batch, spec)
     else:
         described = fit_traced(batch, spec)
-        warn_if_rounded(design)
+        warn_if_rounded(batch.design)
 
     def for_each(arg: Any) -> Array:
         return backend_of(arg).xp.broadcast_to(arg, (len(batch.y), *arg.shape[1:]))
 
     likelihood = batch.likelihood._with_args([for_each(arg) for arg in batch.likelihood._args])
-    schema = Schema(coefficients, offset is not None, column_names(X))
     fits = assemble(described, likelihood, spec, schema)
     if is_concrete(fits.status, fits.aliased) and getattr(
         fits.status, "is_fully_addressable", True
     ):
         report_fit(fits, "glm.fit_many")
+        if (
+            holds_doubles(fits.params)
+            and fits.aliased.any()
+            and (fits.aliased == fits.aliased[0]).all()
+        ):
+            probes = find_probes(fits[0], OnHost.of(member(batch, 0)))
+            probes.pop("divergent", None)  # which differs between the responses
+            fits = dataclasses.replace(fits, _schema=dataclasses.replace(schema, probes=probes))
     return fits
 
 
 def read_lanes(
-    likelihood: Likelihood, design: Design, Y: Data, weights: Any, frequencies: Any, offset: Any
-) -> Batch:
+    likelihood: Likelihood,
+    X: Any,
+    Y: Data,
+    intercept: bool,
+    weights: Any,
+    frequencies: Any,
+    offset: Any,
+) -> tuple[Batch, Schema]:
     """A batch whose arrays, but for the design, have a leading axis of responses or of length 1."""
+    per_row = {"weights": weights, "frequencies": frequencies, "offset": offset}
+    require_aligned_by_response(likelihood, X, Y=Y, response=likelihood, **per_row)
+    design, coefficients = read_design(likelihood, X, intercept)
     Y, num_rows, event = read_numbers("Y", Y), design.shape[0], likelihood._event_shape
     rows = (num_rows, *(np.shape(Y)[2:] if event is None else event))
     if np.shape(Y)[1:] != rows or len(Y) == 0:
@@ -101,6 +119,7 @@ def read_lanes(
             f"`Y` must have shape (G, {', '.join(map(str, rows))}), a response to a row with an "
             f"entry for each row of `X`, but it has shape {np.shape(Y)}."
         )
+    offset = None if offset is None else offset_as_numbers(likelihood, offset, num_rows)
     weights, frequencies, offset = (
         _read_rows(name, value, len(Y), shape)
         for name, value, shape in (
@@ -113,7 +132,8 @@ def read_lanes(
     likelihood = likelihood._for_observations("Y", rows) if event is None else likelihood
     batch = Batch(_lift_args(likelihood, len(Y), num_rows), design, Y, weights, frequencies, offset)
     _check_shared(batch)
-    return batch
+    num_repeated = 0 if frequencies is None else num_rows
+    return batch, Schema(coefficients, offset is not None, columns_of(X), None, num_repeated)
 
 
 def _read_rows(name: str, value: Data | None, count: int, shape: Shape) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._inputs import explain_invalid, read_design
+from jexpfam.glm._data._inputs import explain_invalid
 from jexpfam.glm._data._running import on_host
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._fitting._fit import read_specification
@@ -55,18 +55,18 @@ def moderated_theta(
         raise TypeError("`moderated_theta` runs outside `jit`, `grad` and `vmap`.")
     # A θ for each response compiles the same kernel that the user's next `fit_many` will need.
     rough = negative_binomial(np.full((len(Y), 1), 10.0))
-    design, coefficients = read_design(rough, X, intercept)
-    batch = on_host(read_lanes(rough, design, Y, None, None, offset))
-    spec = read_specification(rough, coefficients, cov_type=None, max_steps=12)
+    batch, schema = read_lanes(rough, X, Y, intercept, None, None, offset)
+    batch, num_rows = on_host(batch), batch.design.shape[0]
+    spec = read_specification(rough, schema, cov_type=None, max_steps=12)
     profiles, ranks, is_valid = in_lanes(_profile, batch, spec.replace(shares_basis=True))
     if not is_valid.all():
         try:
             explain_invalid(member(batch, first := int(is_valid.argmin())))
         except ValueError as error:
             raise ValueError(f"In response {first} of `Y`: {error}") from None
-    if ranks.max() >= design.shape[0]:
+    if ranks.max() >= num_rows:
         raise ValueError(
-            f"`X` has {ranks.max()} coefficients for {design.shape[0]} rows, which leaves nothing "
+            f"`X` has {ranks.max()} coefficients for {num_rows} rows, which leaves nothing "
             "to estimate θ from. It needs replicates."
         )
     if not (seen := batch.y.any(axis=1)).any():

@@ -11,11 +11,13 @@ from jax import Array
 from jexpfam.core._family import Family
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._design import column_names, read_numbers
+from jexpfam.glm._data._design import read_numbers
 from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_penalty, used_rows
+from jexpfam.glm._data._names import columns_of
 from jexpfam.glm._data._running import OnHost, Runner, runner_for, sum_rows
 from jexpfam.glm._data._sources import Source
-from jexpfam.glm._fitting._fit import ADVICE, read_specification, warn_if_rounded
+from jexpfam.glm._fitting._advice import advice_for, warn_if_rounded
+from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._formula import read_formula
 from jexpfam.glm._inference._estimates import HasCoefficients
 from jexpfam.glm._inference._new_rows import RowArguments, Schema
@@ -23,13 +25,14 @@ from jexpfam.glm._inference._predict import explain_non_finite, predict_rows
 from jexpfam.glm._inference._statistics import summed_measures
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
-from jexpfam.glm._solving._basis import Basis, View
+from jexpfam.glm._solving._basis import View, column_scales
 from jexpfam.glm._solving._iterate import Iterate, summed_terms
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._orthogonalize import InitialBasis
 from jexpfam.glm._solving._penalty import Penalty
 from jexpfam.glm._solving._solver import Totals, fixed_basis, solve, survey
-from jexpfam.numerics._arrays import Data, epsilon
+from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._labels import require_aligned
 from jexpfam.numerics.solvers._status import (
     ConvergenceWarning,
     Status,
@@ -112,6 +115,7 @@ class Path(HasCoefficients):
         likelihood = self.response if response is None else as_likelihood(response)
         if response is None and self.auxiliary is not None:
             likelihood = likelihood._with_last_arg(self.auxiliary[index])
+        require_aligned(X=X, response=response)
         rows = self._schema.read(self.response, RowArguments(X, offset=offset))
         result = predict_rows(
             likelihood, self._schema.coefficients, self.params[index], rows.X, rows.offset, kind
@@ -194,29 +198,34 @@ def fit_path(
             raise TypeError('The formula sets the intercept: "y ~ 0 + x" leaves it out.')
         given = RowArguments(y, None, weights, frequencies, offset, None, trials)
         batch, schema, _ = read_formula(response, X, given, missing, context)
+        require_aligned(frame=y, folds=folds)
     elif trials is not None or missing != "raise" or context is not None:
         raise TypeError("`trials`, `missing` and `context` go with a formula in the place of `X`.")
     else:
-        batch, coefficients = read_batch(response, X, y, intercept, weights, frequencies, offset)
-        schema = Schema(coefficients, offset is not None, column_names(X))
+        batch, coefficients = read_batch(
+            response, X, y, intercept, weights, frequencies, offset, folds=folds
+        )
+        schema = Schema(coefficients, offset is not None, columns_of(X))
     coefficients = schema.coefficients
     if not is_eager(batch, l1_ratio, penalties, penalty_factors):
         raise TypeError("`fit_path` runs outside `jit`, `grad` and `vmap`. Inside, use `glm.fit`.")
     if not 0 <= l1_ratio <= 1:
         raise ValueError(f"`l1_ratio` must be from 0 (ridge) to 1 (lasso), not {l1_ratio!r}.")
     factors = 1.0 if penalty_factors is None else penalty_factors
-    if (factors := read_penalty("penalty_factors", factors, coefficients)) is None:
+    if (
+        factors := read_penalty("penalty_factors", factors, schema.names(batch.likelihood))
+    ) is None:
         raise ValueError(
             "Nothing is penalised: `X` has no columns, or `penalty_factors` are all 0."
         )
     spec = read_specification(
-        batch.likelihood, coefficients, l1_ratio, None, None, None, False, max_steps
+        batch.likelihood, schema, l1_ratio, None, None, None, False, max_steps
     )
     labels, num_folds = _assign_folds(batch, folds, seed)
     run = runner_for(batch)
     if not isinstance(run, OnHost):
         warn_if_rounded(batch.design)
-    scales = np.asarray(run(_column_scales), float) if standardize else 1.0
+    scales = np.asarray(run(column_scales), float) if standardize else 1.0
     lasso, ridge = factors * scales, factors * scales**2
     spec = spec.replace(
         penalty=Penalty(
@@ -241,7 +250,7 @@ def fit_path(
 
     full = _follow(run, spec, grid)
     _require_valid(batch, full.status[0])
-    report(full.status, "glm.fit_path", ADVICE)
+    report(full.status, "glm.fit_path", {})
     scores = _cross_validate(run, spec, grid, labels, num_folds) if num_folds else (None, None)
     params = np.stack([coefficients.to_params(beta) for beta in full.beta])
     arrays = grid, params, full.auxiliary, *scores, full.status, full.num_steps
@@ -257,9 +266,11 @@ class _PathFit(NamedTuple):
 
 
 def _require_valid(batch: Batch, status: Any) -> None:
+    if status == Status.NON_FINITE:
+        batch.likelihood._explain_no_start()
     if status == Status.INVALID_DATA:
         explain_invalid(batch)
-        report(status, "glm.fit_path", ADVICE)
+        report(status, "glm.fit_path", advice_for(batch.likelihood))
 
 
 def _assign_folds(batch: Batch, folds: Any, seed: int) -> tuple[Any, int]:
@@ -361,26 +372,9 @@ def _solve(
     optimum, likelihood = solve(source, spec, totals, initial), source.batch.likelihood
     point, status = optimum.point, optimum.status
     has_answer = (status != Status.INVALID_DATA.value) & (status != Status.NON_FINITE.value)
-    auxiliary = (
-        None if point.auxiliary is None else likelihood._with_auxiliary(point.auxiliary)._args[-1]
-    )
+    auxiliary = None if point.auxiliary is None else point.fitted(likelihood)._args[-1]
     beta = source.backend.xp.where(has_answer, point.beta, np.nan)
     return _PathFit(beta, auxiliary, status, optimum.num_steps, point)
-
-
-def _column_scales(source: Source) -> Array:
-    """The standard deviation of each column, of shape `(P, 1)`; 1 for a constant one."""
-    xp, size = source.backend.xp, 1 + source.batch.design._num_dense
-    sums, _ = source.total(_moments, None)
-    centre = sums[1:size, 0] / (weight := sums[0, 0])
-    sums, squares = source.total(_moments, Basis(centre, xp.ones(size, sums.dtype), sums[:, 0] < 0))
-    variance = squares / weight - (sums / weight) ** 2
-    return xp.where(variance > 64 * epsilon(sums) * squares / weight, xp.sqrt(variance), 1)
-
-
-def _moments(batch: Batch, basis: Basis | None) -> tuple[Array, Array]:
-    view, weights = View(batch, basis), batch.weights_or_ones()[None]
-    return view.pull_back(weights), view.gram_diagonal(weights)
 
 
 def _gradient(batch: Batch, point: Iterate) -> tuple[Array, Array]:

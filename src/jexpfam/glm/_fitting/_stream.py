@@ -10,13 +10,14 @@ import numpy as np
 
 from jexpfam.core._family import Family
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._design import column_names
 from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._inputs import explain_invalid, read_batch
 from jexpfam.glm._data._layouts import Dense
+from jexpfam.glm._data._names import columns_of
 from jexpfam.glm._data._running import OnHost, for_fitting, on_host
 from jexpfam.glm._data._sources import HostRows
-from jexpfam.glm._fitting._fit import assemble, read_specification, report_fit
+from jexpfam.glm._fitting._advice import report_fit
+from jexpfam.glm._fitting._fit import assemble, read_specification
 from jexpfam.glm._fitting._routes import fit_safely
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
@@ -77,9 +78,7 @@ def fit_stream(
                 f"`fit_stream` takes at most {MAX_DENSE_COEFFICIENTS} coefficients, and no "
                 '`cov_type="cluster"`. Use `glm.fit`, with a sparse `X` or a `glm.design`.'
             )
-        spec = read_specification(
-            likelihood, schema.coefficients, l1, l2, init, cov_type, False, max_steps
-        )
+        spec = read_specification(likelihood, schema, l1, l2, init, cov_type, False, max_steps)
         described = run(fit_safely, spec)
         if described.fields["status"] == Status.INVALID_DATA:
             stream.explain_invalid()
@@ -171,14 +170,14 @@ class _Stream(HostRows):
         if columns[3] is not None:
             likelihood = likelihood._with_trials(np.broadcast_to(columns[3], np.shape(item["y"])))
         batch, coefficients = read_batch(
-            likelihood, item["X"], item["y"], self._intercept, *columns[:3]
+            likelihood, item["X"], item["y"], self._intercept, *columns[:3], trials=columns[3]
         )
         if not isinstance(batch.design, Dense):
             raise ValueError("`X` must be a dense array or a data frame.")
         # `read_batch` takes the trials of a one-row batch for a shared value.
         if columns[3] is not None:
             batch = batch.replace(likelihood=likelihood)
-        schema = Schema(coefficients, batch.offset is not None, column_names(item["X"]))
+        schema = Schema(coefficients, batch.offset is not None, columns_of(item["X"]))
         form = schema, [column is None for column in columns], batch.design._dense().dtype
         if self._form is None:
             self._form, self.schema = form, schema

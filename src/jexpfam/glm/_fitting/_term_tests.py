@@ -7,12 +7,9 @@ import jax
 import numpy as np
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._coefficients import CoefficientMap
-from jexpfam.glm._data._layouts import Dense, Design
-from jexpfam.glm._data._structured import Coded
-from jexpfam.glm._fitting._fit import read_specification
-from jexpfam.glm._fitting._routes import fit_batch
+from jexpfam.glm._fitting._submodels import fit_without
 from jexpfam.glm._inference._anova import require_testable, warn_if_robust
+from jexpfam.glm._inference._identification import stands_in_for_aliased
 from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import Tabular
@@ -63,7 +60,8 @@ def term_tests(
         X: As for `diagnostics`, like `y`, `weights`, `frequencies` and `offset`.
         test: `"lr"` refits without each term and compares as `anova` does, with the dispersion of
             the whole model. `"wald"` needs no data and uses the fit's covariance, robust or not;
-            it is NaN for a term that has or lies in one with `divergent` coefficients.
+            it is NaN for a term that has or lies in one with `divergent` coefficients, or that
+            is collinear with another term.
 
     Examples:
         >>> from jexpfam import glm
@@ -77,14 +75,11 @@ def term_tests(
     require_testable(fit, "term_tests", likelihood_ratio=test == "lr")
     if not (terms := fit._terms):
         raise ValueError("This model has no terms but the intercept. Test that with `wald_test`.")
-    coefficients = fit._schema.coefficients
-    masks = np.zeros((len(terms), coefficients.params_shape[0], coefficients.shape[1]), bool)
-    for mask, term in zip(masks, terms, strict=True):
-        mask[term.rows, slice(None) if term.predictor is None else term.predictor] = True
+    masks = np.array([term.mask for term in terms])
     pairs = []
     for mask, term in zip(masks, terms, strict=True):
         is_higher = [t.factors > term.factors and t.predictor == term.predictor for t in terms]
-        pairs.append((mask.ravel(), masks[is_higher].any(axis=0).ravel()))
+        pairs.append((mask, masks[is_higher].any(axis=0)))
     if test == "wald":
         chi2, df = _by_wald(fit, pairs)
     elif fit.status.ndim:
@@ -97,7 +92,7 @@ def term_tests(
     if not fit.status.ndim and (void := [names[i] for i in np.flatnonzero(np.isnan(chi2))]):
         cause = {
             "lr": "a fit without them did not converge",
-            "wald": "their coefficients lack a covariance. If some diverge, use `test='lr'`",
+            "wald": "they diverge, or are collinear with other terms. Use `test='lr'`",
         }
         warn(f"glm.term_tests: the tests of {', '.join(void)} are NaN, since {cause[test]}.")
     statistic, p_values, name = tail_for(fit, np.maximum(chi2, 0), df)
@@ -115,7 +110,8 @@ def _by_wald(fit: Fit, pairs: list[tuple[np.ndarray, np.ndarray]]) -> tuple[Any,
         own = used[..., mask]
         block = covariance[..., mask, :][..., mask]
         block = np.where(own[..., None] & own[..., None, :], block, np.eye(mask.sum()))
-        return wald_statistic(fit, params[..., mask], block, own.sum(axis=-1))
+        chi2 = wald_statistic(fit, params[..., mask], block, own.sum(axis=-1))
+        return np.where(stands_in_for_aliased(fit, mask), np.nan, chi2)
 
     chi2 = [joint(own | higher) - joint(higher) for own, higher in pairs]
     return np.stack(chi2, -1), np.stack([used[..., own].sum(axis=-1) for own, _ in pairs], -1)
@@ -128,38 +124,15 @@ def _by_likelihood(
     by_deviance &= not np.isnan(float(fit.deviance))
 
     @functools.cache
-    def without(places: tuple[int, ...]) -> tuple[float, int]:
+    def without(mask: tuple[bool, ...]) -> tuple[float, int]:
         """The misfit and the rank."""
-        keep = np.ones(coefficients.shape[0], bool)
-        keep[coefficients.flat_index()[list(places)] // coefficients.shape[1]] = False
-        groups, design = coefficients.column_groups()[keep], _only(batch.design, keep[1:])
-        widths = tuple(int(np.sum(groups == k)) for k in range(len(coefficients.widths)))
-        # A model needs a column, so give it one of zeros.
-        if not design.shape[1] and not coefficients.intercept:
-            design, widths = Dense(np.zeros((len(batch.y), 1))), (1,)  # type: ignore[arg-type]
-        smaller = CoefficientMap(coefficients.intercept, widths, coefficients.predictor_shape)
-        spec = read_specification(batch.likelihood, smaller, cov_type=None)
-        fields = jax.device_get(fit_batch(batch.replace(design=design), spec)[1].fields)
+        fields, internals, _ = jax.device_get(fit_without(batch, coefficients, mask)[1])
         misfit = fields["deviance"] if by_deviance else -2 * fields["log_likelihood"]
         has_maximum = fields["status"] == Status.CONVERGED or fields["divergent"].any()
-        return misfit if has_maximum else np.nan, smaller.free().sum() - fields["aliased"].sum()
+        return misfit if has_maximum else np.nan, internals.free[: internals.point.gamma.size].sum()
 
     small, large = (
-        np.array([without(tuple(np.flatnonzero(mask))) for mask in masks])
+        np.array([without(tuple(mask)) for mask in masks])
         for masks in ([own | higher for own, higher in pairs], [higher for _, higher in pairs])
     )
     return (small - large)[:, 0] / float(fit.dispersion), (large - small)[:, 1].astype(int)
-
-
-def _only(design: Design, keep: np.ndarray) -> Design:
-    """Some of the columns. Factors stay codes, and a level that is left out joins the first."""
-    if not isinstance(design, Coded):
-        return Dense(design._expanded()._dense()[:, keep])
-    dense, *parts = np.split(keep, np.cumsum([design._num_dense, *np.add(design.levels, -1)])[:-1])
-    columns = Dense(design._dense()[:, dense])
-    factors = [
-        (np.append(0, part.cumsum() * part)[codes], 1 + int(part.sum()))
-        for codes, part in zip(design.codes, parts, strict=True)
-        if part.any()
-    ]
-    return Coded(columns, *zip(*factors, strict=True)) if factors else columns

@@ -4,19 +4,19 @@ They are NumPy code, so their slopes come from differences, in float64.
 """
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jexpfam.glm._formulas._parsing import alias, shown
-from jexpfam.glm._formulas._terms import Levels, plain
-from jexpfam.glm._formulas._values import Evaluator, Labels, Value
+from jexpfam.glm._formulas._parsing import is_factor_of, shown
+from jexpfam.glm._formulas._terms import Levels
+from jexpfam.glm._formulas._values import Evaluator, Labels, Value, plain
 from jexpfam.numerics.solvers._status import warn
 
 _STEP = 1e-6
+_MAX_CUTS = 6
 # A name, the values that differ before and after, and for a number the width of each row's step.
 Difference = tuple[str, dict[str, Value], dict[str, Value], np.ndarray | None]
 
@@ -40,7 +40,7 @@ class Variables:
             name: self.levels[e]
             for e in reversed(predictors)
             for name in self.reads[e]
-            if e in self.levels and re.fullmatch(rf"{alias(name)}|C\({alias(name)}(,.*)?\)", e)
+            if e in self.levels and is_factor_of(e, name)
         }
         done: set[str] = set()
         for expression in predictors:
@@ -115,22 +115,29 @@ class Variables:
             down, up = (np.clip(v, low, high) if low < high else v for v in (x - step, x + step))
             return self._with(name, down, users), self._with(name, up, users), up - down
 
-        both = difference(step), difference(4 * step)
-        for expression in users:
-            fine, coarse = (
-                (np.array([*up[expression].values()]) - [*down[expression].values()]) / width
-                for down, up, width in both
-            )
-            size = (
-                abs(fine).mean() + abs(np.array([*both[0][0][expression].values()])).mean() / spread
-            )
-            if not abs((fine - coarse).mean(axis=1)).max() <= 1e-3 * size:
-                _skip(
-                    name,
-                    f"`{shown(expression)}` has no slope in some rows. Wrap a step in `C(...)`",
+        def slopes(expression: str, down: Any, up: Any, width: np.ndarray) -> np.ndarray:
+            return (np.array([*up[expression].values()]) - [*down[expression].values()]) / width
+
+        # Where a longer step gives another slope, as for `log1p` at 0, that row's step is cut.
+        for _ in range(_MAX_CUTS):
+            both, is_curved, rough = (difference(step), difference(4 * step)), False, []
+            for expression in users:
+                fine, coarse = (slopes(expression, *ends) for ends in both)
+                values, error = (
+                    abs(np.array([*both[0][0][expression].values()], float)),
+                    fine - coarse,
                 )
-                return
-        yield name, *both[0]
+                rounding = 64 * np.finfo(float).eps * values.max() / both[0][2]
+                is_curved |= (abs(error) > 1e-6 * abs(fine) + rounding).any(axis=0)
+                size = abs(fine).mean() + values.mean() / spread
+                rough += [expression] * (not abs(error.mean(axis=1)).max() <= 1e-3 * size)
+            if not np.any(is_curved := is_curved & (step > 128 * np.spacing(abs(x)))):
+                break
+            step = np.where(is_curved, step / 32, step)
+        if rough:
+            _skip(name, f"`{shown(rough[0])}` has no slope in some rows. Wrap a step in `C(...)`")
+        else:
+            yield name, *both[0]
 
 
 def _skip(name: str, cause: str) -> None:

@@ -1,6 +1,5 @@
 """What a formula learns from its training rows, and how it reads any rows after that."""
 
-import ast
 import dataclasses
 import importlib
 import types
@@ -11,7 +10,8 @@ import numpy as np
 import pandas as pd
 from formulaic.parser.types import Term
 
-from jexpfam.glm._data._design import lay_out, read_numbers
+from jexpfam.glm._data._design import lay_out
+from jexpfam.glm._data._inputs import offset_as_numbers
 from jexpfam.glm._formulas import _parsing
 from jexpfam.glm._formulas._changes import Variables
 from jexpfam.glm._formulas._frames import FrameReader
@@ -24,8 +24,10 @@ from jexpfam.glm._formulas._terms import (
     build_columns,
     find_blocks,
 )
+from jexpfam.glm._formulas._text import taken_as_typed, warn_of_typing
 from jexpfam.glm._formulas._values import Evaluator, Labels, Value, checksum
 from jexpfam.glm._inference._new_rows import Change, RowArguments
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics.solvers._status import warn
 
 _ROLES = ("weights", "frequencies", "offset", "clusters", "trials")
@@ -38,6 +40,7 @@ class Evaluated(NamedTuple):
     columns: dict[str, pd.Series]
     kept: np.ndarray
     named: dict[str, list[str]]
+    evaluator: Evaluator
 
 
 class Encoding:
@@ -78,9 +81,14 @@ class Encoding:
         expressions, columns = [*self._outcomes, *self._predictors, *self._offsets], {*frame.names}
         self._columns = {e: columns_in(e, columns) for e in (*expressions, *named)}
 
-    def learn(self, given: RowArguments, ordered: bool = False) -> RowArguments:
-        """Fix the encoding on the training rows and read them, with classes that are `ordered`."""
-        values, columns, kept, _ = found = self._evaluate(given, True, self._named)
+    def learn(self, given: RowArguments, likelihood: Likelihood) -> RowArguments:
+        """Fix the encoding on the training rows, and read them."""
+        values, columns, kept, _, evaluator = found = self._evaluate(given, True, self._named)
+        frame = FrameReader(given.X)
+        typed = {name for e in (*self._outcomes, *self._predictors) for name in taken_as_typed(e)}
+        for name in sorted(typed & columns.keys()):
+            if columns[name].dtype.kind == "O" and not frame.is_categorical(name):
+                warn_of_typing(name, (v for v in columns[name].unique() if isinstance(v, str)))
         self.num_dropped = int(np.sum(~kept))
         self._blocks = [find_blocks(part, values) for part in vars(self).pop("_parts")]
         used = {factor for blocks in self._blocks for block in blocks for factor in block.factors}
@@ -93,11 +101,10 @@ class Encoding:
         if len(intercepts) > 1:
             raise ValueError("Either every part of a formula with `|` has an intercept, or none.")
         self.intercept = intercepts.pop()
-        if self._outcomes[0] in self._levels:
-            self.classes = self._levels[self._outcomes[0]].labels
-            if ordered:
-                _require_order(self._outcomes[0], values[self._outcomes[0]])
-        rows, parts = self._assemble(given, found, observed=True)
+        if (name := self._outcomes[0]) in self._levels:
+            self._levels[name] = _as_classes(name, values[name], self._levels[name], likelihood)
+            self.classes = self._levels[name].labels
+        rows, parts = self._assemble(likelihood, given, found, observed=True)
         self.names = tuple(part.names for part in parts)
         self.terms = tuple(tuple(tuple(map(shown, t)) for t in part.terms) for part in parts)
         order = parts[0].order
@@ -111,34 +118,40 @@ class Encoding:
             e: checksum(values[e])
             for e in (*self._predictors, *self._offsets, *self._named.get("offset", ()))
             if not (e.isidentifier() and self._columns[e])
-            and self._evaluator.reads_other_rows(
+            and evaluator.reads_other_rows(
                 e, {name: columns[name] for name in self._columns[e]}, values[e]
             )
         }
         return rows
 
-    def read(self, given: RowArguments, observed: bool) -> RowArguments:
+    def read(self, likelihood: Likelihood, given: RowArguments, observed: bool) -> RowArguments:
         """Encode the frame `given.X`, with its response and weights if they are `observed`."""
-        return self._assemble(given, self._evaluate_new(given, observed), observed)[0]
+        return self._assemble(likelihood, given, self._evaluate_new(given, observed), observed)[0]
 
-    def changes(self, given: RowArguments) -> tuple[RowArguments, Iterator[Change]]:
+    def changes(
+        self, likelihood: Likelihood, given: RowArguments
+    ) -> tuple[RowArguments, Iterator[Change]]:
         """The rows, and the same with each variable changed in turn.
 
         A frame that has all the training columns is read as the training rows were.
         """
-        observed = {*FrameReader(given.X).names} >= {
-            n for read in self._columns.values() for n in read
-        }
+        present = {*FrameReader(given.X).names}
+        observed = present >= {name for read in self._columns.values() for name in read}
         observed &= all(self._columns[outcome] for outcome in self._outcomes)
+        for repeats in self._named.get("frequencies", ()):
+            if given.frequencies is None and not observed and present >= {*self._columns[repeats]}:
+                given = dataclasses.replace(given, frequencies=repeats)
         found = self._evaluate_new(given, observed)
         used = *self._predictors, *self._offsets, *found.named.get("offset", ())
         reads = {e: self._columns.get(e, columns_in(e, found.columns)) for e in used}
-        fixed = self._evaluator, self._levels, self._ranges, self._unstable
+        fixed = found.evaluator, self._levels, self._ranges, self._unstable
         variables = Variables(found.values, found.columns, int(found.kept.sum()), reads, *fixed)
         source = np.maximum(np.cumsum(found.kept) - 1, 0)
 
         def rows(values: dict[str, Value]) -> RowArguments:
-            return self._assemble(given, found._replace(values=found.values | values), observed)[0]
+            return self._assemble(
+                likelihood, given, found._replace(values=found.values | values), observed
+            )[0]
 
         return rows({}), (
             Change(name, rows(low), rows(high), None if width is None else width[source])
@@ -180,14 +193,18 @@ class Encoding:
             e: self._columns[e] if e in self._columns else columns_in(e, frame.names)
             for e in (*outcomes, *self._predictors, *self._offsets, *others)
         }
-        return Evaluated(*self._evaluator.values(frame, expressions, self._drop), named)
+        context = dict(self._evaluator.context)
+        for name in context.keys() & _parsing.names_in(expressions) - {*frame.names}:
+            context[name] = frame.by_position(name, context[name])
+        evaluator = Evaluator(context, self._evaluator.states)
+        return Evaluated(*evaluator.values(frame, expressions, self._drop), named, evaluator)
 
     def _assemble(
-        self, given: RowArguments, found: Evaluated, observed: bool
+        self, likelihood: Likelihood, given: RowArguments, found: Evaluated, observed: bool
     ) -> tuple[RowArguments, list[EncodedDesign]]:
         # A dropped row becomes a copy of a kept one, with frequency 0. So row numbers in messages,
         # and arrays such as `trials`, still match the frame.
-        values, _, kept, named = found
+        values, _, kept, named, _ = found
         num_kept = int(kept.sum())
         source: Any = slice(None) if kept.all() else np.maximum(np.cumsum(kept) - 1, 0)
 
@@ -210,9 +227,14 @@ class Encoding:
         if observed and given.y is None:
             fields["y"] = numbers(self._outcomes)
         for name, k in zip(self._offsets, self._offset_parts, strict=True):
-            before = 0 if fields["offset"] is None else read_numbers("offset", fields["offset"])
-            own, size = numbers([name]), len(self._blocks)
-            fields["offset"] = before + (own if size == 1 else np.outer(own, np.eye(size)[k]))
+            own, before = numbers([name]), fields["offset"]
+            if (size := len(self._blocks)) > 1:
+                own = np.outer(own, np.eye(size)[k])
+            elif likelihood._offset_shares:  # as in pscl, one part serves all, with its offset
+                own = np.outer(own, np.ones(likelihood._num_predictors))
+            if before is not None:
+                own = own + offset_as_numbers(likelihood, before, len(kept))
+            fields["offset"] = own
         if observed and not kept.all():
             repeats = fields["frequencies"]
             # A wrong shape is left for `fit` to report.
@@ -230,8 +252,7 @@ class Encoding:
 
     def _to_plain(self) -> dict[str, Any]:
         """The stored form: builtins and NumPy arrays, and the parts of `context` that are used."""
-        trees = map(_parsing.syntax_tree, self._columns)
-        words = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        words = _parsing.names_in(self._columns)
         called = {word for word in words if callable(self._evaluator.context.get(word))}
         words -= {name for names in self._columns.values() for name in names} - called
         context, modules = {}, {}
@@ -260,12 +281,20 @@ class Encoding:
         return self
 
 
-def _require_order(name: str, value: Any) -> None:
-    if value.levels is None and not value.data.ordered and value.data.categories.dtype.kind == "O":
+def _as_classes(name: str, value: Any, levels: Levels, likelihood: Likelihood) -> Levels:
+    """The levels of a response, in the order of their codes. Its reference comes first."""
+    labels, reference, _ = levels
+    if likelihood._is_ordered and reference:
+        raise ValueError(
+            f"`{shown(name)}` has ordered classes and no reference. Use `levels=[...]`."
+        )
+    is_ordered = value.levels is not None or value.data.ordered
+    if likelihood._is_ordered and not is_ordered and value.data.categories.dtype.kind == "O":
         raise ValueError(
             f"The classes of `{shown(name)}` have no order. Give them one with `C({shown(name)}, "
             "levels=[...])`, an ordered pandas Categorical or a polars Enum."
         )
+    return Levels([labels[reference], *labels[:reference], *labels[reference + 1 :]], 0, {})
 
 
 def _without_classes(value: Any) -> Any:
@@ -292,7 +321,7 @@ def _named_in(given: RowArguments, frame: FrameReader) -> dict[str, list[str]]:
         elif role == "clusters" and isinstance(texts, str):
             named[role] = _parsing.cluster_ways(texts, frame.names)
         elif isinstance(texts, str):
-            named[role] = [as_expression(texts, frame.names)]
+            named[role] = [_parsing.require_clear_logic(as_expression(texts, frame.names))]
     return named
 
 

@@ -8,13 +8,14 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from jexpfam.numerics._arrays import require_aligned
+from jexpfam.numerics._labels import require_aligned, require_one_order, row_labels
 
 
 class FrameReader:
     """The columns of a pandas, polars or other data frame, or of a mapping."""
 
     def __init__(self, frame: Any) -> None:
+        self._labels, self._given = row_labels(frame), frame
         if isinstance(frame, Mapping):
             if all(np.ndim(values) == 0 for values in frame.values()):
                 frame = {name: [value] for name, value in frame.items()}  # one row
@@ -42,6 +43,24 @@ class FrameReader:
         if isinstance(self._frame, pd.DataFrame):
             return pd.Series(_as_array(self._frame.iloc[:, self.names.index(name)]), copy=False)
         return pd.Series(_as_array(self._frame[name].to_native()), copy=False)
+
+    def is_categorical(self, name: str) -> bool:
+        """Whether a column's type declares it so. `column` gives polars' plain text as such too."""
+        if isinstance(self._given, Mapping):
+            given = {str(key): values for key, values in self._given.items()}[name]
+            dtype = getattr(nw.from_native(given, series_only=True, pass_through=True), "dtype", 0)
+        else:
+            dtype = None if isinstance(self._frame, pd.DataFrame) else self._frame[name].dtype
+        is_text = isinstance(dtype, nw.String)
+        return not is_text and isinstance(self.column(name).dtype, pd.CategoricalDtype)
+
+    def by_position(self, name: str, value: Any) -> Any:
+        """A value of a formula's `context`. One with the frame's rows is indexed as columns are."""
+        if not hasattr(value, "iloc") or len(value) != self.num_rows:
+            return value
+        labels = pd.RangeIndex(self.num_rows) if self._labels is None else self._labels
+        require_one_order({"frame": labels, f"context[{name!r}]": value.index})
+        return value.reset_index(drop=True) if value.index.equals(labels) else value
 
 
 def _as_array(values: Any) -> Any:

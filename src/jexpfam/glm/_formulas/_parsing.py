@@ -9,7 +9,7 @@ import itertools
 import keyword
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from formulaic import Formula, SimpleFormula
 from formulaic.errors import FormulaicError
@@ -55,6 +55,33 @@ def syntax_tree(expression: str) -> ast.expr:
         ) from None
 
 
+def is_factor_of(expression: str, name: str) -> bool:
+    """Whether an expression is a column on its own or in `C(...)`."""
+    return bool(re.fullmatch(rf"{alias(name)}|C\({alias(name)}(,.*)?\)", expression))
+
+
+def names_in(expressions: Iterable[str]) -> set[str]:
+    """Every name that the expressions use, of a column or not."""
+    trees = map(syntax_tree, expressions)
+    return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def require_clear_logic(expression: str) -> str:
+    """Refuse `a > 0 & b`, which is `a > (0 & b)` in Python. It needs the text as it was typed."""
+    for node in ast.walk(syntax_tree(expression)):
+        for side in [node.left, *node.comparators] if isinstance(node, ast.Compare) else []:
+            if isinstance(side, ast.BinOp) and isinstance(side.op, ast.BitAnd | ast.BitOr):
+                inside = re.escape(ast.get_source_segment(expression, side) or "")
+                if not re.search(
+                    rf"\(\s*{inside}\s*\)", ast.get_source_segment(expression, node) or ""
+                ):
+                    raise ValueError(
+                        f"`{shown(expression)}` is evaluated as Python, where `&` and `|` come "
+                        "before a comparison. Put each comparison in brackets, as in `(x > 0) & b`."
+                    )
+    return expression
+
+
 def columns_in(expression: str, columns: Collection[str]) -> list[str]:
     """The columns that an expression reads. A name that is called is a function."""
     nodes, names = list(ast.walk(syntax_tree(expression))), []
@@ -90,6 +117,8 @@ def parse(formula: str, columns: list[str]) -> tuple[list[str], list[list[Term]]
         cause = shown(re.sub(r"\x1b\[[\d;]*m", "", str(error)))  # formulaic colours it
         hints = (hint for pattern, hint in _R_HABITS.items() if re.search(pattern, formula))
         raise ValueError(" ".join([f"The formula cannot be parsed: {cause}", *hints])) from error
+    for token in (token for token in tokenize(text) if token.kind.value == "python"):
+        require_clear_logic(token.token.strip())
     left = getattr(parsed, "lhs", None)
     if not isinstance(left, SimpleFormula) or not left or any(len(t.factors) > 1 for t in left):
         raise ValueError(
@@ -97,7 +126,21 @@ def parse(formula: str, columns: list[str]) -> tuple[list[str], list[list[Term]]
             "arithmetic in `I(...)`; for successes out of trials use `trials=`."
         )
     right = parsed.rhs if isinstance(parsed.rhs, tuple) else (parsed.rhs,)
-    return [term.factors[0].expr for term in left], [list(part) for part in right]
+    outcomes = [term.factors[0].expr for term in left]
+    predictors = {_unwrapped(f.expr) for part in right for term in part for f in term.factors}
+    if both := [shown(e) for e in map(_unwrapped, outcomes) if e in predictors]:
+        raise ValueError(
+            f"`{both[0]}` is the response, so remove it from the right of the formula."
+        )
+    return outcomes, [list(part) for part in right]
+
+
+def _unwrapped(expression: str) -> str:
+    """What stands inside any `C(...)` or `I(...)`."""
+    match syntax_tree(expression):
+        case ast.Call(ast.Name("C" | "I"), [inner, *_]):
+            return _unwrapped(ast.unparse(inner))
+    return expression
 
 
 def cluster_ways(text: str, columns: Collection[str]) -> list[str]:
@@ -108,7 +151,7 @@ def cluster_ways(text: str, columns: Collection[str]) -> list[str]:
             return summands(node.left) + summands(node.right)
         return [node]
 
-    expression = as_expression(text, columns).lstrip("~ ")
+    expression = require_clear_logic(as_expression(text, columns).lstrip("~ "))
     ways = summands(whole := syntax_tree(expression))
     if not all(isinstance(way, ast.Name | ast.Call) for way in ways):
         ways = [whole]

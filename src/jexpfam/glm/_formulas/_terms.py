@@ -1,7 +1,6 @@
 """From evaluated expressions to the columns of a design, with factors kept as codes."""
 
 import dataclasses
-import enum
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ from formulaic.parser.types import Factor, Term
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
 from jexpfam.glm._formulas._parsing import shown
-from jexpfam.glm._formulas._values import Labels, Value
+from jexpfam.glm._formulas._values import Labels, Value, plain
 from jexpfam.numerics._sizes import MAX_FORMULA_ENTRIES
 
 
@@ -73,15 +72,6 @@ class Levels(NamedTuple):
                 f"first in row {np.argmin(codes)}. Its levels start {self.labels[:8]}."
             )
         return codes
-
-
-def plain(label: Any) -> Any:
-    """A level as a number or as text, so that dates and intervals can be compared and stored."""
-    if isinstance(label, np.number | np.bool_ | np.str_):
-        return label.item()
-    if isinstance(label, enum.Enum):
-        return plain(label.value)
-    return label if isinstance(label, str | int | float) else str(label).removesuffix(" 00:00:00")
 
 
 class TermBlock(NamedTuple):

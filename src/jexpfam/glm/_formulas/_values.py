@@ -3,6 +3,7 @@
 import ast
 import builtins
 import dataclasses
+import enum
 import functools
 import operator
 import re
@@ -17,7 +18,7 @@ from formulaic.utils.cast import as_columns
 from formulaic.utils.layered_mapping import LayeredMapping
 
 from jexpfam.glm._formulas._frames import FrameReader, with_plain_numbers
-from jexpfam.glm._formulas._parsing import alias, shown, syntax_tree
+from jexpfam.glm._formulas._parsing import alias, is_factor_of, shown, syntax_tree
 from jexpfam.numerics.solvers._status import warn
 
 _TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
@@ -58,8 +59,14 @@ class Evaluator:
         if expression.isidentifier() and columns:
             (result,) = columns.values()
         else:
-            scope = {"C": Labels, "offset": np.asarray, **self.context}
-            result = run(expression, columns, scope, self.states)
+            scope, is_first = {"C": Labels, "offset": np.asarray}, expression not in self.states
+            known = self.states.get(expression, {}).get("levels", {})
+            columns = {
+                n: _with_levels(n, c, *known[n]) if n in known else c for n, c in columns.items()
+            }
+            result = run(expression, columns, {**scope, **self.context}, self.states)
+            if is_first:
+                self.states[expression]["levels"] = _levels_in(expression, columns)
         return _as_value(shown(expression), result, num_rows)
 
     def values(
@@ -105,6 +112,43 @@ class Evaluator:
                 elif not np.isclose(own[0], whole[row], 1e-6, 1e-9 * np.abs(whole).max()):
                     return True
         return False
+
+
+def plain(label: Any) -> Any:
+    """A level as a number or as text, so that dates and intervals can be compared and stored."""
+    if isinstance(label, np.number | np.bool_ | np.str_):
+        return label.item()
+    if isinstance(label, enum.Enum):
+        return plain(label.value)
+    return label if isinstance(label, str | int | float) else str(label).removesuffix(" 00:00:00")
+
+
+def _levels_in(expression: str, columns: Mapping[str, pd.Series]) -> dict[str, Any]:
+    """The order of each column's levels, which decides `g >= "mid"` or `g.cat.codes`."""
+    return {
+        name: (list(map(plain, c.cat.categories)), c.cat.ordered)
+        if hasattr(c, "cat")
+        else (None, False)
+        for name, c in columns.items()
+        if c.dtype.kind == "O" and not is_factor_of(expression, name)
+    }
+
+
+def _with_levels(name: str, column: pd.Series, levels: list[Any] | None, ordered: bool) -> Any:
+    """New rows of a column with the `levels` that it had in the fit; `None` if it was plain."""
+    if levels is None:
+        return column.astype(object) if hasattr(column, "cat") else column
+    own = column.astype("category").cat
+    labels = list(map(plain, own.categories))
+    if labels == levels and own.ordered == ordered:
+        return column.astype("category")
+    column = own.rename_categories(labels).cat.remove_unused_categories()
+    unseen = list(column.cat.categories.difference(levels, sort=False))
+    if unseen and ordered:
+        raise ValueError(
+            f"`{name}` holds {unseen[:8]}, which its order {levels[:8]} does not have."
+        )
+    return column.cat.set_categories(levels + unseen, ordered=ordered)
 
 
 def checksum(value: Value) -> int:
@@ -212,6 +256,12 @@ class _Route(ast.NodeTransformer):
         name = ast.Constant(_ARITHMETIC[type(node.op)])
         return ast.Call(ast.Name("__arithmetic__", ast.Load()), [name, node.left, node.right], [])
 
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        if not isinstance(node.op, ast.Invert):
+            return node
+        return ast.Call(ast.Name("__negation__", ast.Load()), [node.operand], [])
+
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
         self.count += 1
@@ -271,9 +321,10 @@ def run(
         return result
 
     scope = others | {alias(name): column for name, column in columns.items()}
+    routes = {"__call__": call, "__arithmetic__": _arithmetic, "__negation__": _negation}
     try:
         with np.errstate(all="ignore"):  # what is not finite gets an error of its own
-            return eval(code, scope | {"__call__": call, "__arithmetic__": _arithmetic})
+            return eval(code, scope | routes)
     except Exception as error:
         raise ValueError(_explain(error, shown(expression))) from error
 
@@ -310,6 +361,12 @@ def _arithmetic(name: str, left: Any, right: Any) -> Any:
     if name == "pow" and _kind(right) in "i?" and np.min(right) < 0:
         left = 1.0 * left
     return _without_overflow(getattr(operator, name), left, right)
+
+
+def _negation(value: Any) -> Any:
+    if _is_integers(value):
+        raise TypeError("`~` would turn 0 and 1 into −1 and −2. Write `== 0`.")
+    return ~value
 
 
 def _without_overflow(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

@@ -65,14 +65,15 @@ def sandwich(root: Array, filling: Array) -> Array:
     return matmul(matmul(root, filling) if filling.ndim else root * filling, root.T)
 
 
-def auxiliary_errors(objective: Objective, point: Iterate, covariance: Array) -> Array:
+def auxiliary_errors(objective: Objective, point: Iterate, root: Array, filling: Array) -> Array:
     """The standard errors of the auxiliary parameters.
 
-    If `covariance` takes them as known, these come from their own observed information, as in R.
+    If the covariance takes them as known, these come from their own observed information, as in R.
     """
     backend = objective.source.backend
     if not point.holds_auxiliary:
-        return backend.xp.sqrt(backend.diagonal(covariance)[point.gamma.size :])
+        own = point.rows_for_auxiliary(objective.source.batch.likelihood, root)
+        return backend.xp.sqrt(backend.diagonal(sandwich(own, filling)))
 
     def summed(batch: Batch) -> Array:
         rows = point.replace(holds_auxiliary=False).derivatives(batch)[1]

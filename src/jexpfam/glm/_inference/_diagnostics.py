@@ -30,14 +30,16 @@ class Diagnostics:
     """One value for each row, as R's functions of these names give them.
 
     A row of weight zero gets 0, and a row with a frequency the values of one of its repeats.
-    Residuals are not divided by the dispersion, and with several predictors they have no sign.
+    Residuals are not divided by the dispersion. What a likelihood does not define is NaN.
 
     Attributes:
         fitted: The predicted mean, as from `Fit.predict`.
         leverage: The diagonal of the hat matrix; the trace of the row's block for several
-            predictors. It sums to the number of estimated coefficients.
-        deviance_residuals: `±√(w d)` for the unit deviance `d`; NaN where there is none.
-        pearson_residuals: `(y − μ) √(w / V(μ))`.
+            predictors. It sums to the number of estimated coefficients, and needs the expected
+            information.
+        deviance_residuals: `±√(w d)` for the unit deviance `d`; unsigned for several predictors.
+        pearson_residuals: `(y − μ) √(w / V(μ))`. Where a prediction is a vector it is the length
+            of the standardised score, as it is for your own likelihood with an `information`.
         cooks_distance: The one-step change in the coefficients when the row is left out, as a
             squared Wald distance over their number. NaN at leverage 1.
     """
@@ -93,9 +95,9 @@ def _diagnose(
     coefficients: CoefficientMap,
 ) -> tuple[Diagnostics, tuple[Array, Array]]:
     """The diagnostics, and the count and deviance (or else log-likelihood) of the rows."""
-    batch, point, xp = source.whole(), fit.point.replace(holds_auxiliary=True), source.backend.xp
+    batch, point, xp = source.whole(), fit.point, source.backend.xp
     weights, spec = batch.weights_or_ones(), Specification(fit.penalty, None, 0, coefficients)
-    objective = Objective(source, spec, weights.sum(), fit.free[: point.gamma.size])
+    objective = Objective(source, spec, weights.sum(), fit.free)
     root, rank, _ = invert_information(objective, point, may_be_singular=divergent.any())
     view, z = point.on(batch)
     used, prior = weights != 0, batch.prior_weights()
@@ -115,7 +117,7 @@ def _diagnose(
     per_row = (
         leverage,
         sign * xp.sqrt(xp.where(has_deviance, prior * misfits, np.nan)),
-        sign * xp.sqrt(prior * pearson),
+        xp.sqrt(prior) * pearson,
         influence / (rank * dispersion),
     )
     # `view` has zeroed huge values in rows of weight zero. Those rows are still to be predicted.
@@ -128,18 +130,24 @@ def _diagnose(
 def _of_row(
     likelihood: Likelihood, z: Array, spread: Array, prior: Array, y: Array
 ) -> tuple[Array, Array, Array, Array]:
-    """The residual's sign, its Pearson square, the leverage, and Cook's distance before scaling."""
-    row, size = derivatives(likelihood, z, y), len(z)
+    """The residual's sign, Pearson's residual, the leverage, and Cook's distance before scaling."""
+    row, size = derivatives(likelihood, z, y), len(spread)
     residual, hat = row.residual[:size], prior * matmul(row.expected[:size, :size], spread)
-    remainder = jnp.eye(len(z), dtype=z.dtype) - hat
+    remainder, sign = jnp.eye(size, dtype=z.dtype) - hat, jnp.ones_like(z[0])
     if len(z) == 1:
         slope = jax.jvp(likelihood._natural_params, (z,), (jnp.ones_like(z),))[1]
         sign = -jnp.sign(residual[0]) * jnp.sign(total(slope))
+    if size == 1:
         determinant, shift = remainder[0, 0], prior * residual / remainder[0]
     else:
-        sign = jnp.ones_like(z[0])
         determinant = jnp.linalg.det(remainder)
         shift = jnp.linalg.solve(remainder, prior * residual)
     influence = total(shift[:, None] * spread * shift[None])
     influence = jnp.where(determinant > 256 * epsilon(z), influence, jnp.nan)
-    return sign, pearson_square(likelihood, z, y), jnp.trace(hat), influence
+    # A row's observed information is no variance: it depends on `y`, and may be negative.
+    known = 1 if likelihood._has_information else jnp.nan
+    if (moments := likelihood._moments(z, y)) is None:
+        pearson = known * sign * jnp.sqrt(pearson_square(likelihood, z, y))
+    else:
+        pearson = moments[0] / jnp.sqrt(moments[1])
+    return sign, pearson, known * jnp.trace(hat), influence

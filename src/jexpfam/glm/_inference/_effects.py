@@ -11,13 +11,14 @@ from jax import Array
 
 from jexpfam.core.inputs._rows import as_weights, check_weights
 from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import check_design, read_numbers
 from jexpfam.glm._data._inputs import read_design
 from jexpfam.glm._data._running import OnHost
 from jexpfam.glm._data._sources import HostRows, Source
 from jexpfam.glm._inference._anova import has_maximum
 from jexpfam.glm._inference._estimates import degrees_of_freedom
-from jexpfam.glm._inference._identification import movements
+from jexpfam.glm._inference._identification import movements, probe_of
 from jexpfam.glm._inference._new_rows import Change, RowArguments
 from jexpfam.glm._inference._predict import runner_for_new_rows, with_blank_outcomes
 from jexpfam.glm._inference._result import Fit
@@ -28,6 +29,7 @@ from jexpfam.glm._responses._calculus import extend, mean_at
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._labels import require_aligned
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import pytree, static
@@ -75,6 +77,7 @@ def marginal_effects(
         fit: One fit.
         X: Any rows, as for `Fit.predict`; usually those of the fit.
         frequencies: What each row counts for in the mean. A formula reads its named column.
+            The rows of a fit that had an array of them need it again.
         offset: As for `Fit.predict`.
 
     Examples:
@@ -91,10 +94,16 @@ def marginal_effects(
     given, encoding = RowArguments(X, frequencies=frequencies, offset=offset), fit._schema.encoding
     if encoding is None:
         base = fit._schema.read(fit.response, given)
-        found = _of_columns(fit, _batch(fit, base, base))
+        found = _of_columns(fit, rows := _batch(fit, base, base))
     else:
-        base, changes = encoding.changes(given)
-        found = _of_changes(fit, base, changes)
+        require_aligned(**vars(given))
+        base, changes = encoding.changes(fit.response, given)
+        found = _of_changes(fit, base, rows := _batch(fit, base, base), changes)
+    if frequencies is None and fit._schema.num_repeated == len(rows.y):
+        raise ValueError(
+            "This model was fitted to as many rows with an array of `frequencies`, so pass it here "
+            "too. Ones count each row once."
+        )
     if not (results := list(found)):
         raise ValueError("This model has no variables, so there are no effects.")
     names, estimates, gradients, faults = zip(*results, strict=True)
@@ -129,7 +138,7 @@ def _batch(fit: Fit, rows: RowArguments, base: RowArguments) -> Batch:
     coefficients = fit._schema.coefficients
     design = read_design(fit.response, rows.X, coefficients.intercept)[0]
     likelihood, design, offset = jax.device_get((fit.response, design, rows.offset))
-    run = runner_for_new_rows(likelihood, coefficients, design, offset, "response", None)
+    run = runner_for_new_rows(likelihood, design, offset, "response", None)
     shares = np.ones(design.shape[0])
     if base.frequencies is not None:
         given = as_weights(
@@ -153,7 +162,9 @@ def _of_columns(fit: Fit, batch: Batch) -> Iterator[_Effect]:
         yield name, *_slope(fit, batch, np.array([column]), np.ones((len(batch.y), 1)), 0)
 
 
-def _of_changes(fit: Fit, base: RowArguments, changes: Iterator[Change]) -> Iterator[_Effect]:
+def _of_changes(
+    fit: Fit, base: RowArguments, unchanged: Batch, changes: Iterator[Change]
+) -> Iterator[_Effect]:
     for name, low, high, width in changes:
         before, after = (_batch(fit, rows, base) for rows in (low, high))
         if width is None:
@@ -167,7 +178,7 @@ def _of_changes(fit: Fit, base: RowArguments, changes: Iterator[Change]) -> Iter
         slopes = (after.design._dense() - before.design._dense()) / width[:, None]
         shift = 0 if before.offset is None else (after.offset - before.offset) / width[:, None]  # type: ignore[operator]
         columns = np.flatnonzero(slopes.any(axis=0))
-        yield name, *_slope(fit, _batch(fit, base, base), columns, slopes[:, columns], shift)
+        yield name, *_slope(fit, unchanged, columns, slopes[:, columns], shift)
 
 
 def _slope(
@@ -175,8 +186,8 @@ def _slope(
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """The mean slope in a variable that moves `columns` by `slopes` and the offset by `shift`."""
     faults, used = [], batch.weights_or_ones() != 0
-    for kind, probe in fit._schema.probes.items():
-        part = fit._schema.coefficients.from_params(probe)[1 + columns]
+    for kind in fit._schema.probes:
+        part = CoefficientMap.from_params(*probe_of(fit, kind))[1 + columns]
         faults += [kind] * bool((abs(slopes @ part) > 1e-4 * abs(slopes) @ abs(part))[used].any())
     return *_average(fit, batch, (1 + columns, slopes, shift)), faults
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jexpfam.glm._data._names import Names
 from jexpfam.glm._data._running import compute
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._tails import critical_value, two_sided_tail
@@ -39,20 +40,31 @@ class Term(NamedTuple):
     factors: frozenset[str | int]
     predictor: int | None
     rows: np.ndarray
+    shape: tuple[int, int]  # of `params`, as a matrix
+
+    @property
+    def mask(self) -> np.ndarray:
+        """Over the flattened `params`."""
+        mask = np.zeros(self.shape, bool)
+        mask[self.rows, slice(None) if self.predictor is None else self.predictor] = True
+        return mask.ravel()
 
 
 class HasCoefficients(HasStatus):
     """Names and splits the `params` of a result. They have the leading axes of its `status`."""
 
+    response: Likelihood
     params: Array
     _schema: Schema
 
     @property
     def names(self) -> tuple[str, ...]:
         """A name for each row of `params`: a data frame's columns, or else `x0`, `x1`, ..."""
-        coefficients = self._schema.coefficients
-        columns = self._schema.names or tuple(f"x{i}" for i in range(max(coefficients.widths)))
-        return ("Intercept",) * coefficients.intercept + columns
+        return self._names.rows
+
+    @property
+    def _names(self) -> Names:
+        return self._schema.names(self.response)
 
     @property
     def intercept(self) -> Array:
@@ -113,26 +125,21 @@ class Estimates(HasCoefficients):
     def _terms(self) -> list[Term]:
         coefficients, encoding = self._schema.coefficients, self._schema.encoding
         terms, first, is_shared = [], int(coefficients.intercept), len(coefficients.widths) == 1
+        shape = coefficients.params_shape[0], coefficients.shape[1]
         for k, width in enumerate(coefficients.widths):
             places: dict[Any, list[int]] = {}
             for row in range(first, first + width):
                 factors = (row,) if encoding is None else encoding.terms[k][row - first]
                 places.setdefault(factors, []).append(row)
-            prefix, names = "" if is_shared else f"{self._predictor_names[k]}: ", self.names
+            prefix, names = (
+                "" if is_shared else f"{self._names.predictors[k]}: ",
+                self._names.by_design[k],
+            )
             for factors, rows in places.items():
-                name = prefix + (names[rows[0]] if encoding is None else ":".join(factors))
-                terms.append(
-                    Term(name, frozenset(factors), None if is_shared else k, np.array(rows))
-                )
+                name = prefix + (names[rows[0] - first] if encoding is None else ":".join(factors))
+                predictor = None if is_shared else k
+                terms.append(Term(name, frozenset(factors), predictor, np.array(rows), shape))
         return terms
-
-    @property
-    def _predictor_names(self) -> list[str]:
-        """The names of the predictors. A formula's classes go by their labels."""
-        size, encoding = self._schema.coefficients.shape[1], self._schema.encoding
-        names = self.response._predictor_names or [f"predictor {k}" for k in range(size)]
-        labels = {f"class {k}": str(c) for k, c in enumerate((encoding and encoding.classes) or ())}
-        return [labels.get(name, name) for name in names]
 
     @property
     def route(self) -> str:

@@ -8,6 +8,7 @@ the limit for divergent ones. A prediction that moves along such a direction is 
 random combination of the directions, called a probe, finds all those rows.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -15,12 +16,14 @@ import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._data._running import Runner, sum_rows
 from jexpfam.glm._data._sources import Largest
 from jexpfam.glm._inference._estimates import Estimates
 from jexpfam.glm._inference._predict import predict_rows
 from jexpfam.glm._inference._summary import list_names
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._basis import View, column_squares, weighted_gram
 from jexpfam.glm._solving._factor import factorize, least_lift
 from jexpfam.glm._solving._iterate import Iterate, information
@@ -42,10 +45,10 @@ _FAULTS = {
 }
 
 
-def divergent_parameters(optimum: Optimum, runs_off: Array) -> Array:
+def divergent_parameters(likelihood: Likelihood, optimum: Optimum, runs_off: Array) -> Array:
     """A mask of the flattened `beta` and the auxiliary parameters; all false unless `runs_off`."""
     point, free, hessians = optimum.point, optimum.free, optimum.hessians
-    backend, size = backend_of(point.gamma), point.gamma.size
+    backend = backend_of(point.gamma)
     xp, none = backend.xp, backend.xp.zeros_like(free)
     if hessians is None:
         return none
@@ -53,7 +56,8 @@ def divergent_parameters(optimum: Optimum, runs_off: Array) -> Array:
     def variances(packed: Array) -> Array:
         """From a Hessian whose extra last row holds the lift of its diagonal."""
         root = factorize(packed[:-1], free, packed[-1, 0]).inverse_root() * free[None]
-        return (xp.concatenate([point.rows_for_beta(root), root[size:]]) ** 2).sum(axis=1)
+        rows = point.rows_for_beta(root), point.rows_for_auxiliary(likelihood, root)
+        return (xp.concatenate(rows) ** 2).sum(axis=1)
 
     def still_growing() -> Array:
         # A little is added to each diagonal. Where the information has rounded to zero, that alone
@@ -86,14 +90,14 @@ def find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
     """A probe for each kind of fault, shaped like `params`. It moves a row at fault by over 1."""
     coefficients = fit._schema.coefficients
     masks: Any = map(np.asarray, (fit.aliased, fit.divergent))
-    aliased, divergent = map(coefficients.from_params, masks)
+    aliased, divergent = (coefficients.from_params(mask).copy() for mask in masks)
     if coefficients.is_wide or not (aliased.any() or divergent.any()):
         return {}
-    point = fit._internals.point
+    point = jax.device_get(fit._internals.point)
     probes: dict[str, Any] = {}
     weight, *sums = jax.device_get(sum_rows(run, _moments, point))
     squares, gram, hessian = (values / weight for values in sums)
-    basis, sizes = jax.device_get(point.basis), np.sqrt(np.where(squares > 0, squares, 1))
+    basis, sizes = point.basis, np.sqrt(np.where(squares > 0, squares, 1))
     # Leaves out redundant predictors, which affect no prediction.
     aliased = aliased & basis.aliased[:, None]
     if aliased.any():
@@ -108,8 +112,21 @@ def find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
     if divergent.any():
         least = least_information(point, float(fit.dispersion), float(fit.num_observations))
         flat = _flattest(point, np.asarray(fit._internals.free), gram, hessian, least)
-        probes["divergent"] = divergent * basis.expand(flat) / _LEAK
-    return {kind: np.asarray(coefficients.to_params(probe)) for kind, probe in probes.items()}
+        probe = basis.expand(point.coefficients(flat))
+        if not fit.response._has_intercept:
+            divergent[0], probe[0] = True, probe[0] - flat[probe.size :].mean()
+        probes["divergent"] = divergent * probe / _LEAK
+    # Thresholds move as an intercept would, so their probe has a row for one.
+    layout = dataclasses.replace(
+        coefficients, intercept=coefficients.intercept or not fit.response._has_intercept
+    )
+    return {kind: np.asarray(layout.to_params(probe)) for kind, probe in probes.items()}
+
+
+def probe_of(fit: Estimates, kind: str) -> tuple[CoefficientMap, np.ndarray]:
+    """A probe, and the layout of its coefficients."""
+    coefficients, probe = fit._schema.coefficients, fit._schema.probes[kind]
+    return dataclasses.replace(coefficients, intercept=len(probe) > max(coefficients.widths)), probe
 
 
 def _generic(size: int) -> np.ndarray:
@@ -151,13 +168,12 @@ def _flattest(point: Iterate, free: Any, gram: Any, hessian: Any, least: float) 
     values, vectors = np.linalg.eigh(units.T @ np.nan_to_num(hessian[free][:, free]) @ units)
     chosen, flat = abs(values) <= np.maximum(least, abs(values).min()), np.zeros(len(free))
     flat[free] = units @ vectors[:, chosen] @ _generic(chosen.sum())
-    return point.coefficients(flat)  # type: ignore[arg-type]
+    return flat
 
 
 def movements(fit: Estimates, design: Design, kind: str) -> Any:
     """How far a probe moves each row's predictors, of shape `(N, K)`."""
-    schema = fit._schema
-    z = predict_rows(fit.response, schema.coefficients, schema.probes[kind], design, None, "linear")
+    z = predict_rows(fit.response, *probe_of(fit, kind), design, None, "linear")
     return np.asarray(z).reshape(len(z), -1) if is_concrete(z) else np.zeros((len(z), 1))
 
 
@@ -173,3 +189,17 @@ def identified_rows(fit: Estimates, design: Design, kept: Any) -> np.ndarray | N
             )
             kept = ~at_fault & (kept is None or kept)
     return kept
+
+
+def stands_in_for_aliased(fit: Estimates, mask: np.ndarray) -> np.ndarray:
+    """Whether an aliased column outside a mask of the flattened `params` may depend on it.
+
+    Setting the masked coefficients to 0 then drops that column too, which tests something else.
+    """
+    aliased = np.asarray(fit.aliased).reshape(*fit.status.shape, -1)
+    involved = np.ones(len(mask), bool)  # for all that a fit without probes knows
+    if "aliased" in fit._schema.probes:
+        involved = fit._schema.probes["aliased"].ravel()[-len(mask) :] != 0
+    # A column is aliased for those that come before it.
+    precedes = np.logical_or.accumulate((aliased & ~mask)[..., ::-1], axis=-1)[..., ::-1]
+    return (mask & involved & ~aliased & precedes).any(axis=-1)

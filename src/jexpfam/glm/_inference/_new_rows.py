@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._coefficients import CoefficientMap
-from jexpfam.glm._data._design import column_names, read_numbers
-from jexpfam.glm._data._inputs import read_design
+from jexpfam.glm._data._inputs import offset_as_numbers, read_design
+from jexpfam.glm._data._names import Columns, Names
 from jexpfam.glm._responses._likelihood import Likelihood
-from jexpfam.numerics._arrays import Data, require_aligned
+from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics._labels import require_aligned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,27 +50,39 @@ class Encoder(Protocol):
     """What turns a data frame into `RowArguments`: a formula that has seen its training rows."""
 
     formula: str
-    names: tuple[tuple[str, ...], ...]
     terms: tuple[tuple[tuple[str, ...], ...], ...]
     classes: list[Any] | None
     num_dropped: int
 
-    def read(self, given: RowArguments, observed: bool) -> RowArguments: ...
+    def read(self, likelihood: Likelihood, given: RowArguments, observed: bool) -> RowArguments: ...
 
-    def changes(self, given: RowArguments) -> tuple[RowArguments, Iterator[Change]]: ...
+    def changes(
+        self, likelihood: Likelihood, given: RowArguments
+    ) -> tuple[RowArguments, Iterator[Change]]: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """What a model remembers about the rows that it was fitted to."""
+    """What a model remembers about the rows that it was fitted to.
+
+    `num_repeated` is their number if they came with an array of frequencies, and else 0.
+    """
 
     coefficients: CoefficientMap
     has_offset: bool
-    names: tuple[str, ...] | None
+    columns: Columns
     encoding: Encoder | None = None
+    num_repeated: int = 0
     # See `find_probes`. They are left out of equality, so fits that differ only in them share
     # compiled code.
     probes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+    def names(self, likelihood: Likelihood) -> Names:
+        """The names of the coefficients. A formula's classes go by their labels."""
+        size, classes = self.coefficients.shape[1], (self.encoding and self.encoding.classes) or ()
+        names = likelihood._predictor_names or [f"predictor {k}" for k in range(size)]
+        labels = {f"class {k}": str(label) for k, label in enumerate(classes)}
+        return Names(self.coefficients, self.columns, [labels.get(name, name) for name in names])
 
     def read(
         self, likelihood: Likelihood, rows: RowArguments, observed: bool = False
@@ -77,9 +90,9 @@ class Schema:
         """Bring `rows.X` to the training columns; a formula also reads `y` if it is `observed`."""
         require_aligned(**vars(rows))
         if self.encoding is not None:
-            rows = self.encoding.read(rows, observed)
+            rows = self.encoding.read(likelihood, rows, observed)
         else:
-            rows = dataclasses.replace(rows, X=self._training_columns(rows.X))
+            rows = dataclasses.replace(rows, X=self.names(likelihood).training_columns(rows.X))
         if self.has_offset and rows.offset is None:
             raise ValueError(
                 "This model was fitted with an offset, so pass `offset` for these rows too. "
@@ -90,20 +103,9 @@ class Schema:
             raise ValueError(
                 f"`X` has {_describe(found)}, but the fit had {_describe(self.coefficients)}."
             )
-        offset = None if rows.offset is None else read_numbers("offset", rows.offset)
+        offset = rows.offset
+        offset = None if offset is None else offset_as_numbers(likelihood, offset, design.shape[0])
         return dataclasses.replace(rows, X=design, offset=offset)
-
-    def _training_columns(self, X: Any) -> Any:
-        given = column_names(X)
-        if self.names is None or given is None or given == self.names:
-            return X
-        missing = [name for name in self.names if name not in given]
-        if missing:
-            raise ValueError(f"`X` lacks columns that the model was fitted to: {missing}.")
-        if any(given.count(name) > 1 or self.names.count(name) > 1 for name in self.names):
-            raise ValueError(f"`X` repeats a column name, so give them in order: {self.names}.")
-        labels = dict(zip(given, X.columns, strict=True))
-        return X[[labels[name] for name in self.names]]
 
 
 def _describe(coefficients: CoefficientMap) -> str:

@@ -1,5 +1,6 @@
 """Predictions from coefficients, and their confidence intervals."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,8 +16,10 @@ from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import check_design
 from jexpfam.glm._data._inputs import read_design, read_offset, read_params, with_row_args
 from jexpfam.glm._data._layouts import Design
+from jexpfam.glm._data._names import columns_of
 from jexpfam.glm._data._running import Runner, is_on_host, runner_for_fitted
 from jexpfam.glm._inference._estimates import Internals, degrees_of_freedom
+from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._tails import critical_value
 from jexpfam.glm._responses._calculus import basics, extend, mean_at
 from jexpfam.glm._responses._likelihood import Likelihood
@@ -24,6 +27,7 @@ from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.glm._solving._basis import View
 from jexpfam.numerics._arrays import Data, epsilon
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics._labels import require_aligned
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._static import bind
@@ -59,7 +63,11 @@ def predict(
     """
     likelihood = as_likelihood(response)
     design, coefficients = read_design(likelihood, X, intercept)
-    params = read_params("params", params, coefficients)
+    require_aligned(
+        X=X, offset=offset, response=likelihood if _reads_args(likelihood, kind) else None
+    )
+    names = Schema(coefficients, offset is not None, columns_of(X)).names(likelihood)
+    params = read_params("params", params, names)
     result = predict_rows(likelihood, coefficients, params, design, offset, kind)
     explain_non_finite(result, design, offset)
     return result
@@ -74,24 +82,21 @@ def predict_rows(
     kind: str,
 ) -> Array:
     """`predict`, for arguments that are already read."""
-    run = runner_for_new_rows(likelihood, coefficients, design, offset, kind, params)
+    run = runner_for_new_rows(likelihood, design, offset, kind, params)
     return run.by_row(bind(_predictions, coefficients=coefficients, kind=kind), params)
 
 
 def runner_for_new_rows(
     likelihood: Likelihood,
-    coefficients: CoefficientMap,
     design: Design,
     offset: Data | None,
     kind: str,
     operands: Any,
 ) -> Runner:
     """For rows with no `y`, and with only the `args` that a prediction of this kind needs."""
-    if kind not in _KINDS:
-        raise ValueError(f"`kind` must be one of {_KINDS}, not {kind!r}.")
     count = design.shape[0]
-    offset = read_offset(offset, count, coefficients)
-    if kind != "linear" and likelihood._needs_row_args(kind):
+    offset = read_offset(likelihood, offset, count)
+    if _reads_args(likelihood, kind):
         likelihood = with_row_args(likelihood, count)
     elif is_on_host(likelihood, design, offset, operands):
         # The values are not read. Keeping one for each row reuses the kernel that the fit compiled.
@@ -102,6 +107,12 @@ def runner_for_new_rows(
         likelihood = likelihood._map_row_args(lambda arg: arg[0])
     batch = Batch(likelihood, design, np.zeros((count, 0)), offset=offset)  # type: ignore[arg-type]
     return runner_for_fitted(batch, operands, _as_it_is)
+
+
+def _reads_args(likelihood: Likelihood, kind: str) -> bool:
+    if kind not in _KINDS:
+        raise ValueError(f"`kind` must be one of {_KINDS}, not {kind!r}.")
+    return kind != "linear" and likelihood._needs_row_args(kind)
 
 
 def _as_it_is(batch: Batch) -> Batch:
@@ -138,6 +149,9 @@ def prediction_intervals(batch: Batch, fit: Internals, df: Any, tail: Array, kin
     """Lower and upper limits, on the last axis."""
     assert fit.covariance is not None
     xp, (view, z) = batch.backend.xp, fit.point.on(batch)
+    if kind == "linear" and not batch.likelihood._has_intercept:  # it has no intercept to shift
+        uncentred = dataclasses.replace(fit.point.basis, centre=0 * fit.point.basis.centre)
+        view, z = fit.point.replace(basis=uncentred).on(batch)
     # The covariance is used as it is, since a robust one may have no Cholesky root.
     spread = view.spread(fit.covariance, xp.eye(len(fit.covariance), dtype=z.dtype))
     spread = critical_value(tail, degrees_of_freedom(*df)) ** 2 * spread

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core._family import Family
+from jexpfam.glm._data._inputs import require_aligned_by_response
 from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._data._running import holds_doubles, is_on_host
 from jexpfam.glm._inference import _summary
@@ -24,6 +25,7 @@ from jexpfam.glm._inference._predict import (
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._labels import require_aligned
 from jexpfam.numerics._report import Report
 from jexpfam.numerics.solvers._status import describe_status
 from jexpfam.numerics.tracing._double import estimated, in_double
@@ -146,6 +148,10 @@ class Fit(Estimates):
     ) -> Array:
         """Read new rows; apply `of_one(fit, offset, design, likelihood, *others)` to each fit."""
         batch_shape = self.status.shape
+        if batch_shape:
+            require_aligned_by_response(self.response, X, offset=offset, response=response)
+        else:
+            require_aligned(X=X, response=response)
         rows = self._schema.read(self.response, RowArguments(X, offset=offset))
 
         offset_shape = () if rows.offset is None else np.shape(rows.offset)
@@ -209,7 +215,7 @@ def _predict_interval(
     fit: Fit, offset: Any, design: Design, likelihood: Likelihood, tail: Array, kind: str
 ) -> Array:
     operands = fit._internals, fit._test_df(), tail
-    run = runner_for_new_rows(likelihood, fit._schema.coefficients, design, offset, kind, operands)
+    run = runner_for_new_rows(likelihood, design, offset, kind, operands)
     return run.by_row(bind(prediction_intervals, kind=kind), *operands)
 
 

@@ -41,7 +41,7 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
     ends_on_limit = (optimum.status == Status.CONVERGED.value) & measured.is_on_limit
     status = xp.where(ends_on_limit, np.int32(Status.BOUNDARY), optimum.status)
     runs_off = (status == Status.BOUNDARY.value) & ~measured.is_on_limit
-    divergent = divergent_parameters(optimum, runs_off)
+    divergent = divergent_parameters(likelihood, optimum, runs_off)
 
     rank, restrained = objective.free.sum(dtype=count.dtype), penalty.restrained(coefficients.shape)
     if not coefficients.is_wide and (spec.cov_type is not None or penalty.l2 is not None):
@@ -73,11 +73,11 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
         "aic": 2 * num_params - 2 * measured.log_likelihood,
         "bic": xp.log(count) * num_params - 2 * measured.log_likelihood,
         "dispersion": dispersion,
-        "df_residual": count - rank,
+        "df_residual": xp.maximum(count - rank, 0),
         "auxiliary": None,
     }
     if point.auxiliary is not None:
-        likelihood = likelihood._with_auxiliary(point.auxiliary)
+        likelihood = point.fitted(likelihood)
         fields["auxiliary"] = likelihood._args[-1]
     has_answer = (status != Status.INVALID_DATA.value) & (status != Status.NON_FINITE.value)
     fields = backend.nan_unless(has_answer, fields) | {
@@ -105,7 +105,7 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
         fields["covariance"] = coefficients.covariance_of_params(of_beta)
         if point.auxiliary is not None:
             known = holds & (optimum.free & ~divergent)[point.gamma.size :]
-            errors = _covariance.auxiliary_errors(objective, point, covariance)
+            errors = _covariance.auxiliary_errors(objective, point, inverse.root, filling)
             errors = xp.where(known, errors * likelihood._auxiliary_slopes(), np.nan)
             fields["auxiliary_std_errors"] = errors.reshape(fields["auxiliary"].shape)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jexpfam.glm._inference._estimates import Estimates
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._report import Report, number
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -23,7 +24,7 @@ _COVARIANCES = {
 _WARNINGS = {
     Status.BOUNDARY: (
         "The likelihood has no interior maximum (separation, or a mean on its limit), so these "
-        "coefficients are not estimates. Try `firth=True` or a penalty."
+        "coefficients are not estimates."
     ),
     Status.MAX_STEPS: "The fit did not converge, so these coefficients are not estimates.",
     Status.NON_FINITE: "No valid coefficients were found.",
@@ -50,11 +51,9 @@ def summarize(fit: Estimates, level: float, exponentiate: bool) -> Report:
     if exponentiate:
         shown.pop("std_error", None)  # which is on the scale of the link
     table, count = [["", *(title for title, _ in shown.values())]], len(columns["name"])
-    divergent = np.asarray(fit.divergent).ravel()[coefficient_labels(fit)[0]]
-    for i in range(min(count, _MAX_LINES)):
-        label = columns["name"][i]
-        if "predictor" in columns:
-            label = f"{columns['predictor'][i]}: {label}"
+    places, labels = full_names(fit)
+    divergent = np.asarray(fit.divergent).ravel()[places]
+    for i, label in enumerate(labels[:_MAX_LINES]):
         cells = [number(columns[key][i], digits) for key, (_, digits) in shown.items()]
         if columns["aliased"][i]:
             cells = ["aliased", *[""] * (len(cells) - 1)]
@@ -72,21 +71,28 @@ def summarize(fit: Estimates, level: float, exponentiate: bool) -> Report:
     if divergent.any():
         notes.append(
             f"WARNING: The coefficients of {list_names(fit, fit.divergent)} have no finite "
-            "estimate. Any others are those at that limit. Try `firth=True` or a penalty."
+            "estimate. Any others are those at that limit."
         )
     elif int(fit.status) != Status.CONVERGED:
         notes.append(f"WARNING: {_WARNINGS[Status(int(fit.status))]}")
+    if int(fit.status) == Status.BOUNDARY:
+        notes[-1] += f" {remedy_for(fit.response)}"
     title = f"Generalised linear model: {fit.response._title}"
     return Report.of(title, _facts(fit), table, notes)
 
 
+def remedy_for(likelihood: Likelihood) -> str:
+    """What cures separation."""
+    firth = "`firth=True` or " * likelihood._allows_firth
+    return f"Use {firth}a penalty such as `l2=1e-3`, or drop the column that causes it."
+
+
 def list_names(fit: Estimates, chosen: Any) -> str:
-    """The names of the rows of `params` that a mask marks, in any member of a batch."""
-    chosen = np.asarray(chosen)
-    if not chosen.any():
+    """The names of the `params` that a mask marks, in any member of a batch."""
+    if not np.any(chosen := np.asarray(chosen)):
         return ""
-    rows = np.moveaxis(chosen, fit.status.ndim, 0).reshape(len(fit.names), -1).any(axis=1)
-    names = [name for name, is_chosen in zip(fit.names, rows, strict=True) if is_chosen]
+    chosen = chosen.reshape(fit.status.size, -1).any(axis=0)
+    names = [name for place, name in zip(*full_names(fit), strict=True) if chosen[place]]
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
@@ -162,18 +168,19 @@ def to_frame(fit: Estimates, level: float, backend: str, exponentiate: bool) -> 
 
 def coefficient_labels(fit: Estimates) -> tuple[list[int], list[str], list[str]]:
     """For each coefficient: its place in the flattened `params`, its predictor and its name."""
-    coefficients = fit._schema.coefficients
-    size = coefficients.shape[1]
-    if fit._schema.encoding is not None and len(coefficients.widths) > 1:
-        names = [
-            ("Intercept",) * coefficients.intercept + part for part in fit._schema.encoding.names
-        ]
-    else:
-        names = [fit.names[: coefficients.intercept + width] for width in coefficients.widths]
-        names *= size // len(names)
+    coefficients, labels = fit._schema.coefficients, fit._names.predictors
+    names = [("Intercept",) * coefficients.intercept + part for part in fit._names.by_design]
+    names *= (size := len(labels)) // len(names)
     places = [row * size + k for k, part in enumerate(names) for row in range(len(part))]
-    labels = fit._predictor_names
     return places, [labels[p % size] for p in places], [name for part in names for name in part]
+
+
+def full_names(fit: Estimates) -> tuple[list[int], list[str]]:
+    """The places of `coefficient_labels`, and names that start with any predictor."""
+    places, predictors, names = coefficient_labels(fit)
+    if fit._schema.coefficients.predictor_shape:
+        names = [f"{predictor}: {name}" for predictor, name in zip(predictors, names, strict=True)]
+    return places, names
 
 
 def _columns(fit: Estimates, level: float, exponentiate: bool) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from jexpfam.glm._data._design import read_numbers
 from jexpfam.glm._inference._anova import require_testable, upper_tail
 from jexpfam.glm._inference._estimates import Estimates
 from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._inference._summary import Tabular, coefficient_labels, list_names
+from jexpfam.glm._inference._summary import Tabular, full_names, list_names
 from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._labels import labels_of, places_by_name, require_aligned
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._static import pytree, static
 
@@ -55,7 +56,8 @@ def wald_test(fit: Fit, hypothesis: Any, *, value: Data = 0.0) -> WaldTest:
         fit: One fit, or a batch.
         hypothesis: `L`, of shape `(Q, params.size)` or one such row. Or equations in `Fit.names`,
             such as `"a = b, 2*c = 1"` or a list of them; one with no `=` is set to 0. With several
-            predictors the names are those of the summary, such as `"mean: x"`.
+            predictors the names are those of the summary, such as `"mean: x"`. A Series or a data
+            frame is matched to those names by its labels.
         value: Added to `c`: one number, or one for each equation.
 
     Examples:
@@ -126,13 +128,15 @@ def read_hypothesis(fit: Estimates, hypothesis: Any, value: Any) -> tuple[np.nda
         table = np.array([row for text in texts for row in _equations(fit, text, size)])
         rows, target = table[:, :-1], -table[:, -1]
     else:
-        rows = np.atleast_2d(np.asarray(read_numbers("hypothesis", hypothesis), float))
+        rows = np.atleast_2d(_multipliers(fit, hypothesis, size))
         target = np.zeros(len(rows))
     if rows.shape[1:] != (size,) or not rows.size or not np.isfinite(rows).all():
         raise ValueError(
             f"`hypothesis` must be text, or rows of {size} finite numbers, one for each of the "
             f"flattened `params`; it has shape {rows.shape}."
         )
+    if len(labels_of(hypothesis)) == 2:
+        require_aligned(hypothesis=hypothesis, value=value)
     value = np.asarray(read_numbers("value", value), float)
     if value.shape not in ((), target.shape) or not np.isfinite(value).all():
         raise ValueError(f"`value` must be one finite number or {len(rows)}, not {value}.")
@@ -145,11 +149,22 @@ def read_hypothesis(fit: Estimates, hypothesis: Any, value: Any) -> tuple[np.nda
     return rows, target + value
 
 
+def _multipliers(fit: Estimates, given: Any, size: int) -> np.ndarray:
+    """One row of `L` or several, with any labels matched to the names of the coefficients."""
+    if isinstance(given, list | tuple) and any(map(labels_of, given)):
+        return np.array([_multipliers(fit, row, size) for row in given])
+    numbers, (places, names) = np.asarray(read_numbers("hypothesis", given), float), full_names(fit)
+    labels = (None, *labels_of(given))[-1]
+    if (order := places_by_name("hypothesis", labels, names, fit._names.are_given)) is None:
+        return numbers
+    rows = np.zeros((*numbers.shape[:-1], size))
+    rows[..., places] = numbers[..., order]
+    return rows
+
+
 def _equations(fit: Estimates, text: str, size: int) -> list[np.ndarray]:
     """A row for each equation: the multiplier of each coefficient, and last the constant term."""
-    places, predictors, names = coefficient_labels(fit)
-    if fit._schema.coefficients.predictor_shape:
-        names = [f"{predictor}: {name}" for predictor, name in zip(predictors, names, strict=True)]
+    places, names = full_names(fit)
     unreadable = ValueError(
         f"The hypothesis {text!r} must be linear equations in the coefficients, such as "
         f'"a - 2*b = 1, c = 0". Their names start {names[:8]}.'

@@ -20,6 +20,7 @@ from jexpfam.glm._responses._links import Link, LinkLike, as_link, to_linear, to
 from jexpfam.glm._responses._response import Formulas, Response, ready_made
 from jexpfam.glm._responses._theta import EstimatedTheta
 from jexpfam.numerics._arrays import Data, as_numbers
+from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics.special._elementary import (
     LOG_ROOT_TWO_PI,
     log1m_exp,
@@ -52,9 +53,10 @@ def binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
     fields: Any = {
         "_advice": advice,
         "_from_trials": binomial,
+        "_quasi": quasi_binomial,
         "variant": {"trials": 2 if family.args else 1},
     }
-    return _scalar("binomial", family, link, scale, **fields)
+    return keep_labels(_scalar("binomial", family, link, scale, **fields), trials=trials)
 
 
 def quasi_binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
@@ -62,13 +64,15 @@ def quasi_binomial(link: LinkLike = "logit", trials: Data = 1) -> Response:
     _require_link_first(link, trials)
     family = with_args(unit.BINOMIAL, [_fixed("trials", trials, ranges.NON_NEGATIVE)])
     fields = _dispersed() | {"_from_trials": quasi_binomial}
-    return _scalar("quasi_binomial", family, link, _BINOMIAL, **fields)
+    return keep_labels(_scalar("quasi_binomial", family, link, _BINOMIAL, **fields), trials=trials)
 
 
 def poisson(link: LinkLike = "log") -> Response:
     """Counts with variance `μ`."""
     advice = "For rates use an `offset`, or `glm.quasi_poisson()`."
-    return _scalar("poisson", families.poisson(), link, _POISSON, _advice=advice)
+    return _scalar(
+        "poisson", families.poisson(), link, _POISSON, _advice=advice, _quasi=quasi_poisson
+    )
 
 
 def quasi_poisson(link: LinkLike = "log") -> Response:
@@ -94,7 +98,7 @@ def tweedie(power: Data, link: LinkLike = "log") -> Response:
     if is_concrete(power) and np.all(np.asarray(power) == 0):
         return _scalar("tweedie", unit.NORMAL, link, _NORMAL, variant={"power": 0}, **_dispersed())
     scale = _MeanScale(unit.tweedie_natural, unit.tweedie_mean)
-    return _scalar("tweedie", family, link, scale, **_dispersed())
+    return keep_labels(_scalar("tweedie", family, link, scale, **_dispersed()), power=power)
 
 
 def negative_binomial(theta: Data | None = None, link: LinkLike = "log") -> Response:
@@ -106,7 +110,8 @@ def negative_binomial(theta: Data | None = None, link: LinkLike = "log") -> Resp
     value = math.nan if theta is None else _fixed("theta", theta, _THETA)
     family = with_args(unit.negative_binomial(), [value])
     fields: Any = {"kind": EstimatedTheta} if theta is None else {"variant": {"theta": 1.0}}
-    return _scalar("negative_binomial", family, link, _NEGATIVE_BINOMIAL, **fields)
+    response = _scalar("negative_binomial", family, link, _NEGATIVE_BINOMIAL, **fields)
+    return keep_labels(response, theta=theta)
 
 
 def softmax(num_classes: int) -> Response:

@@ -71,8 +71,10 @@ class Likelihood:
     _predictor_names: tuple[str, ...] | None = None
     _auxiliary_names: tuple[str, ...] = ()
     _auxiliary_range = ranges.FINITE
-    # False if auxiliary parameters take the intercept's place.
+    # False if auxiliary parameters take the intercept's place, and enter only as `auxiliary − z`.
     _has_intercept = True
+    # What each of several predictors gets of an offset that is one number for each row.
+    _offset_shares: tuple[float, ...] | None = None
     # Whether `y` indexes classes whose order matters.
     _is_ordered = False
     # Said in a summary of an auxiliary parameter that is infinite.
@@ -210,6 +212,10 @@ class Likelihood:
         return "information" in self._functions
 
     @property
+    def _allows_firth(self) -> bool:
+        return self._has_information and not self.estimate_dispersion and not self._candidates
+
+    @property
     def _auxiliary(self) -> Array:
         """The auxiliary vector, as the solver moves it."""
         return self._args[-1]
@@ -234,6 +240,22 @@ class Likelihood:
         if type(self)._event_shape not in (None, shape[1:]):
             raise ValueError(f"`{name}` must have one entry for each row, not shape {shape}.")
         return self.tree_unflatten((self._structure, shape[1:]), self._args)
+
+    def _spread_offset(self, offset: Any, num_rows: int) -> Any:
+        """Give an axis of predictors to an offset that ends in its rows, if it has a place."""
+        shape, shares = np.shape(offset), self._offset_shares
+        if shares is None or shape[-1:] != (num_rows,) or shape[-2:] == (num_rows, len(shares)):
+            return offset
+        return offset[..., None] * np.array(shares, np.float32, ndmin=len(shape) + 1)
+
+    @property
+    def _trials(self) -> Any:
+        """The mean of `y` over the prediction, which for a binomial is a probability."""
+        return 1
+
+    def _for_fractions(self) -> "Likelihood | None":
+        """A response with this mean and variance that takes any `y` in range, if this does not."""
+        return None
 
     def _with_trials(self, trials: Data) -> Self:
         raise ValueError(f'"trials" needs `glm.binomial()` or `glm.quasi_binomial()`, not {self}.')
@@ -289,6 +311,10 @@ class Likelihood:
     def _mean(self, z: Array) -> Array:
         """The prediction on the scale of the response; NaN for a `z` that the model rules out."""
         return self._call("mean", z) if "mean" in self._functions else z[0] * jnp.nan
+
+    def _moments(self, z: Array, y: Array) -> tuple[Array, Array] | None:
+        """`y − E[y]` and `Var[y]`, if the Pearson residual is not the standardised score."""
+        return None
 
     def _natural_params(self, z: Array) -> Array:
         """Parameters that rise with the mean and are NaN where `z` is ruled out."""

@@ -71,11 +71,11 @@ class _Ordinal(Likelihood):
         return (y == jnp.arange(len(self._candidates[0]) + 1)).astype(y.dtype)
 
     def _start(self, mean: Array) -> Start:
-        """Zero; or NaN if an inner class is empty, since its two thresholds would coincide."""
-        return Start(nan_unless(jnp.all(mean[1:-1] > 0), jnp.zeros(1, mean.dtype)), None, None)
+        """Zero; or NaN if a class is empty, since a threshold then has no estimate."""
+        return Start(nan_unless(jnp.all(mean > 0), jnp.zeros(1, mean.dtype)), None, None)
 
     def _explain_no_start(self) -> NoReturn:
         raise ValueError(
-            "A class between the first and the last has no rows, so its thresholds cannot be told "
-            "apart. Number the classes that occur from 0, and lower `num_classes`."
+            f"One of the {len(self._candidates[0]) + 1} classes has no rows, so a threshold has no "
+            "estimate. Number the classes that occur from 0, and lower `num_classes`."
         )

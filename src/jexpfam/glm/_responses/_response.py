@@ -22,6 +22,7 @@ from jexpfam.glm._responses import _links
 from jexpfam.glm._responses._likelihood import Likelihood, Start
 from jexpfam.glm._responses._links import Link, LinkLike, as_link, link_origin
 from jexpfam.numerics._arrays import Data, Shape, epsilon, nan_unless, result_type
+from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics._linalg import inner, total
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.special._logits import cap_logits
@@ -78,6 +79,8 @@ class Response(Likelihood):
     _advice = ""
     # The catalogue's constructor for this response with other `trials`.
     _from_trials = None
+    # The catalogue's constructor for its quasi response, from the link and the `args`.
+    _quasi = None
 
     def __init__(
         self,
@@ -102,6 +105,7 @@ class Response(Likelihood):
         }
         structure = Structure(origin("glm.Response", link=link_origin(link), **options), fields)
         vars(self).update(fields, family=family, _structure=structure)
+        keep_labels(self, family=family)
 
     def tree_flatten(self) -> tuple[tuple[Family], Structure]:
         return (self.family,), self._structure
@@ -157,6 +161,13 @@ class Response(Likelihood):
     def _for_observations(self, name: str, shape: Shape) -> Self:
         count_rows(self.family, name, jax.ShapeDtypeStruct(shape, np.float32))
         return self
+
+    @property
+    def _trials(self) -> Any:
+        return self._args[0] if self._from_trials and self._args else 1
+
+    def _for_fractions(self) -> Likelihood | None:
+        return None if self._quasi is None else self._quasi(self.link, *self._args)
 
     def _with_trials(self, trials: Data) -> Self:
         if self._from_trials is not None:
@@ -230,6 +241,13 @@ class Response(Likelihood):
             return _links.to_mean(self.link, z.reshape(self.predictor_shape))
         family, eta = self.family, self._natural(z)
         return nan_unless(unbatched.in_domain(family, eta), unbatched.mean_map(family, eta))
+
+    def _moments(self, z: Array, y: Array) -> tuple[Array, Array] | None:
+        family, forms = self.family, self.family.closed_forms
+        is_number = len(z) > 1 and self._formulas.mean and jnp.ndim(self._mean(z)) == 0
+        if not is_number or forms.variance is None:
+            return None
+        return y - self._mean(z), forms.variance(self._natural(z), *family.args)
 
     def _loss(self, z: Array, y: Array) -> tuple[Array, Array]:
         """`A(η) − η·s(y)`, which is not finite outside the domain."""

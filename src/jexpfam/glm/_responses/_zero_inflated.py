@@ -11,6 +11,7 @@ from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
 from jexpfam.glm._responses._likelihood import Likelihood, Start
 from jexpfam.glm._responses._response import Response, as_likelihood
+from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics.special._elementary import logit, sigmoid, softplus
 
 
@@ -37,7 +38,7 @@ def zero_inflated(response: Likelihood | Family) -> Likelihood:
             f"`zero_inflated` needs a distribution of counts with one predictor, such as "
             f"`glm.poisson()` or `glm.negative_binomial()`, not {counts}."
         )
-    return _ZeroInflated.tree_unflatten(None, [counts])
+    return keep_labels(_ZeroInflated.tree_unflatten(None, [counts]), response=counts)
 
 
 def _of_counts(name: str) -> Any:
@@ -47,8 +48,8 @@ def _of_counts(name: str) -> Any:
 class _ZeroInflated(Likelihood):
     counts: Likelihood
     predictor_shape, _predictor_names = (2,), ("count", "zero")
-    _event_shape, _has_information = (), False
-    _single_precision = _of_counts("_single_precision")
+    _event_shape, _has_information, _offset_shares = (), False, (1.0, 0.0)
+    _single_precision, _trials = map(_of_counts, ("_single_precision", "_trials"))
 
     # Its fixed quantities, any θ and its valid observations are those of the counts.
     link, _args, _arg_ndims = map(_of_counts, ("link", "_args", "_arg_ndims"))
@@ -90,6 +91,15 @@ class _ZeroInflated(Likelihood):
 
     def _mean(self, z: Array) -> Array:
         return sigmoid(-z[1]) * self.counts._mean(z[:1])
+
+    def _moments(self, z: Array, y: Array) -> tuple[Array, Array] | None:
+        """Those of the counts' statistic, which is `y` itself in the catalogue."""
+        if not isinstance(counts := self.counts, Response):
+            return None
+        eta, zero, share = counts._natural(z[:1]), counts._statistic(0 * y), sigmoid(-z[1])
+        mean = unbatched.mean_map(counts.family, eta) - zero
+        variance = unbatched.fisher(counts.family, eta)[0, 0] + sigmoid(z[1]) * mean**2
+        return counts._statistic(y) - zero - share * mean, share * variance
 
     def _natural_params(self, z: Array) -> Array:
         return jnp.append(self.counts._natural_params(z[:1]), z[1])

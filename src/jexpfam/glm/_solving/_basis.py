@@ -12,6 +12,8 @@ from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._layouts import Dense, Design
+from jexpfam.glm._data._sources import Source
+from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._packing import triangle
 from jexpfam.numerics._sizes import COLUMNS_AT_ONCE
@@ -218,6 +220,23 @@ class View:
 def column_squares(batch: Batch, basis: Basis | None = None) -> Array:
     """The weighted sum of squares of the intercept and of each column, of shape `(P, 1)`."""
     return View(batch, basis).gram_diagonal(batch.weights_or_ones()[None])
+
+
+def column_scales(source: Source) -> Array:
+    """The standard deviation of each column, of shape `(P, 1)`; 1 for a constant one."""
+    xp, size = source.backend.xp, 1 + source.batch.design._num_dense
+    sums, _ = source.total(_column_moments, None)
+    centre = sums[1:size, 0] / (weight := sums[0, 0])
+    sums, squares = source.total(
+        _column_moments, Basis(centre, xp.ones(size, sums.dtype), sums[:, 0] < 0)
+    )
+    variance = squares / weight - (sums / weight) ** 2
+    return xp.where(variance > 64 * epsilon(sums) * squares / weight, xp.sqrt(variance), 1)
+
+
+def _column_moments(batch: Batch, basis: Basis | None) -> tuple[Array, Array]:
+    view, weights = View(batch, basis), batch.weights_or_ones()[None]
+    return view.pull_back(weights), view.gram_diagonal(weights)
 
 
 def weighted_gram(batch: Batch, basis: Basis) -> Array:

@@ -7,6 +7,7 @@ from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._responses._calculus import Derivatives, derivatives
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._basis import Basis, View
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.tracing._static import pytree, static
@@ -51,6 +52,18 @@ class Iterate:
         """From a row for each entry of the flat vector to one for each of the flattened `beta`."""
         size = self.gamma.size
         return self.basis.expand(matrix[:size].reshape(len(self.gamma), -1)).reshape(size, -1)
+
+    def rows_for_auxiliary(self, likelihood: Likelihood, matrix: Array) -> Array:
+        """The same for the auxiliary parameters. Thresholds take up the shift of centring."""
+        own = matrix[self.gamma.size :]
+        return own if likelihood._has_intercept else own - self.rows_for_beta(matrix)[:1]
+
+    def fitted(self, likelihood: Likelihood) -> Likelihood:
+        """The likelihood with the auxiliary parameters that go with the user's columns."""
+        if self.auxiliary is None:
+            return likelihood
+        shift = 0 if likelihood._has_intercept else self.beta[0]
+        return likelihood._with_auxiliary(self.auxiliary - shift)
 
     def moved_to(self, vector: Array) -> "Iterate":
         auxiliary = vector[self.gamma.size :] if self.num_auxiliary else self.auxiliary

@@ -46,7 +46,8 @@ def scale_columns(source: Source, spec: Specification, weight: Array) -> Initial
     sizes = sizes + (np.arange(size) == 0)
     aliased = xp.asarray((np.arange(coefficients.shape[0]) == 0) & (not coefficients.intercept))
     transform = xp.where(aliased[:size], 0, 1 / xp.where(sizes > 0, sizes, 1))
-    centre = sums if coefficients.intercept else xp.zeros_like(sums)
+    can_shift = coefficients.intercept or not source.batch.likelihood._has_intercept
+    centre = sums if can_shift else xp.zeros_like(sums)
     if spec.mixes_columns:
         return InitialBasis(Basis(centre, xp.diag(transform), aliased), sizes)
     spread = xp.sqrt(source.total(column_squares, Basis(centre, transform, aliased))[:, 0] / weight)
