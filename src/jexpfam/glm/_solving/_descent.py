@@ -257,7 +257,8 @@ def descend(
         step = direction.step
         decrement = -(terms.gradient * step).sum() - penalty.nonsmooth_change(point, step)
         may_run_off = _may_run_off(objective, point, step)
-        progress = assess(before, direction, decrement, at.rounding, scales, may_run_off)
+        left = xp.maximum(decrement, penalty.least_gain(point, terms, objective.free))
+        progress = assess(before, direction, left, at.rounding, scales, may_run_off)
 
         # Along a drift the gain falls by `e` with each unit step. Limit the doubling of steps, so
         # that the drift is detected before the gain is lost in rounding.

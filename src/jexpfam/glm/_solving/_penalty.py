@@ -1,6 +1,6 @@
 """Penalties: a smooth part, which joins the loss, and a nonsmooth part, which shapes the step."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import jax
 import numpy as np
@@ -8,9 +8,9 @@ from jax import Array
 
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._responses._calculus import derivatives, information_slopes
-from jexpfam.glm._solving._factor import Factor, factorize, factorize_any, restrict
+from jexpfam.glm._solving._factor import Factor, factorize
 from jexpfam.glm._solving._iterate import Iterate, Terms
-from jexpfam.numerics._arrays import epsilon
+from jexpfam.glm._solving._lasso import coordinate_gain, lasso_step
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.tracing._static import pytree
 
@@ -127,6 +127,14 @@ class Penalty:
         kinks = backend_of(gradient).xp.where(free, self._kinks(point), 0)
         return lasso_step(hessian, gradient, point.vector, kinks, free)
 
+    def least_gain(self, point: Iterate, terms: Terms, free: Array) -> Array | float:
+        """What is certainly left to gain, by the optimality conditions and not by the step."""
+        if self.l1 is None:
+            return 0.0  # the gain of Newton's step is itself a norm of the gradient
+        assert terms.expected is not None
+        kinks = backend_of(terms.gradient).xp.where(free, self._kinks(point), 0)
+        return coordinate_gain(terms.expected, terms.gradient, point.vector, kinks)
+
 
 @pytree
 class Jeffreys(Penalty):
@@ -171,55 +179,3 @@ class Jeffreys(Penalty):
         second = backend.map(through_inverse, xp.eye(len(free), dtype=z.dtype))
         base = terms.expected if terms.observed is None else terms.observed
         return terms._replace(observed=base + (second - view.hessian(bends)) / (2 * weight))
-
-
-class _State(NamedTuple):
-    point: Array
-    slope: Array  # of the quadratic model
-    running: Array
-    rounds: Array
-
-
-def lasso_step(hessian: Array, gradient: Array, start: Array, kinks: Array, free: Array) -> Array:
-    """The `d` that minimises `g·d + ½ dᵀHd + Σ kinks |start + d|`, with exact zeros.
-
-    Coordinate descent moves the coefficients that want to leave zero. A Newton step on the nonzero
-    ones then ends the slow crawl that correlated columns would cause, as far as their signs allow.
-    """
-    backend, eps, hessian = backend_of(hessian), epsilon(start), restrict(hessian, free)
-    xp = backend.xp
-    diagonal = xp.maximum(backend.diagonal(hessian), np.finfo(start.dtype).tiny ** 0.5)
-
-    def wants_to_leave(point: Array, slope: Array) -> Array:
-        return (point == 0) & (kinks > 0) & (abs(slope) > kinks * (1 + 64 * eps))
-
-    def release(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        point, slope, waiting = state
-        j = xp.where(waiting, (abs(slope) - kinks) ** 2 / diagonal, -1).argmax()
-        value = backend.entry((xp.sign(slope) * kinks - slope) / diagonal, j)
-        point = backend.with_entry(point, j, value)
-        slope = slope + value * backend.entry(hessian, j)
-        return point, slope, backend.with_entry(waiting, j, False) & wants_to_leave(point, slope)
-
-    def with_slope(point: Array) -> tuple[Array, Array, Array]:
-        slope = gradient + backend.matmul(hessian, point - start)
-        return point, slope, ((gradient + slope) * (point - start) / 2 + kinks * abs(point)).sum()
-
-    def iterate(state: _State) -> _State:
-        first: Any = state.point, state.slope, wants_to_leave(state.point, state.slope)
-        point, slope, _ = backend.while_loop(lambda state: state[2].any(), release, first)
-        active = free & ((point != 0) | (kinks == 0))
-        force = xp.where(active, slope + kinks * xp.sign(point), 0)
-        step = -factorize_any(hessian, active).solve(force)
-        crossing = xp.where((kinks > 0) & (point * step < 0), -point / step, np.inf)
-        size = xp.minimum(crossing.min(), 1)
-        # Stopping at the first zero always gains, but dropping all that cross saves many rounds.
-        stopped = with_slope(xp.where(crossing <= size, 0, point + size * step))
-        dropped = with_slope(xp.where(crossing <= 1, 0, point + step))
-        point, slope = (xp.where(dropped[2] < stopped[2], dropped[i], stopped[i]) for i in (0, 1))
-        unfinished = (size < 1) | wants_to_leave(point, slope).any()
-        unfinished &= (point != state.point).any() & (state.rounds < 50 + len(start))
-        return _State(point, slope, unfinished, state.rounds + 1)
-
-    state = _State(start, gradient, xp.asarray(True), xp.int32(0))
-    return backend.while_loop(lambda state: state.running, iterate, state).point - start
