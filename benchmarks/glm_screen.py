@@ -29,19 +29,17 @@ cat(times[1], median(times[-1]), mean(p < 0.05))
 """
 
 
-def null_counts():
+def null_counts(count=20_000, scatter=0.5):
     """Dispersions scatter around a falling trend, and no gene differs between the groups."""
     rng = np.random.default_rng(0)
-    means = np.exp(rng.normal(4, 2, 20_000).clip(1))
-    theta = 1 / ((0.05 + 1 / means) * np.exp(rng.normal(0, 0.5, len(means))))[:, None]
+    means = np.exp(rng.normal(4, 2, count).clip(1))
+    theta = 1 / ((0.05 + 1 / means) * np.exp(rng.normal(0, scatter, len(means))))[:, None]
     return rng.negative_binomial(theta, theta / (theta + means[:, None] * DEPTHS))
 
 
 def screen(counts):
     offset = np.log(counts.sum(axis=0))
-    response = glm.negative_binomial(
-        np.asarray(glm.moderated_theta(GROUP, counts, offset=offset))[:, None]
-    )
+    response = glm.negative_binomial(glm.moderated_theta(GROUP, counts, offset=offset)[:, None])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # some genes are zero in one group
         fits = [glm.fit_many(response, X, counts, offset=offset) for X in (GROUP[:, :0], GROUP)]
@@ -60,6 +58,10 @@ WORKLOADS = {"genes": genes}
 def run(names=None) -> list[Timing]:
     (ours,), counts = race_from_new_processes("glm_screen", names), null_counts()
     print(f"  share of our p-values below 0.05: {np.mean(screen(counts) < 0.05):.3f}")
+    for scatter in (0, 0.5, 1):
+        p_values = screen(null_counts(200_000, scatter))
+        found = {level: int(np.sum(p_values < level)) for level in (0.05, 1e-3, 1e-4)}
+        print(f"  of 200,000 null genes with a scatter of {scatter}, below each level: {found}")
     if not shutil.which("Rscript"):
         print("skipping edgeR: R is not installed")
         return [ours]

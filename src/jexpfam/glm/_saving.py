@@ -19,6 +19,7 @@ from jexpfam.glm._inference._wald import WaldTest
 from jexpfam.glm._responses import _catalogue as catalogue
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._links import Link, as_link, is_named
+from jexpfam.glm._responses._moderated import UncertainTheta
 from jexpfam.glm._responses._ordinal import _Ordinal, ordinal
 from jexpfam.glm._responses._response import Response
 from jexpfam.glm._responses._theta import EstimatedTheta
@@ -57,6 +58,7 @@ _CONSTRUCTORS: dict[str, Any] = {
     "glm.gaussian_location_scale": catalogue.gaussian_location_scale,
     "glm.inverse_gaussian": catalogue.inverse_gaussian,
     "glm.negative_binomial": catalogue.negative_binomial,
+    "glm.negative_binomial with uncertain theta": catalogue.uncertain_negative_binomial,
     "glm.ordinal": ordinal,
     "glm.poisson": catalogue.poisson,
     "glm.quasi_binomial": catalogue.quasi_binomial,
@@ -144,6 +146,7 @@ saved_as(_likelihood)(Likelihood)
 saved_as(_likelihood)(_Ordinal)
 saved_as(_response)(Response)
 saved_as(_response)(EstimatedTheta)
+saved_as(_response)(UncertainTheta)
 saved_as(lambda inflated: origin("glm.zero_inflated", response=inflated.counts))(_ZeroInflated)
 saved_as(_schema)(Schema)
 saved_as(_fit)(Fit)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from jax import Array
 
 from jexpfam.glm._data._inputs import explain_invalid
 from jexpfam.glm._data._running import on_host
@@ -12,6 +11,7 @@ from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._many import read_lanes
 from jexpfam.glm._fitting._many_on_host import in_lanes, member
 from jexpfam.glm._responses._catalogue import negative_binomial
+from jexpfam.glm._responses._moderated import ModeratedTheta
 from jexpfam.glm._solving._factor import factorize
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._solver import solve, survey
@@ -21,18 +21,20 @@ from jexpfam.numerics.tracing._jax_version import is_eager
 
 # Values of `log(1/θ)`: where the likelihood is computed, and where it is interpolated.
 _NODES, _GRID = np.linspace(-11, 4.2, 20), np.linspace(-11, 4.2, 153)
-_PRIOR_WIDTHS = np.geomspace(0.08, 3, 12)
+_PRIOR_WIDTHS = np.geomspace(0.08, 3, 30)
+# Half the statistic at which tests are made to hold, and the values of `1 / df` that are tried.
+_TAIL, _INVERSE_DF = 10.0, np.geomspace(1e-6, 2, 400)
 
 
 def moderated_theta(
     X: Any, Y: Data, *, offset: Data | None = None, intercept: bool = True
-) -> Array:
+) -> np.ndarray:
     """The `θ` of each of `G` negative binomial responses that have few rows, such as genes.
 
     Each response's Cox-Reid adjusted profile likelihood, `log L − ½ log det XᵀWX`, is combined with
     a normal prior for `log(1/θ)`. The prior's centre follows a trend in the mean count; that and
-    its width maximise the marginal likelihood of all responses. The result is one over the
-    posterior mean of `1/θ`, on a grid from 0.015 to 60,000 in steps of 10%. Call it outside `jit`.
+    its width maximise the marginal likelihood of all responses. The result matches the posterior
+    mean of `1 / (1 + μ/θ)`, on a grid from 0.015 to 60,000 in steps of 10%. Call it outside `jit`.
 
     Args:
         X: The design of the largest model that will be tested, as in `fit_many`.
@@ -41,7 +43,9 @@ def moderated_theta(
         intercept: Whether to add an intercept.
 
     Returns:
-        Shape `(G,)`, for `negative_binomial(theta[:, None])` in `fit_many`.
+        Shape `(G,)`, for `negative_binomial(theta[:, None])` in `fit_many`. It is a NumPy array
+        that also holds each estimate's degrees of freedom as `df`, so that tests of those fits are
+        F tests. Indexing keeps them. Arithmetic and `np.asarray` give a `θ` that counts as known.
 
     Examples:
         >>> import numpy as np
@@ -54,7 +58,7 @@ def moderated_theta(
     if not is_eager(X, Y, offset):
         raise TypeError("`moderated_theta` runs outside `jit`, `grad` and `vmap`.")
     # A θ for each response compiles the same kernel that the user's next `fit_many` will need.
-    rough = negative_binomial(np.full((len(Y), 1), 10.0))
+    rough = negative_binomial(ModeratedTheta.of(*np.full((2, len(Y), 1), 10.0)))
     batch, schema = read_lanes(rough, X, Y, intercept, None, None, offset)
     batch, num_rows = on_host(batch), batch.design.shape[0]
     spec = read_specification(rough, schema, cov_type=None, max_steps=12)
@@ -77,7 +81,20 @@ def moderated_theta(
     (knots, centres), width = _fit_prior(np.exp(np.maximum(logs[seen], -300)), sizes[seen])
     logs -= ((_GRID - np.interp(sizes, knots, centres)[:, None]) / width) ** 2 / 2
     posterior = np.exp(np.maximum(logs - logs.max(axis=1, keepdims=True), -300))
-    return posterior.sum(axis=1) / (posterior @ np.exp(_GRID))
+    return _as_scaled_chi2(posterior / posterior.sum(axis=1, keepdims=True), np.exp(sizes))
+
+
+def _as_scaled_chi2(posterior: np.ndarray, counts: np.ndarray) -> ModeratedTheta:
+    """Take each response's precision `τ = 1 / (1 + μ/θ)` for a scaled `χ²`, as an F test does.
+
+    The scale matches its mean. False discoveries come from its low end, so the degrees of freedom
+    match `E[exp(−s τ / E[τ])]`, which is about the chance of a statistic beyond `2s`.
+    """
+    precisions = 1 / (1 + counts[:, None] * np.exp(_GRID))
+    mean = (posterior * precisions).sum(axis=1)
+    tails = np.log((posterior * np.exp(-_TAIL * precisions / mean[:, None])).sum(axis=1))
+    df = 1 / np.interp(tails, -np.log1p(2 * _TAIL * _INVERSE_DF) / (2 * _INVERSE_DF), _INVERSE_DF)
+    return ModeratedTheta.of(mean / ((posterior * precisions) @ np.exp(_GRID)), df)
 
 
 def _profile(source: Source, spec: Specification) -> tuple[Any, Any, Any]:

@@ -73,8 +73,10 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
     """Test each fit against the one before it. They must be nested, and made on the same rows.
 
     A fixed dispersion gives the likelihood-ratio test, and an estimated one the F test, with the
-    dispersion of the largest model. With an estimated `θ`, or where there is no deviance, the
-    log-likelihoods are compared. The tests trust the model's variance, so a robust `cov_type` gets
+    dispersion of the largest model. A `moderated_theta` gives an F test too. With an estimated `θ`,
+    or where there is no deviance, the log-likelihoods are compared.
+
+    The tests trust the model's variance, so a robust `cov_type` gets
     a warning. A fit with `divergent` coefficients is tested at the limit of its likelihood.
 
     Args:
@@ -99,16 +101,16 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
         require_testable(fit, "anova", f"Fit {index}", likelihood_ratio=True)
     if len(shapes := {fit.status.shape for fit in fits}) > 1:
         raise ValueError(f"The fits hold different numbers of responses: {sorted(shapes)}.")
-    is_estimated = fits[0].response.estimate_dispersion
+    is_estimated = not fits[0]._has_exact_variance
     if test not in (None, "chi2", "F") or (test == "F" and not is_estimated):
         raise ValueError(
             f'`test` must be "chi2", or "F" for an estimated dispersion; not {test!r}.'
         )
     test = test or ("F" if is_estimated else "chi2")
     usable = np.stack([has_maximum(fit) for fit in fits], axis=-1)
-    df_residual, deviance, log_likelihood, dispersion = (
+    df_residual, deviance, log_likelihood, dispersion, spare = (
         np.where(usable, np.stack([_figure(fit, name) for fit in fits], axis=-1), np.nan)
-        for name in ("df_residual", "deviance", "log_likelihood", "dispersion")
+        for name in ("df_residual", "deviance", "log_likelihood", "dispersion", "_test_df")
     )
     by_likelihood = (usable & np.isnan(deviance)).any(axis=-1, keepdims=True)
     misfit = np.where(
@@ -117,7 +119,7 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
     # `df_residual` is a count less the rank, and in float32 a large count rounds the rank away.
     ranks = np.stack([np.asarray(fit._internals.free).sum(axis=-1) for fit in fits], axis=-1)
     largest = ranks.argmax(axis=-1)[..., None]
-    dispersion, spare = (np.take_along_axis(v, largest, -1) for v in (dispersion, df_residual))
+    dispersion, spare = (np.take_along_axis(v, largest, -1) for v in (dispersion, spare))
     added = np.diff(np.where(usable, ranks, np.nan), prepend=np.nan)
     gain = -np.diff(misfit, prepend=np.nan) * np.sign(added)
     rounding = _tolerance(*fits) * (np.fmax.reduce(abs(misfit), -1) + dispersion[..., 0])

@@ -17,7 +17,6 @@ from jexpfam.glm._data._inputs import read_design
 from jexpfam.glm._data._running import OnHost
 from jexpfam.glm._data._sources import HostRows, Source
 from jexpfam.glm._inference._anova import has_maximum
-from jexpfam.glm._inference._estimates import degrees_of_freedom
 from jexpfam.glm._inference._identification import movements, probe_of
 from jexpfam.glm._inference._new_rows import Change, RowArguments
 from jexpfam.glm._inference._predict import runner_for_new_rows, with_blank_outcomes
@@ -121,7 +120,7 @@ def marginal_effects(
                     f"glm.marginal_effects: the {what} of {', '.join(np.array(names)[void])} are "
                     f"NaN. They depend on {kind} coefficients, which the data do not identify."
                 )
-        df = degrees_of_freedom(*(np.asarray(value, float) for value in fit._test_df()))  # type: ignore[arg-type]
+        df = np.asarray(fit._test_df, float)
         p_values = np.asarray(two_sided_tail(estimate / errors, df + 0 * estimate))
     outcomes = range(estimate[0].size if estimate.ndim > 1 else 0)
     classes = (encoding and encoding.classes) or ()

@@ -161,7 +161,7 @@ class Estimates(HasCoefficients):
         """Two-sided, for each of `params` being 0; NaN for a penalised fit.
 
         As in R, they use Student's t with `df_residual` where the dispersion is estimated, and
-        otherwise the normal.
+        otherwise the normal. A `moderated_theta` brings degrees of freedom of its own.
         """
         return self._wald(_p_values, "p_values")
 
@@ -176,13 +176,24 @@ class Estimates(HasCoefficients):
                 'Fit again with a `cov_type` such as "model".'
             )
 
-    def _test_df(self) -> tuple[Array, Array, bool]:
-        """The arguments of `degrees_of_freedom`."""
-        return self.df_residual, self.is_penalized, self.response.estimate_dispersion
+    @property
+    def _has_exact_variance(self) -> bool:
+        """Whether tests use the normal and `χ²`, and not t and F."""
+        return not self.response.estimate_dispersion and self.response._dispersion_df is None
+
+    @property
+    def _test_df(self) -> Array:
+        """The df of Student's t: infinite for a known dispersion, and NaN for a penalised fit."""
+        own, xp = self.response._dispersion_df, backend_of(self.df_residual).xp
+        if own is not None:
+            df = xp.reshape(own, (*self.status.shape, -1))[..., 0]
+        else:
+            df = self.df_residual if self.response.estimate_dispersion else np.inf
+        return xp.where(self.is_penalized, np.nan, df)
 
     def _wald(self, function: Callable[..., Array], caller: str, *others: Any) -> Array:
         self._require_covariance(caller)
-        return compute(function, self.params, self.covariance, self._test_df(), *others)
+        return compute(function, self.params, self.covariance, self._test_df, *others)
 
 
 def tail_of(level: float) -> float:
@@ -190,12 +201,6 @@ def tail_of(level: float) -> float:
     if is_concrete(level) and not 0 < level < 1:
         raise ValueError(f"`level` must lie between 0 and 1, such as 0.95; not {level!r}.")
     return 1 - level
-
-
-def degrees_of_freedom(residual: Array, is_penalized: Array, is_estimated: bool) -> Array:
-    """The df of Student's t: infinite for a known dispersion, and NaN for a penalised fit."""
-    xp = backend_of(residual).xp
-    return xp.where(is_penalized, np.nan, xp.where(is_estimated, residual, np.inf))
 
 
 def _per_fit(value: Array, params: Array) -> Array:
@@ -209,17 +214,15 @@ def _std_errors(params: Array, covariance: Array, *_: Any) -> Array:
 
 def _ratios(params: Array, covariance: Array, df: Any) -> Array:
     ratios = params / _std_errors(params, covariance)
-    return backend_of(params).xp.where(_per_fit(df[1], params), np.nan, ratios)
+    return backend_of(params).xp.where(_per_fit(df != df, params), np.nan, ratios)
 
 
 def _p_values(params: Array, covariance: Array, df: Any) -> Array:
-    return two_sided_tail(
-        _ratios(params, covariance, df), _per_fit(degrees_of_freedom(*df), params)
-    )
+    return two_sided_tail(_ratios(params, covariance, df), _per_fit(df, params))
 
 
 def _intervals(params: Array, covariance: Array, df: Any, tail: Array) -> Array:
     xp = backend_of(params).xp
-    critical = critical_value(xp.asarray(tail, params.dtype), degrees_of_freedom(*df))
+    critical = critical_value(xp.asarray(tail, params.dtype), df)
     reach = _per_fit(critical, params) * _std_errors(params, covariance)
     return xp.stack([params - reach, params + reach], axis=-1)

@@ -18,7 +18,7 @@ from jexpfam.glm._data._inputs import read_design, read_offset, read_params, wit
 from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._data._names import columns_of
 from jexpfam.glm._data._running import Runner, is_on_host, runner_for_fitted
-from jexpfam.glm._inference._estimates import Internals, degrees_of_freedom
+from jexpfam.glm._inference._estimates import Internals
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._tails import critical_value
 from jexpfam.glm._responses._calculus import basics, extend, mean_at
@@ -154,7 +154,7 @@ def prediction_intervals(batch: Batch, fit: Internals, df: Any, tail: Array, kin
         view, z = fit.point.replace(basis=uncentred).on(batch)
     # The covariance is used as it is, since a robust one may have no Cholesky root.
     spread = view.spread(fit.covariance, xp.eye(len(fit.covariance), dtype=z.dtype))
-    spread = critical_value(tail, degrees_of_freedom(*df)) ** 2 * spread
+    spread = critical_value(tail, df) ** 2 * spread
     if kind == "linear":
         reach = xp.sqrt(xp.maximum(xp.diagonal(spread)[:, : len(z)], 0))
         limits = xp.stack([z.T - reach, z.T + reach], axis=-1)

@@ -8,7 +8,7 @@ from jax import Array
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._inference._anova import require_testable, warn_if_robust
-from jexpfam.glm._inference._estimates import Internals, degrees_of_freedom, tail_of
+from jexpfam.glm._inference._estimates import Internals, tail_of
 from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import list_names
@@ -60,7 +60,7 @@ def profile_intervals(
     run = training_runner(fit, RowArguments(X, y, weights, frequencies, offset))
     warn_if_robust("glm.profile_intervals", "`Fit.conf_int`", fit)
     profile = bind(_all_limits, coefficients=fit._schema.coefficients)
-    operands = fit._internals, fit.dispersion, fit._test_df(), tail_of(level), fit.divergent
+    operands = fit._internals, fit.dispersion, fit._test_df, tail_of(level), fit.divergent
     limits, tried = run(profile, *operands)
     if names := list_names(fit, (tried & np.isnan(limits).any(axis=1)).reshape(fit.params.shape)):
         warn(
@@ -156,7 +156,7 @@ def _all_limits(
     objective = Objective(
         source, Specification(fit.penalty, None, 0, coefficients), weight, fit.free
     )
-    critical, places = critical_value(tail, degrees_of_freedom(*df)), coefficients.flat_index()
+    critical, places = critical_value(tail, df), coefficients.flat_index()
     squares = source.total(column_squares)
     limits, tried = np.full((len(places), 2), np.nan), (places >= 0) & fit.free[places]
     for index, place in zip(np.flatnonzero(tried), places[tried], strict=True):

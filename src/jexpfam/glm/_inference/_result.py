@@ -214,7 +214,7 @@ def _predict(fit: Fit, offset: Any, design: Design, likelihood: Likelihood, kind
 def _predict_interval(
     fit: Fit, offset: Any, design: Design, likelihood: Likelihood, tail: Array, kind: str
 ) -> Array:
-    operands = fit._internals, fit._test_df(), tail
+    operands = fit._internals, fit._test_df, tail
     run = runner_for_new_rows(likelihood, design, offset, kind, operands)
     return run.by_row(bind(prediction_intervals, kind=kind), *operands)
 

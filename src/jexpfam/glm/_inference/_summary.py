@@ -38,7 +38,7 @@ def summarize(fit: Estimates, level: float, exponentiate: bool) -> Report:
         raise ValueError("This holds several fits. Use `fit[i].summary()`, or `fit.to_frame()`.")
     columns = _columns(fit, level, exponentiate)
     has_tests = fit.covariance is not None and not fit.is_penalized
-    letter = "t" if fit.response.estimate_dispersion else "z"
+    letter = "z" if fit._has_exact_variance else "t"
     shown = {"estimate": ("exp(Estimate)" if exponentiate else "Estimate", 6)}
     if has_tests:
         shown |= {

@@ -114,7 +114,7 @@ def wald_statistic(fit: Fit, estimate: np.ndarray, variance: np.ndarray, df: Any
 
 def tail_for(fit: Fit, chi2: np.ndarray, df: Any) -> tuple[Any, Any, str]:
     """The statistic, the p-value and the name of the test that suits the fit's dispersion."""
-    test, spare = "F" if fit.response.estimate_dispersion else "chi2", np.asarray(fit.df_residual)
+    test, spare = "chi2" if fit._has_exact_variance else "F", np.asarray(fit._test_df)
     spare = spare.reshape(spare.shape + (1,) * (np.ndim(chi2) - spare.ndim))
     with np.errstate(invalid="ignore"):
         return *upper_tail(chi2, np.asarray(df), spare.astype(float), test), test

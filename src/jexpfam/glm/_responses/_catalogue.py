@@ -16,7 +16,8 @@ from jexpfam.core._family import Family, with_args
 from jexpfam.core._hooks import Function
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._responses import _unit_families as unit
-from jexpfam.glm._responses._links import Link, LinkLike, as_link, to_linear, to_mean
+from jexpfam.glm._responses._links import Link, LinkLike, as_link, link_origin, to_linear, to_mean
+from jexpfam.glm._responses._moderated import ModeratedTheta, UncertainTheta
 from jexpfam.glm._responses._response import Formulas, Response, ready_made
 from jexpfam.glm._responses._theta import EstimatedTheta
 from jexpfam.numerics._arrays import Data, as_numbers
@@ -30,6 +31,7 @@ from jexpfam.numerics.special._elementary import (
 )
 from jexpfam.numerics.special._gamma import gamma_excess
 from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._static import Structure, origin
 
 _LOG = as_link("log")
 _TWEEDIE_POWER = ranges.Range("0, or at least 1", lambda p: (p == 0) | ((p >= 1) & (p < jnp.inf)))
@@ -105,13 +107,24 @@ def negative_binomial(theta: Data | None = None, link: LinkLike = "log") -> Resp
     """Counts with variance `μ + μ²/θ`.
 
     `theta=None` estimates `θ` by maximum likelihood, as `Fit.auxiliary`. Data with no
-    overdispersion then give `θ = inf` and the statistics of the Poisson fit.
+    overdispersion then give `θ = inf` and the statistics of the Poisson fit. With the result of
+    `moderated_theta`, tests and intervals allow for its error.
     """
+    if isinstance(theta, ModeratedTheta):
+        return uncertain_negative_binomial(link)._with_args([np.array(theta), theta.df])
     value = math.nan if theta is None else _fixed("theta", theta, _THETA)
     family = with_args(unit.negative_binomial(), [value])
     fields: Any = {"kind": EstimatedTheta} if theta is None else {"variant": {"theta": 1.0}}
     response = _scalar("negative_binomial", family, link, _NEGATIVE_BINOMIAL, **fields)
     return keep_labels(response, theta=theta)
+
+
+def uncertain_negative_binomial(link: LinkLike) -> Response:
+    """The response for a `ModeratedTheta`, with its `args` still to be set."""
+    known = negative_binomial(1.0, link)
+    call = origin("glm.negative_binomial with uncertain theta", link=link_origin(known.link))
+    structure = Structure(call, known._structure.fields)
+    return UncertainTheta.tree_unflatten(structure, [known.family, math.inf])
 
 
 def softmax(num_classes: int) -> Response:

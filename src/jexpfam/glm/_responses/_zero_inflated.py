@@ -50,6 +50,7 @@ class _ZeroInflated(Likelihood):
     predictor_shape, _predictor_names = (2,), ("count", "zero")
     _event_shape, _has_information, _offset_shares = (), False, (1.0, 0.0)
     _single_precision, _trials = map(_of_counts, ("_single_precision", "_trials"))
+    _dispersion_df = _of_counts("_dispersion_df")
 
     # Its fixed quantities, any θ and its valid observations are those of the counts.
     link, _args, _arg_ndims = map(_of_counts, ("link", "_args", "_arg_ndims"))
