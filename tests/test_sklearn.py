@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import PoissonRegressor
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import check_estimator
-from statsmodels.api import MNLogit
+from statsmodels.api import WLS, MNLogit
 
 from jexpfam import glm
 from jexpfam.sklearn import GLMClassifier, GLMRegressor
@@ -24,8 +24,14 @@ pytestmark = pytest.mark.default_mode
 @pytest.mark.filterwarnings("ignore:glm.fit")  # the checks' data are separable or collinear
 @pytest.mark.parametrize(
     "estimator",
-    [GLMRegressor(), pytest.param(GLMClassifier(), marks=pytest.mark.slow)],
-    ids=lambda estimator: type(estimator).__name__,
+    [
+        GLMRegressor(),
+        *(
+            pytest.param(e, marks=pytest.mark.slow)
+            for e in (GLMRegressor(glm.poisson()), GLMClassifier())
+        ),
+    ],
+    ids=["gaussian", "poisson", "classifier"],
 )
 def test_scikit_learns_own_checks(estimator):
     check_estimator(estimator, on_skip=None)
@@ -62,3 +68,23 @@ def test_the_fit_has_the_columns_names_and_their_errors():
 def test_importing_jexpfam_leaves_scikit_learn_alone():
     code = "import jexpfam, sys; sys.exit('sklearn' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_rates_are_weighted_by_their_exposure():
+    exposure = np.round(4 * WEIGHTS)
+    model = GLMRegressor(glm.poisson()).fit(X, COUNTS / exposure, sample_weight=exposure)
+    expected = glm.fit(glm.quasi_poisson(), X, COUNTS, offset=np.log(exposure))
+    assert_allclose(model.coef_, expected.coef)
+    assert_allclose(model.fit_.std_errors, expected.std_errors)
+
+
+def test_weights_that_sum_to_one_keep_the_rows():
+    fit = GLMRegressor().fit(X, COUNTS, sample_weight=WEIGHTS / WEIGHTS.sum()).fit_
+    assert fit.df_residual == 76
+    assert_allclose(fit.p_values, WLS(COUNTS, np.c_[np.ones(80), X], WEIGHTS).fit().pvalues)
+
+
+def test_a_binomial_predicts_what_it_was_given():
+    model = GLMRegressor(glm.binomial(trials=20)).fit(X, COUNTS)
+    assert_allclose(model.predict(X).mean(), COUNTS.mean())
+    assert model.score(X, COUNTS) > 0.3

@@ -121,7 +121,7 @@ def test_frequencies_dropped_rows_and_offsets():
 
 @pytest.mark.slow
 def test_each_class_has_an_effect():
-    frame = BIRTHS.astype({"race": str})
+    frame = BIRTHS.astype({"race": "category"})
     effects = glm.marginal_effects(
         glm.fit_formula(glm.softmax(3), "race ~ age + lwt", frame), frame
     )
@@ -192,3 +192,26 @@ def test_only_rows_at_a_level_without_events_lose_their_intervals(reference, cov
         errors = glm.marginal_effects(fit, rest).std_errors
     assert_allclose(errors[0], glm.marginal_effects(want, rest).std_errors[0], 1e-5)
     assert np.isnan(errors[-1])
+
+
+@pytest.mark.parametrize("scale", [1, 1e4, 1e9])
+def test_an_amount_with_zeros_has_an_effect_through_log1p(scale):
+    rng = np.random.default_rng(0)
+    frame = {"y": rng.poisson(3, 80), "u": scale * rng.exponential(size=80) * (np.arange(80) % 2)}
+    fit = glm.fit_formula(glm.poisson(), "y ~ np.log1p(u)", frame)
+    expected = np.mean(fit.predict(frame) * fit.params[1] / (1 + frame["u"]))
+    assert_allclose(glm.marginal_effects(fit, frame).estimate, [expected], 1e-5)
+
+
+def test_frequencies_of_the_fit_are_never_forgotten():
+    frame = {"y": [1, 3, 2, 7, 9], "x": np.arange(5.0), "n": np.array([9, 1, 1, 1, 2])}
+    named, given = (
+        glm.fit_formula(glm.poisson(), "y ~ x", frame, frequencies=f) for f in ("n", frame["n"])
+    )
+    expected = [np.average(named.predict(frame), weights=frame["n"]) * named.params[1]]
+    assert_allclose(
+        glm.marginal_effects(named, {"x": frame["x"], "n": frame["n"]}).estimate, expected
+    )
+    assert_allclose(glm.marginal_effects(given, frame, frequencies=frame["n"]).estimate, expected)
+    with pytest.raises(ValueError, match="array of `frequencies`, so pass it"):
+        glm.marginal_effects(given, frame)

@@ -217,3 +217,30 @@ def test_other_rows_and_penalties_are_refused_and_a_sandwich_warns(function):
         function(quasi_fit(l2=0.1), X, COUNTS, **PER_ROW)
     with pytest.warns(UserWarning, match="ignores `cov_type='HC0'`"):
         function(quasi_fit(cov_type="HC0"), X, COUNTS, **PER_ROW)
+
+
+@pytest.mark.filterwarnings("ignore:.*(aliased|are NaN)")
+@pytest.mark.parametrize(
+    ("formula", "untested"),
+    [("g + h + x", {"g"}), ("x + I(2 * x) + g", {"x", "I(2 * x)"}), ("g * k + x", set())],
+)
+def test_wald_tests_of_collinear_terms_have_the_right_df_or_none(formula, untested):
+    rng = np.random.default_rng(3)
+    g, k = rng.integers(0, 3, (2, 200))
+    frame = {"y": rng.poisson(3, 200), "x": rng.normal(size=200), "g": np.array(list("abc"))[g]}
+    frame |= {"h": np.array(list("pqrstu"))[2 * g + k % 2], "k": np.array(list("uvw"))[k * (k > g)]}
+    fit = glm.fit_formula(glm.poisson(), f"y ~ {formula}", frame)
+    wald, ratio = (glm.term_tests(fit, frame, test=test).to_frame() for test in ("wald", "lr"))
+    assert set(wald.index[wald.p_value.isna()]) == untested
+    wald = wald.dropna()
+    assert_allclose(wald.df, ratio.df[wald.index])
+    assert_allclose(wald.statistic, ratio.statistic[wald.index], 0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*aliased")
+def test_a_batch_loses_only_its_collinear_terms():
+    X = np.random.default_rng(0).normal(size=(30, 2))
+    fits = glm.fit_many(glm.poisson(), np.c_[X, 2 * X[:, 1]], np.arange(60).reshape(2, 30) % 7)
+    assert (
+        np.isnan(glm.term_tests(fits, test="wald").p_values).tolist() == [[False, True, True]] * 2
+    )

@@ -197,3 +197,91 @@ def test_the_negative_binomials_score_is_that_of_its_density():
         steps = 1e-5 * np.eye(3)
         slopes = [(oracle(*point + step) - oracle(*point - step)) / 2e-5 for step in steps]
         assert_allclose(score(*point), slopes, 1e-5)
+
+
+YEARS = np.arange(2000, 2021.0)
+CLASSES = np.array([0, 0, 1, 0, 1, 2, 1, 2, 1, 2, 1, 0, 1, 0, 0, 1, 0, 2, 1, 2, 2])
+
+
+@pytest.mark.default_mode
+def test_an_ordinal_fit_does_not_depend_on_the_origin_of_its_columns():
+    raw, centred = (years[:, None] ** [1, 2, 3] for years in (YEARS, YEARS - 2010))
+    fit, other = (glm.fit(glm.ordinal(3), X, CLASSES) for X in (raw, centred))
+    assert_allclose(fit.predict(raw), other.predict(centred), 1e-6)
+    assert_allclose(fit.predict_interval(raw), other.predict_interval(centred), atol=1e-6)
+    assert_allclose(fit.std_errors[2], other.std_errors[2], 1e-6)
+    distances = (
+        glm.diagnostics(*given, CLASSES).cooks_distance for given in ((fit, raw), (other, centred))
+    )
+    assert_allclose(*distances, 1e-5)
+
+
+def test_thresholds_and_the_linear_predictor_are_those_of_the_users_columns(route):
+    X, response = YEARS[:, None] - 1990, glm.ordinal(3)
+    fit = glm.fit(response, X, CLASSES)
+
+    def loss(values):
+        cumulative = jax.nn.sigmoid(values[None, 1:] - values[0] * X)
+        shares = jnp.diff(cumulative, prepend=0, append=1)
+        return -jnp.log(shares[np.arange(21), CLASSES]).sum()
+
+    optimum = np.r_[fit.params, fit.auxiliary]
+    errors = np.diag(np.linalg.inv(jax.jit(jax.hessian(loss))(optimum))) ** 0.5
+    assert_allclose(jax.jit(jax.grad(loss))(optimum), 0, atol=1e-8)
+    assert_allclose(np.r_[fit.std_errors, fit.auxiliary_std_errors], errors, 1e-7)
+    assert_allclose(fit.predict_interval(X, kind="linear"), X * fit.conf_int(), 1e-7)
+    path = glm.fit_path(response, X, CLASSES, penalties=[0], folds=None)
+    assert_allclose(path.auxiliary[0], fit.auxiliary, 1e-7)
+
+
+@pytest.mark.parametrize("classes", [CLASSES // 2, CLASSES // 2 + 1])
+def test_an_empty_end_class_is_named(classes):
+    for call in (glm.fit, glm.fit_path):
+        with pytest.raises(ValueError, match="One of the 3 classes has no rows"):
+            call(glm.ordinal(3), YEARS[:, None], classes)
+
+
+def test_a_constant_column_is_aliased_with_the_thresholds():
+    X = np.c_[np.ones(21), YEARS]
+    with pytest.warns(UserWarning, match="x0 are aliased"):
+        fit = glm.fit(glm.ordinal(3), X, CLASSES)
+    expected = glm.fit(glm.ordinal(3), X[:, 1:], CLASSES).predict_interval(X[:, 1:])
+    assert_allclose(fit.predict_interval(X), expected, 1e-7)
+
+
+STEPS, ZEROS = np.arange(1.0, 13)[:, None], np.array([0, 0, 0, 4, 0, 6, 2, 0, 8, 0, 11, 7])
+EXPOSURE = np.array([3.0, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8])
+
+
+@pytest.mark.parametrize("theta", [np.inf, pytest.param(4.0, marks=pytest.mark.slow)])
+def test_zero_inflated_residuals_are_pscls_and_leverage_is_absent(theta):
+    counts = glm.poisson() if theta == np.inf else glm.negative_binomial(theta)
+    fit = glm.fit(glm.zero_inflated(counts), STEPS, ZEROS)
+    found, z = glm.diagnostics(fit, STEPS, ZEROS), fit.predict(STEPS, kind="linear")
+    rate, share = np.exp(z[:, 0]), special.expit(z[:, 1])
+    variance = (1 - share) * rate * (1 + rate * (share + 1 / theta))
+    assert_allclose(found.pearson_residuals, (ZEROS - (1 - share) * rate) / variance**0.5)
+    assert np.isnan(found.leverage).all()
+
+
+def test_the_pearson_residual_of_a_free_variance_is_signed():
+    fit = glm.fit(glm.gaussian_location_scale(), STEPS, ZEROS)
+    mean, log_scale = fit.predict(STEPS, kind="linear").T
+    found = glm.diagnostics(fit, STEPS, ZEROS).pearson_residuals
+    assert_allclose(found, (ZEROS - mean) / np.exp(log_scale))
+
+
+def test_one_offset_goes_where_pscl_puts_it():
+    response, logs = glm.zero_inflated(glm.poisson()), np.log(EXPOSURE)
+    frame = {"y": ZEROS, "x": STEPS[:, 0], "t": EXPOSURE}
+    counts, both = (glm.fit(response, STEPS, ZEROS, offset=np.c_[logs, k * logs]) for k in (0, 1))
+    assert_allclose(counts.params[:, 0], [0.08018579, 0.01620028], 1e-3)
+    expected = counts.predict(STEPS, offset=np.c_[logs, 0 * logs])
+    assert_allclose(
+        glm.fit(response, STEPS, ZEROS, offset=logs).predict(STEPS, offset=logs), expected
+    )
+    assert_allclose(glm.fit_many(response, STEPS, [ZEROS], offset=[logs]).params[0], counts.params)
+    assert_allclose(
+        glm.fit_formula(response, "y ~ x", frame, offset="log(t)").predict(frame), expected
+    )
+    assert_allclose(glm.fit_formula(response, "y ~ x + offset(log(t))", frame).params, both.params)

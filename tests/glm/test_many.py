@@ -1,11 +1,14 @@
 """Each member of `fit_many` is the single fit, whichever way the members run."""
 
+import pickle
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
 from jax.scipy import stats
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats as scipy_stats
 
 import jexpfam as jef
 from jexpfam import glm
@@ -102,7 +105,7 @@ def null_genes(count, scatter):
 @pytest.mark.slow
 @pytest.mark.parametrize("scatter", [0, 0.5])
 def test_a_screen_of_null_genes_holds_its_error_rate(scatter):
-    group, counts, offset, truth = null_genes(3900, scatter)
+    group, counts, offset, truth = null_genes(60_000, scatter)
     counts[0], counts[1] = 0, [0, 0, 0, 60, 50, 70]
     theta = glm.moderated_theta(group, counts, offset=offset)
     # Even the true trend would be off by `scatter`.
@@ -112,7 +115,24 @@ def test_a_screen_of_null_genes_holds_its_error_rate(scatter):
         fits = [glm.fit_many(response, X, counts, offset=offset) for X in (group[:, :0], group)]
     p_values = glm.anova(*fits).p_values[:, 1]
     assert 0.03 < np.mean(p_values[2:] < 0.05) < 0.07
-    assert p_values[1] < 1e-6
+    assert 30 < np.sum(p_values[2:] < 1e-3) < 120
+    assert np.sum(p_values[2:] < 1e-4) < 18
+    assert p_values[1] < 1e-4
+
+
+def test_a_moderated_theta_keeps_its_degrees_of_freedom():
+    group, counts, offset, _ = null_genes(300, 0.5)
+    theta, chosen = glm.moderated_theta(group, counts, offset=offset), counts.min(axis=1) > 0
+    response = glm.negative_binomial(pickle.loads(pickle.dumps(theta))[chosen].reshape(-1, 1))
+    fits = [glm.fit_many(response, X, counts[chosen], offset=offset) for X in (group[:, :0], group)]
+    null, full = pickle.loads(pickle.dumps(fits))
+    df = theta.df[chosen]
+    assert_allclose(
+        glm.anova(null, full).p_values[:, 1], scipy_stats.f.sf(null.deviance - full.deviance, 1, df)
+    )
+    assert_allclose(full.p_values[:, 1], 2 * scipy_stats.t.sf(abs(full.test_statistics[:, 1]), df))
+    assert_allclose(glm.wald_test(full[3], "x0").p_value, full.p_values[3, 1])
+    assert type(1 / theta) is np.ndarray
 
 
 def test_with_many_rows_theta_is_the_cox_reid_estimate():

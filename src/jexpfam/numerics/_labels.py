@@ -63,7 +63,7 @@ def columns_without_numbers(value: Any) -> list[str]:
 
 def named_parts(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments, with a list of columns or designs taken apart as `name[0]`, `name[1]`, ..."""
-    parts = {}
+    parts: dict[str, Any] = {}
     for name, value in arguments.items():
         is_list = isinstance(value, list | tuple) and value and not np.isscalar(value[0])
         if is_list and any(type(part) is not list and labels_of(part) for part in value):

@@ -42,11 +42,12 @@ class _Estimator(BaseEstimator):
         are_rates: bool = False,
     ) -> Any:
         """Set `fit_`, and return the intercept and the other coefficients."""
-        role = "frequencies"
+        weights = frequencies = None
         if sample_weight is not None:
-            sample_weight = as_weights(np.asarray(sample_weight, float), len(y), "sample_weight")
-            check_weights(sample_weight, "sample_weight")
-            role = "weights" if are_rates or np.any(sample_weight % 1) else role
+            weights = as_weights(np.asarray(sample_weight, float), len(y), "sample_weight")
+            check_weights(weights, "sample_weight")
+            if not are_rates and not np.any(weights % 1):
+                weights, frequencies = None, weights
         is_penalized = np.any(self.l1) or np.any(self.l2)
         automatic = None if is_penalized else "model"
         self.fit_ = glm.fit(
@@ -54,11 +55,12 @@ class _Estimator(BaseEstimator):
             given if hasattr(self, "feature_names_in_") else X,
             y,
             intercept=self.fit_intercept,
+            weights=weights,
+            frequencies=frequencies,
             l1=self.l1,
             l2=self.l2,
             cov_type=automatic if self.cov_type == "auto" else self.cov_type,
             max_steps=self.max_steps,
-            **{role: sample_weight},
         )
         self.n_iter_ = max(int(self.fit_.num_steps), 1)
         params = np.array(self.fit_.params)
@@ -129,8 +131,8 @@ class GLMRegressor(RegressorMixin, _Estimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        if isinstance(self.response, glm.Response | Family):
-            support = known_support(as_likelihood(self.response).family)
+        if isinstance(family := getattr(self.response, "family", self.response), Family):
+            support = known_support(family)
             tags.target_tags.positive_only = bool(np.all(getattr(support, "low", -1) >= 0))
         return tags
 

@@ -57,6 +57,8 @@ def report_fit(fit: Fit, caller: str, run: Runner | None = None, can_refit: bool
     status, advice = np.asarray(fit.status), advice_for(fit.response)
     if not status.ndim and status == Status.NON_FINITE:
         fit.response._explain_no_start()
+    if not status.ndim and status == Status.INVALID_DATA:
+        fit.response._explain_no_fit()
     if run is not None and status == Status.BOUNDARY and np.any(fit.divergent):
         advice[Status.BOUNDARY] = _explain_divergence(fit, run, can_refit)
     report(status, caller, advice)  # type: ignore[arg-type]

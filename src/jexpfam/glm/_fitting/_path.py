@@ -253,7 +253,7 @@ def fit_path(
     report(full.status, "glm.fit_path", {})
     scores = _cross_validate(run, spec, grid, labels, num_folds) if num_folds else (None, None)
     params = np.stack([coefficients.to_params(beta) for beta in full.beta])
-    arrays = grid, params, full.auxiliary, *scores, full.status, full.num_steps
+    arrays: Any = grid, params, full.auxiliary, *scores, full.status, full.num_steps
     return Path(batch.likelihood, *arrays, float(l1_ratio), schema)  # type: ignore[call-arg]
 
 
@@ -266,10 +266,9 @@ class _PathFit(NamedTuple):
 
 
 def _require_valid(batch: Batch, status: Any) -> None:
-    if status == Status.NON_FINITE:
-        batch.likelihood._explain_no_start()
     if status == Status.INVALID_DATA:
         explain_invalid(batch)
+        batch.likelihood._explain_no_fit()
         report(status, "glm.fit_path", advice_for(batch.likelihood))
 
 

@@ -123,7 +123,7 @@ def find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
     return {kind: np.asarray(layout.to_params(probe)) for kind, probe in probes.items()}
 
 
-def probe_of(fit: Estimates, kind: str) -> tuple[CoefficientMap, np.ndarray]:
+def probe_of(fit: Estimates, kind: str) -> tuple[CoefficientMap, Any]:
     """A probe, and the layout of its coefficients."""
     coefficients, probe = fit._schema.coefficients, fit._schema.probes[kind]
     return dataclasses.replace(coefficients, intercept=len(probe) > max(coefficients.widths)), probe

@@ -190,7 +190,7 @@ class Fit(Estimates):
         return _take(self, members[index] if is_concrete(index) else index)
 
     def __repr__(self) -> str:
-        names = f"names={self.names}, " if self._schema.names and len(self.names) <= 20 else ""
+        names = f"names={self.names}, " if self._names.are_given and len(self.names) <= 20 else ""
         status = describe_status(self.status)
         return f"Fit({self.response}, {names}params={self.params}, status={status})"
 

@@ -271,6 +271,13 @@ class Likelihood:
     def _explain_no_start(self) -> None:
         """Raise if the declaration is why no valid coefficients were found."""
 
+    def _can_fit(self, summed: Array) -> Any:
+        """Whether valid rows with this sum of `_statistic` identify the auxiliary parameters."""
+        return True
+
+    def _explain_no_fit(self) -> None:
+        """Raise with the reason, for rows that are valid but fail `_can_fit`."""
+
     def _needs_row_args(self, kind: str) -> bool:
         """Whether this kind of prediction reads per-row `_args`. Raises for a kind it lacks."""
         if kind == "natural_params" or (kind == "response" and "mean" not in self._functions):

@@ -9,7 +9,7 @@ from jax import Array
 
 from jexpfam.core.inputs._ranges import require_size
 from jexpfam.glm._responses._catalogue import binomial
-from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._links import LinkLike, as_link, link_origin, to_linear
 from jexpfam.numerics._arrays import nan_unless
 from jexpfam.numerics._linalg import total
@@ -70,11 +70,10 @@ class _Ordinal(Likelihood):
     def _statistic(self, y: Array) -> Array:
         return (y == jnp.arange(len(self._candidates[0]) + 1)).astype(y.dtype)
 
-    def _start(self, mean: Array) -> Start:
-        """Zero; or NaN if a class is empty, since a threshold then has no estimate."""
-        return Start(nan_unless(jnp.all(mean > 0), jnp.zeros(1, mean.dtype)), None, None)
+    def _can_fit(self, summed: Array) -> Array:
+        return (summed > 0).all()
 
-    def _explain_no_start(self) -> NoReturn:
+    def _explain_no_fit(self) -> NoReturn:
         raise ValueError(
             f"One of the {len(self._candidates[0]) + 1} classes has no rows, so a threshold has no "
             "estimate. Number the classes that occur from 0, and lower `num_classes`."

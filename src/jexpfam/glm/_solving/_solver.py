@@ -58,6 +58,7 @@ def survey(source: Source) -> Totals:
     xp, means = source.backend.xp, (summed / weight for summed in args)
     typical = _unfitted(source.batch)._map_row_args(lambda _: next(means))
     is_valid = (bad == 0) & (weight > 0) & xp.isfinite(weight) & xp.isfinite(statistic).all()
+    is_valid &= typical._can_fit(statistic)
     for arg in typical._args:
         is_valid &= ~xp.isnan(arg).any()
     start = call_once(type(typical)._start, typical, statistic / weight)
