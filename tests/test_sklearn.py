@@ -88,3 +88,6 @@ def test_a_binomial_predicts_what_it_was_given():
     model = GLMRegressor(glm.binomial(trials=20)).fit(X, COUNTS)
     assert_allclose(model.predict(X).mean(), COUNTS.mean())
     assert model.score(X, COUNTS) > 0.3
+    model = GLMRegressor(glm.binomial(trials=COUNTS + 3)).fit(X, COUNTS)
+    with pytest.raises(ValueError, match="trials of new rows"):
+        model.predict(X)

@@ -39,3 +39,8 @@ def test_the_cause_is_named_and_each_remedy_works(response, formula, cause, reme
     for name in advised:
         with warnings.catch_warnings(action="error"):
             glm.fit_formula(response, formula, FRAME, **{name: {"firth": True, "l2": 1e-3}[name]})
+
+
+def test_a_penalty_is_not_advised_where_it_has_failed():
+    with pytest.warns(ConvergenceWarning, match="An intercept has no finite estimate"):
+        glm.fit_formula(glm.binomial(), "nothing ~ x", FRAME, l2=1e-3)

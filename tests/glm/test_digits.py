@@ -1,5 +1,6 @@
 """A fit on the host keeps float64 in all that is read from it, with x64 off."""
 
+import functools
 import pickle
 
 import jax
@@ -64,8 +65,12 @@ def test_a_traced_prediction_is_as_right_as_its_rows(is_batch):
 
 
 def test_the_loss_at_a_fit_is_its_likelihood():
-    loss = glm.log_loss(POISSON, glm.fit(POISSON, CUBIC, COUNTS).params, CUBIC, COUNTS)
-    assert_allclose(loss, -oracle(3).llf / 21, 1e-6)
+    params = glm.fit(POISSON, CUBIC, COUNTS).params
+    for X in (CUBIC, glm.design(CUBIC)):
+        loss = functools.partial(glm.log_loss, POISSON, params, X, COUNTS)
+        assert_allclose([loss(), jax.jit(loss)()], -oracle(3).llf / 21, 1e-6)
+    with pytest.raises(ValueError, match="read-only"):
+        params -= 1
 
 
 def test_joint_tests_and_far_tails():

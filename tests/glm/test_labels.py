@@ -109,8 +109,7 @@ def call(name, **arguments):
     usual |= {"formula": FORMULA, "params": PARAMS, "batches": lambda: [(X, FRAME.y)]}
     usual |= {"num_penalties": 2, "folds": None}
     if "response" in arguments:
-        arguments["response"] = glm.negative_binomial(arguments["response"])
-        usual["kind"] = "natural_params" if name != "Fit.predict_interval" else "linear"
+        arguments["response"] = jef.families.binomial(arguments["response"])
     if "clusters" in arguments:
         arguments["cov_type"] = "cluster"
     if "categories" in arguments:
@@ -234,3 +233,36 @@ def test_several_predictors_are_matched_by_name():
 def test_auxiliary_parameters_are_matched_by_name():
     loss = functools.partial(glm.log_loss, glm.ordinal(3), [0.1, 0.2], X, FRAME.y % 3)
     assert loss(auxiliary=pd.Series({"1|2": 1.0, "0|1": -1.0})) == loss(auxiliary=[-1.0, 1.0])
+
+
+@pytest.mark.parametrize(
+    "index", [np.arange(24.0), pd.CategoricalIndex(range(24)), [str(row) for row in range(24)]]
+)
+def test_labels_of_another_type_are_the_same_labels(index):
+    y = FRAME.y.set_axis(pd.CategoricalIndex(range(24)[::-1], range(24)[::-1]))
+    with pytest.raises(ValueError, match="in different orders"):
+        glm.fit(POISSON, X.set_axis(index), y)
+
+
+@pytest.mark.parametrize("term", ["firm.map(score)", "score[firm]", "score.loc[firm].to_numpy()"])
+def test_a_table_in_the_context_is_no_column(term):
+    context = {"score": pd.Series([9.0, 5, 2, 1], [3, 2, 1, 0])}
+    fit = glm.fit_formula(POISSON, f"y ~ I({term})", FRAME, context=context)
+    expected = np.exp(fit.intercept + fit.coef * context["score"].to_numpy())
+    for rows in ({"firm": [3, 2, 1, 0]}, pd.DataFrame({"firm": [3, 2, 1, 0]}, [3, 2, 1, 0])):
+        assert_allclose(fit.predict(rows), expected)
+
+
+def test_a_fit_remembers_the_labels_that_its_predictions_need():
+    with pytest.raises(ValueError, match="same responses in different orders"):
+        FITS().predict(X, offset=TABLE[::-1])
+    fit = glm.fit(glm.negative_binomial(FRAME.n), X, FRAME.y)
+    assert_allclose(fit.predict(X[::-1]), fit.predict(X)[::-1])
+    with pytest.raises(ValueError, match="same rows in different orders"):
+        fit.predict(X[::-1], kind="natural_params")
+    assert_allclose(fit.predict([X.iloc[0][::-1]]), fit.predict(X[:1]))
+
+
+def test_designs_with_the_same_columns_take_their_plain_names():
+    fits = (glm.fit(SPREAD, (X, X), FRAME.y, l2=l2) for l2 in (NAMES["l2"][::-1], [0.5, 0]))
+    assert_allclose(*(fit.params for fit in fits))

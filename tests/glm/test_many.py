@@ -132,7 +132,14 @@ def test_a_moderated_theta_keeps_its_degrees_of_freedom():
     )
     assert_allclose(full.p_values[:, 1], 2 * scipy_stats.t.sf(abs(full.test_statistics[:, 1]), df))
     assert_allclose(glm.wald_test(full[3], "x0").p_value, full.p_values[3, 1])
-    assert type(1 / theta) is np.ndarray
+    first = chosen.argmax()
+    single = glm.fit(
+        glm.negative_binomial(theta.clip(1e-3)[first]), group, counts[first], offset=offset
+    )
+    assert_allclose(single.p_values, full.p_values[0], 1e-6)
+    assert type(np.median(theta)) is np.float64
+    with pytest.warns(UserWarning, match="take each response's θ as known"):
+        glm.fit_many(glm.negative_binomial(np.asarray(theta)[chosen, None]), group, counts[chosen])
 
 
 def test_with_many_rows_theta_is_the_cox_reid_estimate():

@@ -87,3 +87,17 @@ def test_new_rows_get_the_order_of_the_fit(term):
         assert_allclose(fit.predict(rows), np.repeat([2.5, 77 / 8], [4, 8]))
     with pytest.raises(ValueError, match=r"`g` holds \['top'\]"):
         fit.predict({"g": ["top"]})
+
+
+def test_order_is_imposed_only_where_it_matters():
+    days = pd.Series(pd.date_range("2024-01-01", periods=12))
+    frame = FRAME.assign(
+        g=pd.Categorical(FRAME.g, ORDER, ordered=True), day=days.astype("category")
+    )
+    fit = glm.fit_formula(POISSON, "y ~ I(g == 'low') + I(day.dt.day > 6)", frame)
+    assert_allclose(fit.predict({"g": ["top"], "day": days[-1:]}), fit.predict(frame[-1:]))
+
+
+def test_a_factor_that_is_mapped_to_numbers_is_a_number():
+    frame, context = pl.from_pandas(FRAME), {"score": dict(zip(ORDER, [1, 2, 5], strict=True))}
+    assert len(glm.fit_formula(POISSON, "y ~ g.map(score)", frame, context=context).params) == 2

@@ -14,8 +14,9 @@ from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_params
+from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._data._names import columns_of
-from jexpfam.glm._data._running import holds_doubles, in_working_dtype, is_on_host
+from jexpfam.glm._data._running import holds_doubles, in_working_dtype
 from jexpfam.glm._data._sources import TracedRows
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._responses._likelihood import Likelihood
@@ -29,6 +30,8 @@ from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._lanes import with_lane_count
 from jexpfam.numerics.tracing._sharding import with_auto_axes
 from jexpfam.numerics.tracing._static import bind
+
+_PROBED_ROWS, _LARGE_TERM = 16, 100.0
 
 
 class _Options(NamedTuple):
@@ -123,14 +126,23 @@ def _read_and_run(
     names = Schema(coefficients, offset is not None, columns_of(X)).names(response)
     params = read_params("params", params, names)
     options = _Options(coefficients, bool(base_measure))
-    run, inputs = bind(_run, options=options, gradient=gradient), (batch, params, dispersion)
-    if holds_doubles(params) and holds_doubles(batch.design) and is_on_host(inputs):
-        value, slope = in_double(run, *inputs, like=batch.design)
+    run = bind(_run, options=options, gradient=gradient)
+    if holds_doubles(params) and _needs_double(batch.design, coefficients.from_params(params)):
+        whole = batch.replace(design=batch.design._unrounded or batch.design)
+        value, slope = in_double(run, whole, params, dispersion, like=batch.design)
     else:
-        value, slope = compiled(run)(*inputs)
+        value, slope = compiled(run)(batch, params, dispersion)
     if is_concrete(value, batch) and not np.isfinite(value):
         explain_invalid(batch)
     return value, slope
+
+
+def _needs_double(design: Design, beta: Array) -> bool:
+    """Float64 rows do. A prepared design stays fast, unless its terms are large and may cancel."""
+    if design._unrounded is None:
+        return holds_doubles(design)
+    rows = np.asarray(design._unrounded._dense()[:_PROBED_ROWS, :, None])
+    return bool((abs(rows * beta[1 : 1 + rows.shape[1]]) > _LARGE_TERM).any())
 
 
 def _with_auxiliary(likelihood: Likelihood, auxiliary: Data | None) -> Likelihood:

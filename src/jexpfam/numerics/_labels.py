@@ -100,12 +100,13 @@ def _are_equal(left: Any, right: Any) -> bool:
 
 def _first_clash(*indexes: Any) -> int | None:
     """Where the labels that two indexes share first differ. A shift, as of a lag, is no clash."""
-    if all(getattr(index, "is_monotonic_increasing", False) for index in indexes):
-        return None
     left, right = map(np.asarray, indexes)
     is_unlabelled = any(np.array_equal(v, np.arange(len(v))) for v in (left, right))
-    if left.dtype != right.dtype or left.dtype == object:  # a header holds numbers as text
-        left, right = (np.array([str(label) for label in v]) for v in (left, right))
+    kinds = {left.dtype.kind, right.dtype.kind}
+    if kinds - set("iuf") and kinds != {"M"}:  # as text, since a header holds numbers so
+        left, right = (np.array([str(v).removesuffix(".0") for v in own]) for own in (left, right))
+    elif all((own[1:] >= own[:-1]).all() for own in (left, right)):
+        return None
     shared = left[np.isin(left, right)], right[np.isin(right, left)]
     # The default labels 0, 1, ... meet others by chance, unless those are a permutation of them.
     if len(shared[0]) != len(shared[1]) or (is_unlabelled and len(shared[0]) < len(left)):

@@ -131,8 +131,9 @@ class GLMRegressor(RegressorMixin, _Estimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        if isinstance(family := getattr(self.response, "family", self.response), Family):
-            support = known_support(family)
+        if isinstance(self.response, glm.Response | Family):
+            one_row: Any = as_likelihood(self.response)._map_row_args(lambda arg: arg[0])
+            support = known_support(one_row.family)
             tags.target_tags.positive_only = bool(np.all(getattr(support, "low", -1) >= 0))
         return tags
 

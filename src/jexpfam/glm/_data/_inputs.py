@@ -24,6 +24,7 @@ from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._labels import (
     by_name,
+    keep_labels,
     labels_of,
     named_parts,
     require_aligned,
@@ -165,6 +166,7 @@ def read_batch(
     if np.shape(y)[:1] not in ((), (num_rows,)):
         raise ValueError(f"`X` has {num_rows} rows, but `y` has shape {np.shape(y)}.")
     likelihood = with_row_args(likelihood, num_rows)._for_observations("y", np.shape(y))
+    keep_labels(likelihood, response=response)
     if is_sharded(y):
         design = _as_sharded(design)
     weights, frequencies = (

@@ -50,6 +50,10 @@ class Names:
         if not labels_of(value):
             return value
         rows = self.rows if with_intercept else self.rows[self.coefficients.intercept :]
+        if len(self.columns) > len(set(self.columns)) == 1 and " | " not in str(
+            labels_of(value)[0]
+        ):
+            rows = tuple(name.split(" | ")[0] for name in rows)  # the designs' columns are alike
         value = by_name(argument, value, rows, are_given=self.are_given)
         return by_name(argument, value, self.predictors, axis=1, are_given=False)
 
@@ -63,6 +67,8 @@ class Names:
 
 
 def _with_columns(argument: str, X: Any, names: tuple[str, ...] | None) -> Any:
+    if names and isinstance(X, list) and X and labels_of(X[0]):  # rows of a data frame
+        return [by_name(argument, row, names) for row in X]
     given = column_names(X)
     if names is None or given is None or given == names:
         return X

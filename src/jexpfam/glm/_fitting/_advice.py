@@ -8,7 +8,7 @@ from jexpfam.glm._data._running import Runner, holds_doubles, sum_rows
 from jexpfam.glm._fitting._submodels import fit_without
 from jexpfam.glm._inference._identification import count_exact_rows
 from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._inference._summary import list_names, remedy_for
+from jexpfam.glm._inference._summary import list_names
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._basis import column_scales
 from jexpfam.glm._solving._iterate import Iterate
@@ -28,7 +28,7 @@ def advice_for(likelihood: Likelihood) -> dict[Status, str]:
             "The likelihood has no interior maximum: a combination of columns separates the "
             "outcomes, or a fitted mean or variance is on its limit, as in a group of all-zero "
             "counts. The coefficients are a point on the way there, and have no standard errors. "
-            f"{remedy_for(likelihood)} In a traced float32 fit, variances that differ very widely "
+            f"{_remedy_for(likelihood)} In a traced float32 fit, variances that differ very widely "
             "look the same: enable x64."
         ),
         Status.MAX_STEPS: (
@@ -67,13 +67,14 @@ def report_fit(fit: Fit, caller: str, run: Runner | None = None, can_refit: bool
             f"{caller}: coefficients of {names} are aliased: they are collinear with earlier ones, "
             "or constant. They are set to 0, with NaN standard errors; see `aliased`."
         )
-    if status.size > 1 and fit.response._conditions_on_auxiliary:
-        spare = np.asarray(fit.df_residual)
-        if 2 * np.count_nonzero(spare < _FEW_SPARE_ROWS) > spare.size:
+    if status.size > 1 and fit.response._has_theta and fit._has_exact_variance:
+        spare, theta = np.asarray(fit.df_residual), np.asarray(fit.response._args[0])
+        is_shared = not fit.response._conditions_on_auxiliary and (theta == theta[0]).all()
+        if not is_shared and 2 * np.count_nonzero(spare < _FEW_SPARE_ROWS) > spare.size:
             warn(
-                f"{caller}: θ is estimated for each response from so few rows that tests will give "
-                "too many false discoveries. Get `theta = glm.moderated_theta(X, Y)`, and pass "
-                "`glm.negative_binomial(theta[:, None])`."
+                f"{caller}: tests take each response's θ as known. If it is estimated from so few "
+                "rows, they give too many false discoveries. Get `theta = glm.moderated_theta(X, "
+                "Y)`, and pass `glm.negative_binomial(theta[:, None])` with no conversion."
             )
     clusters = fit._internals.num_clusters
     if clusters is not None and (least := int(np.asarray(clusters).min())) < _FEW_CLUSTERS:
@@ -92,43 +93,49 @@ def report_fit(fit: Fit, caller: str, run: Runner | None = None, can_refit: bool
 
 def _explain_divergence(fit: Fit, run: Runner, can_refit: bool) -> str:
     """Name the cause alone. Others diverge with it, if only rows that it fits inform them."""
-    rows = _exact_rows(fit, run, fit._internals.point)
-    is_complete, causes = rows >= round(float(fit.num_observations)), None
-    if can_refit and run.batch.design._can_sample and not fit.is_penalized:
-        causes = _causes(fit, run, rows, is_complete)
+
+    def exact_rows(run: Runner, point: Iterate) -> int:
+        return round(float(sum_rows(run, count_exact_rows, point, fit.dispersion, count)))
+
+    def are_innocent(terms: list[np.ndarray]) -> bool:
+        """Whether as many rows are fitted exactly without these."""
+        if not terms or not can_refit:
+            return not terms
+        smaller, (fields, internals, _) = fit_without(
+            run.batch, coefficients, np.any(terms, axis=0)
+        )
+        return fields["divergent"].any() and exact_rows(smaller, internals.point) >= rows
+
+    coefficients, count, point = (
+        fit._schema.coefficients,
+        fit.num_observations,
+        fit._internals.point,
+    )
+    rows, divergent = exact_rows(run, point), np.ravel(fit.divergent)
+    is_complete = rows >= round(float(count))
+    suspects = [term.mask for term in fit._terms if divergent[term.mask].any()]
+    if can_refit := can_refit and run.batch.design._can_sample and not fit.is_penalized:
+        sizes = coefficients.to_params(run(column_scales) * abs(point.beta)).ravel()
+        suspects.sort(key=lambda mask: -sizes[mask & divergent].max())
     others = "Those of `divergent` have no standard errors, but any others do."
-    if causes is not None and not causes.any():
+    if not suspects or (is_complete and are_innocent(suspects)):
         firth = "`firth=True`, " * fit.response._allows_firth
         return (
             "An intercept has no finite estimate, whatever the columns: an outcome that the "
             f"response allows for never occurs. {others} Use {firth}more data or a simpler "
             "response."
         )
-    names = "some columns" if is_complete else list_names(fit, fit.divergent)
+    if are_innocent(suspects[1:]):
+        names = list_names(fit, divergent & suspects[0])
+    else:
+        names = "some columns" if is_complete else list_names(fit, divergent)
     return (
-        f"The coefficients of {names if causes is None else list_names(fit, causes)} have no "
-        "finite estimate: they separate the outcomes, as for a level with no events, and fit "
-        f"{rows} row{'s' * (rows != 1)} exactly. {others} {remedy_for(fit.response)}"
+        f"The coefficients of {names} have no finite estimate: they separate the outcomes, as for "
+        f"a level with no events, and fit {rows} row{'s' * (rows != 1)} exactly. {others} "
+        f"{_remedy_for(fit.response)}"
     )
 
 
-def _exact_rows(fit: Fit, run: Runner, point: Iterate) -> int:
-    return round(
-        float(sum_rows(run, count_exact_rows, point, fit.dispersion, fit.num_observations))
-    )
-
-
-def _causes(fit: Fit, run: Runner, rows: int, is_complete: bool) -> np.ndarray | None:
-    """A mask of the one term that fits as many rows alone; all false if no term is needed."""
-    coefficients, divergent = fit._schema.coefficients, np.ravel(fit.divergent)
-    sizes = coefficients.to_params(run(column_scales) * abs(fit._internals.point.beta)).ravel()
-    suspects = [term.mask for term in fit._terms if divergent[term.mask].any()]
-    suspects.sort(key=lambda mask: -sizes[mask & divergent].max())
-    for count in (0, 1)[not is_complete :]:
-        dropped = np.any([divergent & False, *suspects[count:]], axis=0)
-        if dropped.any():
-            smaller, (fields, internals, _) = fit_without(run.batch, coefficients, dropped)
-            if not fields["divergent"].any() or _exact_rows(fit, smaller, internals.point) < rows:
-                continue
-        return divergent & (suspects[0] if count and suspects else False)
-    return None
+def _remedy_for(likelihood: Likelihood) -> str:
+    firth = "`firth=True` or " * likelihood._allows_firth
+    return f"Use {firth}a penalty such as `l2=1e-3`, or drop the column that causes it."

@@ -1,6 +1,5 @@
 """`glm.fit`: from its arguments to a `Fit`."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -22,7 +21,7 @@ from jexpfam.glm._data._running import OnHost
 from jexpfam.glm._fitting._advice import report_fit, warn_if_rounded
 from jexpfam.glm._fitting._routes import fit_batch
 from jexpfam.glm._inference._covariance import COV_TYPES
-from jexpfam.glm._inference._identification import find_probes
+from jexpfam.glm._inference._identification import with_probes
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._statistics import Described
@@ -109,8 +108,7 @@ def fit_rows(batch: Batch, spec: Specification, schema: Schema, clusters: Any, c
         if int(result.status) == Status.INVALID_DATA and is_concrete(batch):
             explain_invalid(batch)
         report_fit(result, caller, run, can_refit=isinstance(run, OnHost))
-        if probes := find_probes(result, run):
-            result = dataclasses.replace(result, _schema=dataclasses.replace(schema, probes=probes))
+        result = with_probes(result, run)
     return result
 
 

@@ -1,6 +1,5 @@
 """`glm.fit_many`: many responses on one design."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -18,13 +17,14 @@ from jexpfam.glm._fitting._advice import report_fit, warn_if_rounded
 from jexpfam.glm._fitting._fit import assemble, read_specification
 from jexpfam.glm._fitting._many_on_host import fit_on_host, member
 from jexpfam.glm._fitting._many_traced import fit_traced
-from jexpfam.glm._inference._identification import find_probes
+from jexpfam.glm._inference._identification import with_probes
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data, Shape
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics._labels import row_labels
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
 
@@ -84,6 +84,7 @@ def fit_many(
 
     likelihood = batch.likelihood._with_args([for_each(arg) for arg in batch.likelihood._args])
     fits = assemble(described, likelihood, spec, schema)
+    vars(fits.response)["_labels"] = row_labels(Y), None  # for offsets that `predict` is given
     if is_concrete(fits.status, fits.aliased) and getattr(
         fits.status, "is_fully_addressable", True
     ):
@@ -93,9 +94,7 @@ def fit_many(
             and fits.aliased.any()
             and (fits.aliased == fits.aliased[0]).all()
         ):
-            probes = find_probes(fits[0], OnHost.of(member(batch, 0)))
-            probes.pop("divergent", None)  # which differs between the responses
-            fits = dataclasses.replace(fits, _schema=dataclasses.replace(schema, probes=probes))
+            fits = with_probes(fits, OnHost.of(member(batch, 0)))
     return fits
 
 

@@ -45,7 +45,7 @@ def moderated_theta(
     Returns:
         Shape `(G,)`, for `negative_binomial(theta[:, None])` in `fit_many`. It is a NumPy array
         that also holds each estimate's degrees of freedom as `df`, so that tests of those fits are
-        F tests. Indexing keeps them. Arithmetic and `np.asarray` give a `θ` that counts as known.
+        F tests. Indexing and `clip` keep them, and a conversion such as `np.asarray` does not.
 
     Examples:
         >>> import numpy as np

@@ -250,7 +250,7 @@ def fit_path(
 
     full = _follow(run, spec, grid)
     _require_valid(batch, full.status[0])
-    report(full.status, "glm.fit_path", {})
+    report(full.status, "glm.fit_path", advice_for(batch.likelihood))
     scores = _cross_validate(run, spec, grid, labels, num_folds) if num_folds else (None, None)
     params = np.stack([coefficients.to_params(beta) for beta in full.beta])
     arrays: Any = grid, params, full.auxiliary, *scores, full.status, full.num_steps

@@ -19,6 +19,7 @@ from jexpfam.glm._data._sources import HostRows
 from jexpfam.glm._fitting._advice import report_fit
 from jexpfam.glm._fitting._fit import assemble, read_specification
 from jexpfam.glm._fitting._routes import fit_safely
+from jexpfam.glm._inference._identification import with_probes
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._likelihood import Likelihood
@@ -85,7 +86,7 @@ def fit_stream(
         likelihood = likelihood._for_observations("y", stream.batch.y.shape)
         result = assemble(described, likelihood, spec, schema)
         report_fit(result, "glm.fit_stream", run)
-    return result
+        return with_probes(result, run)
 
 
 class _Stream(HostRows):

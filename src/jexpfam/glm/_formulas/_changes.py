@@ -4,13 +4,14 @@ They are NumPy code, so their slopes come from differences, in float64.
 """
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jexpfam.glm._formulas._parsing import is_factor_of, shown
+from jexpfam.glm._formulas._parsing import alias, shown
 from jexpfam.glm._formulas._terms import Levels
 from jexpfam.glm._formulas._values import Evaluator, Labels, Value, plain
 from jexpfam.numerics.solvers._status import warn
@@ -40,7 +41,7 @@ class Variables:
             name: self.levels[e]
             for e in reversed(predictors)
             for name in self.reads[e]
-            if e in self.levels and is_factor_of(e, name)
+            if e in self.levels and re.fullmatch(rf"{alias(name)}|C\({alias(name)}(,.*)?\)", e)
         }
         done: set[str] = set()
         for expression in predictors:

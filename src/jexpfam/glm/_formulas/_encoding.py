@@ -194,7 +194,8 @@ class Encoding:
             for e in (*outcomes, *self._predictors, *self._offsets, *others)
         }
         context = dict(self._evaluator.context)
-        for name in context.keys() & _parsing.names_in(expressions) - {*frame.names}:
+        used = _parsing.names_in(expressions) - _parsing.tables_in(expressions) if context else ()
+        for name in (context.keys() & used) - {*frame.names}:
             context[name] = frame.by_position(name, context[name])
         evaluator = Evaluator(context, self._evaluator.states)
         return Evaluated(*evaluator.values(frame, expressions, self._drop), named, evaluator)

@@ -55,15 +55,36 @@ def syntax_tree(expression: str) -> ast.expr:
         ) from None
 
 
-def is_factor_of(expression: str, name: str) -> bool:
-    """Whether an expression is a column on its own or in `C(...)`."""
-    return bool(re.fullmatch(rf"{alias(name)}|C\({alias(name)}(,.*)?\)", expression))
-
-
 def names_in(expressions: Iterable[str]) -> set[str]:
     """Every name that the expressions use, of a column or not."""
     trees = map(syntax_tree, expressions)
     return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def tables_in(expressions: Iterable[str]) -> set[str]:
+    """The names in which values are looked up, as in `g.map(table)` or `table.loc[g]`."""
+    found: list[ast.expr] = []
+    for node in (node for e in expressions for node in ast.walk(syntax_tree(e))):
+        match node:
+            case ast.Call(ast.Attribute(_, "map" | "replace" | "isin"), arguments):
+                found += arguments
+            case ast.Attribute(table, "loc" | "reindex" | "get" | "index"):
+                found.append(table)
+            case ast.Subscript(table, key) if not isinstance(key, ast.Constant):
+                found.append(table)
+    return names_in(map(ast.unparse, found))
+
+
+def ranked_in(expression: str) -> set[str]:
+    """The names whose order of levels matters, as in `g >= "mid"` or `g.cat.codes`."""
+    found: list[ast.expr] = []
+    for node in ast.walk(syntax_tree(expression)):
+        match node:
+            case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [right]):
+                found += left, right
+            case ast.Attribute(ast.Attribute(column, "cat"), "codes"):
+                found.append(column)
+    return {shown(node.id) for node in found if isinstance(node, ast.Name)}
 
 
 def require_clear_logic(expression: str) -> str:

@@ -18,7 +18,7 @@ from formulaic.utils.cast import as_columns
 from formulaic.utils.layered_mapping import LayeredMapping
 
 from jexpfam.glm._formulas._frames import FrameReader, with_plain_numbers
-from jexpfam.glm._formulas._parsing import alias, is_factor_of, shown, syntax_tree
+from jexpfam.glm._formulas._parsing import alias, ranked_in, shown, syntax_tree
 from jexpfam.numerics.solvers._status import warn
 
 _TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
@@ -124,13 +124,13 @@ def plain(label: Any) -> Any:
 
 
 def _levels_in(expression: str, columns: Mapping[str, pd.Series]) -> dict[str, Any]:
-    """The order of each column's levels, which decides `g >= "mid"` or `g.cat.codes`."""
+    """The levels of each column whose order matters, and whether it declares them ordered."""
     return {
         name: (list(map(plain, c.cat.categories)), c.cat.ordered)
         if hasattr(c, "cat")
         else (None, False)
         for name, c in columns.items()
-        if c.dtype.kind == "O" and not is_factor_of(expression, name)
+        if c.dtype.kind == "O" and name in ranked_in(expression)
     }
 
 
@@ -312,6 +312,8 @@ def run(
         if place in state:
             return pd.Timestamp(state[place]) if _kind(state[place]) == "M" else state[place]
         result = _without_overflow(function, *args, **keywords)
+        if name == "map" and hasattr(result, "cat") and _kind(result.cat.categories) in "iuf":
+            result = result.astype(float)  # pandas keeps a mapped factor a factor
         if is_first and _SUMMARY.fullmatch(name):
             is_time = isinstance(result, pd.Timestamp) and result.tz is None
             kept = result.to_numpy() if is_time else result

@@ -57,6 +57,12 @@ class HasCoefficients(HasStatus):
     params: Array
     _schema: Schema
 
+    def __post_init__(self) -> None:
+        """Make NumPy's arrays as immutable as JAX's, so that `params -= step` changes no fit."""
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                vars(self)[name] = np.broadcast_to(value, value.shape)
+
     @property
     def names(self) -> tuple[str, ...]:
         """A name for each row of `params`: a data frame's columns, or else `x0`, `x1`, ..."""

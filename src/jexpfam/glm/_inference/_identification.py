@@ -86,7 +86,16 @@ def least_information(point: Iterate, dispersion: Any, count: Any) -> Any:
     return xp.maximum(eps**0.5, 4 * eps**0.75 * xp.sqrt(count)) * dispersion
 
 
-def find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
+def with_probes(fit: Any, run: Runner) -> Any:
+    """The fit with its probes. A batch gets that of its first member's aliased columns."""
+    probes = _find_probes(fit[0] if fit.status.ndim else fit, run)
+    if fit.status.ndim:
+        probes.pop("divergent", None)
+    schema = dataclasses.replace(fit._schema, probes=probes)
+    return dataclasses.replace(fit, _schema=schema) if probes else fit
+
+
+def _find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
     """A probe for each kind of fault, shaped like `params`. It moves a row at fault by over 1."""
     coefficients = fit._schema.coefficients
     masks: Any = map(np.asarray, (fit.aliased, fit.divergent))

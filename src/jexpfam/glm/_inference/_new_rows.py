@@ -73,7 +73,7 @@ class Schema:
     columns: Columns
     encoding: Encoder | None = None
     num_repeated: int = 0
-    # See `find_probes`. They are left out of equality, so fits that differ only in them share
+    # See `with_probes`. They are left out of equality, so fits that differ only in them share
     # compiled code.
     probes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 

@@ -64,7 +64,7 @@ def predict(
     likelihood = as_likelihood(response)
     design, coefficients = read_design(likelihood, X, intercept)
     require_aligned(
-        X=X, offset=offset, response=likelihood if _reads_args(likelihood, kind) else None
+        X=X, offset=offset, response=likelihood if reads_args(likelihood, kind) else None
     )
     names = Schema(coefficients, offset is not None, columns_of(X)).names(likelihood)
     params = read_params("params", params, names)
@@ -96,7 +96,7 @@ def runner_for_new_rows(
     """For rows with no `y`, and with only the `args` that a prediction of this kind needs."""
     count = design.shape[0]
     offset = read_offset(likelihood, offset, count)
-    if _reads_args(likelihood, kind):
+    if reads_args(likelihood, kind):
         likelihood = with_row_args(likelihood, count)
     elif is_on_host(likelihood, design, offset, operands):
         # The values are not read. Keeping one for each row reuses the kernel that the fit compiled.
@@ -109,7 +109,8 @@ def runner_for_new_rows(
     return runner_for_fitted(batch, operands, _as_it_is)
 
 
-def _reads_args(likelihood: Likelihood, kind: str) -> bool:
+def reads_args(likelihood: Likelihood, kind: str) -> bool:
+    """Whether this kind of prediction depends on per-row `args`."""
     if kind not in _KINDS:
         raise ValueError(f"`kind` must be one of {_KINDS}, not {kind!r}.")
     return kind != "linear" and likelihood._needs_row_args(kind)

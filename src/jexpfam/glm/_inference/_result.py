@@ -20,6 +20,7 @@ from jexpfam.glm._inference._predict import (
     explain_non_finite,
     predict_rows,
     prediction_intervals,
+    reads_args,
     runner_for_new_rows,
 )
 from jexpfam.glm._responses._likelihood import Likelihood
@@ -90,7 +91,7 @@ class Fit(Estimates):
             response: The response with the per-row `args` of these rows, where they matter.
         """
 
-        return self._map_fits(bind(_predict, kind=kind), X, offset, response)
+        return self._map_fits(_predict, X, offset, kind, response)
 
     def predict_interval(
         self,
@@ -114,8 +115,9 @@ class Fit(Estimates):
         if kind not in ("response", "linear"):
             raise ValueError(f'`kind` must be "response" or "linear", not {kind!r}.')
         self._require_covariance("predict_interval")
-        of_one = bind(_predict_interval, kind=kind)
-        return self._map_fits(of_one, X, offset, response, tail_of(level), only_identified=True)
+        return self._map_fits(
+            _predict_interval, X, offset, kind, response, tail_of(level), only_identified=True
+        )
 
     def summary(self, level: float = 0.95, *, exponentiate: bool = False) -> Report:
         """The status, measures of fit and coefficients, as a string that a notebook renders.
@@ -142,16 +144,18 @@ class Fit(Estimates):
         of_one: Callable[..., Array],
         X: Any,
         offset: Data | None,
+        kind: str,
         response: Any,
         *others: Any,
         only_identified: bool = False,
     ) -> Array:
-        """Read new rows; apply `of_one(fit, offset, design, likelihood, *others)` to each fit."""
+        """Read new rows; call `of_one(fit, offset, design, likelihood, *others)` for each fit."""
         batch_shape = self.status.shape
+        labelled = self.response if response is None else response
         if batch_shape:
-            require_aligned_by_response(self.response, X, offset=offset, response=response)
-        else:
-            require_aligned(X=X, response=response)
+            require_aligned_by_response(self.response, X, offset=offset, response=labelled)
+        elif reads_args(as_likelihood(labelled), kind):
+            require_aligned(X=X, response=labelled)
         rows = self._schema.read(self.response, RowArguments(X, offset=offset))
 
         offset_shape = () if rows.offset is None else np.shape(rows.offset)
@@ -163,7 +167,7 @@ class Fit(Estimates):
             )
         likelihood = None if response is None else as_likelihood(response)
         inputs = self, rows.offset, rows.X._unrounded or rows.X, likelihood, *others
-        each = bind(_each_fit, of_one=of_one, offset_axis=None if is_shared else 0)
+        each = bind(_each_fit, of_one=bind(of_one, kind=kind), offset_axis=None if is_shared else 0)
         if batch_shape and holds_doubles(self.params):  # which `vmap` alone would round
             result = (estimated if is_on_host(inputs) else in_double)(each, *inputs, like=rows.X)
         else:

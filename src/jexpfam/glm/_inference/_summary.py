@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from jexpfam.glm._inference._estimates import Estimates
-from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._report import Report, number
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -75,16 +74,8 @@ def summarize(fit: Estimates, level: float, exponentiate: bool) -> Report:
         )
     elif int(fit.status) != Status.CONVERGED:
         notes.append(f"WARNING: {_WARNINGS[Status(int(fit.status))]}")
-    if int(fit.status) == Status.BOUNDARY:
-        notes[-1] += f" {remedy_for(fit.response)}"
     title = f"Generalised linear model: {fit.response._title}"
     return Report.of(title, _facts(fit), table, notes)
-
-
-def remedy_for(likelihood: Likelihood) -> str:
-    """What cures separation."""
-    firth = "`firth=True` or " * likelihood._allows_firth
-    return f"Use {firth}a penalty such as `l2=1e-3`, or drop the column that causes it."
 
 
 def list_names(fit: Estimates, chosen: Any) -> str:

@@ -115,6 +115,7 @@ def negative_binomial(theta: Data | None = None, link: LinkLike = "log") -> Resp
     value = math.nan if theta is None else _fixed("theta", theta, _THETA)
     family = with_args(unit.negative_binomial(), [value])
     fields: Any = {"kind": EstimatedTheta} if theta is None else {"variant": {"theta": 1.0}}
+    fields["_has_theta"] = True
     response = _scalar("negative_binomial", family, link, _NEGATIVE_BINOMIAL, **fields)
     return keep_labels(response, theta=theta)
 

@@ -89,6 +89,8 @@ class Likelihood:
     _has_density = True
     # `(y, φ)` to `log p(y)` at a mean of `y`, where an estimated dispersion has a density.
     _saturated_log_density: Callable[..., Array] | None = None
+    # Whether the first of `_args` is an overdispersion, which the variance of tests rests on.
+    _has_theta = False
     # The degrees of freedom of a variance that is held fixed, but was estimated beforehand.
     _dispersion_df: Any = None
     # Whether a saturated model exists. None leaves that to `_has_saturated_model`.

@@ -30,8 +30,15 @@ class ModeratedTheta(np.ndarray):
         vars(self).update(getattr(source, "__dict__", {}))
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        """Arithmetic gives plain numbers."""
-        return np.asarray(array)[()]
+        """An operation such as `clip` keeps them, by the nearest values. A summary is plain."""
+        result = super().__array_wrap__(array, context, False)
+        return result if array.ndim and array.dtype == self.dtype else np.asarray(array)[()]
+
+    def __getitem__(self, index: Any) -> Any:
+        """One entry is an array too, since a scalar could not keep them."""
+        entries = np.asarray(np.asarray(self)[index]).view(type(self))
+        entries.__array_finalize__(self)
+        return entries
 
     def __reduce__(self) -> Any:
         return restore, (
@@ -41,6 +48,9 @@ class ModeratedTheta(np.ndarray):
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
+
+    def __str__(self) -> str:
+        return str(np.asarray(self))
 
 
 builds("glm.moderated_theta")(ModeratedTheta.of)
