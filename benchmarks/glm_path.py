@@ -1,4 +1,4 @@
-"""Lasso paths, with and without cross-validation, beside glum."""
+"""Lasso paths, with and without cross-validation, beside glum; and one wide lasso."""
 
 import sys
 
@@ -49,7 +49,22 @@ def paths(num_rows, num_columns, validate):
     return Workload(workload, contenders, tolerance=1e-4, rounds=3)
 
 
+def wide():
+    from sklearn.linear_model import Lasso
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(50, 200))
+    y = X[:, :5].sum(axis=1) + rng.normal(size=50)
+    l1 = 0.01 * abs(X.T @ (y - y.mean())).max() / 50
+    contenders = {
+        OURS: lambda: glm.fit(glm.gaussian(), X, y, l1=l1, cov_type=None).coef,
+        "scikit-learn": lambda: Lasso(l1, tol=1e-10, max_iter=10**6).fit(X, y).coef_,
+    }
+    return Workload("Gaussian lasso, 50 x 200", contenders, tolerance=1e-4)
+
+
 WORKLOADS = {
+    "wide": wide,
     "validated": lambda: paths(2_000, 50, validate=True),
     "long": lambda: paths(20_000, 50, validate=False),
 }

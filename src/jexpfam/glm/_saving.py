@@ -124,11 +124,16 @@ def _encoding(data: dict[str, Any]) -> Any:
 
 def _fit(fit: Fit) -> Origin:
     fields = fields_of(fit)
-    internals = origin("unrounded", value=fields.pop("_internals"), dtype=None, twins=())
+    # 0.2.0 would misread thresholds in a centred basis, so they get a name that it refuses.
+    name = "unrounded" if fit.response._has_intercept else "centred on thresholds"
+    internals = origin(name, value=fields.pop("_internals"), dtype=None, twins=())
     return origin("glm.Fit", **fields, _precise=internals)
 
 
-builds("unrounded")(lambda value, dtype, twins: (value, twins))
+@builds("unrounded")
+@builds("centred on thresholds")
+def _internals(value: Internals, dtype: str | None, twins: Any) -> tuple[Internals, Any]:
+    return value, twins
 
 
 @builds("glm.Fit")
