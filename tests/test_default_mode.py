@@ -26,7 +26,7 @@ REFERENCE = sm.GLM(Y, sm.add_constant(X), sm.families.Poisson()).fit()
 
 
 def assert_is_the_reference(fit):
-    assert fit.converged and fit.params.dtype == np.float32
+    assert fit.converged and fit.params.dtype == np.float64
     assert_allclose(fit.params, REFERENCE.params, rtol=1e-4)
     assert_allclose(fit.std_errors, REFERENCE.bse, rtol=1e-4)
 
