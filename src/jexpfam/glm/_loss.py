@@ -15,17 +15,16 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_params
 from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._data._names import columns_of
-from jexpfam.glm._data._running import holds_doubles, in_working_dtype
+from jexpfam.glm._data._names import Names, columns_of
+from jexpfam.glm._data._running import holds_doubles, in_working_dtype, on_rows_in_double
 from jexpfam.glm._data._sources import TracedRows
-from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.glm._solving._basis import View
 from jexpfam.numerics._arrays import Data, nan_unless
 from jexpfam.numerics._labels import by_name
 from jexpfam.numerics._sizes import MIN_FUSED_ENTRIES
-from jexpfam.numerics.tracing._double import compiled, in_double
+from jexpfam.numerics.tracing._double import compiled
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._lanes import with_lane_count
 from jexpfam.numerics.tracing._sharding import with_auto_axes
@@ -123,13 +122,12 @@ def _read_and_run(
         if not 0 < float(dispersion) < np.inf:
             raise ValueError(f"`dispersion` must be positive and finite, not {dispersion}.")
     batch, coefficients = read_batch(response, X, y, intercept, weights, None, offset)
-    names = Schema(coefficients, offset is not None, columns_of(X)).names(response)
+    names = Names.of(response, coefficients, columns_of(X))
     params = read_params("params", params, names)
     options = _Options(coefficients, bool(base_measure))
     run = bind(_run, options=options, gradient=gradient)
     if holds_doubles(params) and _needs_double(batch.design, coefficients.from_params(params)):
-        whole = batch.replace(design=batch.design._unrounded or batch.design)
-        value, slope = in_double(run, whole, params, dispersion, like=batch.design)
+        value, slope = on_rows_in_double(run, batch, params, dispersion)
     else:
         value, slope = compiled(run)(batch, params, dispersion)
     if is_concrete(value, batch) and not np.isfinite(value):

@@ -64,8 +64,7 @@ def read_design(likelihood: Likelihood, X: Any, intercept: bool) -> tuple[Design
     if not intercept and likelihood._has_intercept and not all(widths):
         raise ValueError("`X` has no columns and `intercept` is False, so there is no model.")
     intercept = bool(intercept) and likelihood._has_intercept
-    given = design._unrounded or design
-    rounding = float(np.finfo(given._stored_dtype).eps)
+    rounding = float(np.finfo(design._as_given._stored_dtype).eps)
     return design, CoefficientMap(intercept, widths, likelihood.predictor_shape, None, rounding)
 
 

@@ -37,6 +37,11 @@ class Design:
         return jax.dtypes.canonicalize_dtype(self._stored_dtype)
 
     @property
+    def _as_given(self) -> "Design":
+        """The design with all the digits that it was given in."""
+        return self._unrounded or self
+
+    @property
     def _stored_dtype(self) -> np.dtype:
         return next(leaf.dtype for leaf in jax.tree.leaves(self) if leaf.dtype.kind == "f")
 

@@ -31,6 +31,12 @@ def is_on_host(*trees: Any) -> bool:
     return is_eager(arrays) and all(not array.ndim or is_on_cpu(array) for array in arrays)
 
 
+def can_fetch(*trees: Any) -> bool:
+    """Whether this process can copy the arrays to NumPy now, from any of its devices."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, Array)]
+    return is_concrete(arrays) and all(array.is_fully_addressable for array in arrays)
+
+
 def to_host(tree: Any) -> Any:
     """The arrays in NumPy, with floats widened."""
 
@@ -43,8 +49,7 @@ def to_host(tree: Any) -> Any:
 
 def compute(function: Callable[..., Any], *arrays: Any) -> Any:
     """A small function written for both backends, run on the host if its arrays can be fetched."""
-    leaves = jax.tree.leaves(arrays)
-    if not is_concrete(leaves) or not all(getattr(v, "is_fully_addressable", 1) for v in leaves):
+    if not can_fetch(arrays):
         return compiled(function)(*arrays)
     with host_precision():
         return function(*to_host(arrays))
@@ -123,7 +128,7 @@ class Traced:
         return self._run(bind(_on_any_mesh, of=function, prepare=self._prepare), operands)
 
     def only(self, chosen: np.ndarray) -> "Traced":
-        return type(self)(self.batch.only(chosen), self._prepare)  # type: ignore[arg-type]
+        return Traced(self.batch.only(chosen), self._prepare)  # type: ignore[arg-type]
 
     def by_row(self, function: Callable[..., Any], *operands: Any) -> Any:
         return self._run(bind(_by_row, of=function), operands)
@@ -136,9 +141,13 @@ class TracedInDouble(Traced):
     """For float64 coefficients, whose terms may cancel beyond the digits of float32."""
 
     def _run(self, function: Callable[..., Any], operands: Any) -> Any:
-        design = self.batch.design
-        whole = self.batch.replace(design=design._unrounded or design)
-        return in_double(function, whole, operands, like=design)
+        return on_rows_in_double(function, self.batch, operands)
+
+
+def on_rows_in_double(function: Callable[..., Any], batch: Batch, *operands: Any) -> Any:
+    """`function(batch, *operands)` in float64, with results in the dtype of the design."""
+    whole = batch.replace(design=batch.design._as_given)
+    return in_double(function, whole, *operands, like=batch.design)
 
 
 Runner = OnHost | Traced

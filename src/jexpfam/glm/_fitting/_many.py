@@ -12,7 +12,7 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._design import check_design, read_numbers
 from jexpfam.glm._data._inputs import offset_as_numbers, read_design, require_aligned_by_response
 from jexpfam.glm._data._names import columns_of
-from jexpfam.glm._data._running import OnHost, holds_doubles, is_on_host
+from jexpfam.glm._data._running import OnHost, can_fetch, holds_doubles, is_on_host
 from jexpfam.glm._fitting._advice import report_fit, warn_if_rounded
 from jexpfam.glm._fitting._fit import assemble, read_specification
 from jexpfam.glm._fitting._many_on_host import fit_on_host, member
@@ -85,9 +85,7 @@ def fit_many(
     likelihood = batch.likelihood._with_args([for_each(arg) for arg in batch.likelihood._args])
     fits = assemble(described, likelihood, spec, schema)
     vars(fits.response)["_labels"] = row_labels(Y), None  # for offsets that `predict` is given
-    if is_concrete(fits.status, fits.aliased) and getattr(
-        fits.status, "is_fully_addressable", True
-    ):
+    if can_fetch(fits.status, fits.aliased):
         report_fit(fits, "glm.fit_many")
         if (
             holds_doubles(fits.params)

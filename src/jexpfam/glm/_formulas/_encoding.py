@@ -41,6 +41,7 @@ class Evaluated(NamedTuple):
     kept: np.ndarray
     named: dict[str, list[str]]
     evaluator: Evaluator
+    frame: FrameReader
 
 
 class Encoding:
@@ -83,11 +84,10 @@ class Encoding:
 
     def learn(self, given: RowArguments, likelihood: Likelihood) -> RowArguments:
         """Fix the encoding on the training rows, and read them."""
-        values, columns, kept, _, evaluator = found = self._evaluate(given, True, self._named)
-        frame = FrameReader(given.X)
+        values, columns, kept, *_ = found = self._evaluate(given, True, self._named)
         typed = {name for e in (*self._outcomes, *self._predictors) for name in taken_as_typed(e)}
         for name in sorted(typed & columns.keys()):
-            if columns[name].dtype.kind == "O" and not frame.is_categorical(name):
+            if columns[name].dtype.kind == "O" and not found.frame.is_categorical(name):
                 warn_of_typing(name, (v for v in columns[name].unique() if isinstance(v, str)))
         self.num_dropped = int(np.sum(~kept))
         self._blocks = [find_blocks(part, values) for part in vars(self).pop("_parts")]
@@ -118,7 +118,7 @@ class Encoding:
             e: checksum(values[e])
             for e in (*self._predictors, *self._offsets, *self._named.get("offset", ()))
             if not (e.isidentifier() and self._columns[e])
-            and evaluator.reads_other_rows(
+            and found.evaluator.reads_other_rows(
                 e, {name: columns[name] for name in self._columns[e]}, values[e]
             )
         }
@@ -198,14 +198,14 @@ class Encoding:
         for name in (context.keys() & used) - {*frame.names}:
             context[name] = frame.by_position(name, context[name])
         evaluator = Evaluator(context, self._evaluator.states)
-        return Evaluated(*evaluator.values(frame, expressions, self._drop), named, evaluator)
+        return Evaluated(*evaluator.values(frame, expressions, self._drop), named, evaluator, frame)
 
     def _assemble(
         self, likelihood: Likelihood, given: RowArguments, found: Evaluated, observed: bool
     ) -> tuple[RowArguments, list[EncodedDesign]]:
         # A dropped row becomes a copy of a kept one, with frequency 0. So row numbers in messages,
         # and arrays such as `trials`, still match the frame.
-        values, _, kept, named, _ = found
+        values, kept, named = found.values, found.kept, found.named
         num_kept = int(kept.sum())
         source: Any = slice(None) if kept.all() else np.maximum(np.cumsum(kept) - 1, 0)
 

@@ -78,11 +78,9 @@ class Schema:
     probes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def names(self, likelihood: Likelihood) -> Names:
-        """The names of the coefficients. A formula's classes go by their labels."""
-        size, classes = self.coefficients.shape[1], (self.encoding and self.encoding.classes) or ()
-        names = likelihood._predictor_names or [f"predictor {k}" for k in range(size)]
-        labels = {f"class {k}": str(label) for k, label in enumerate(classes)}
-        return Names(self.coefficients, self.columns, [labels.get(name, name) for name in names])
+        """The names of the coefficients."""
+        classes = (self.encoding and self.encoding.classes) or ()
+        return Names.of(likelihood, self.coefficients, self.columns, classes)
 
     def read(
         self, likelihood: Likelihood, rows: RowArguments, observed: bool = False

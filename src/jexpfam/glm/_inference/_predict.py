@@ -16,10 +16,9 @@ from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import check_design
 from jexpfam.glm._data._inputs import read_design, read_offset, read_params, with_row_args
 from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._data._names import columns_of
+from jexpfam.glm._data._names import Names, columns_of
 from jexpfam.glm._data._running import Runner, is_on_host, runner_for_fitted
 from jexpfam.glm._inference._estimates import Internals
-from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._tails import critical_value
 from jexpfam.glm._responses._calculus import basics, extend, mean_at
 from jexpfam.glm._responses._likelihood import Likelihood
@@ -66,7 +65,7 @@ def predict(
     require_aligned(
         X=X, offset=offset, response=likelihood if reads_args(likelihood, kind) else None
     )
-    names = Schema(coefficients, offset is not None, columns_of(X)).names(likelihood)
+    names = Names.of(likelihood, coefficients, columns_of(X))
     params = read_params("params", params, names)
     result = predict_rows(likelihood, coefficients, params, design, offset, kind)
     explain_non_finite(result, design, offset)

@@ -166,7 +166,7 @@ class Fit(Estimates):
                 f"each along leading axes of shape {batch_shape}."
             )
         likelihood = None if response is None else as_likelihood(response)
-        inputs = self, rows.offset, rows.X._unrounded or rows.X, likelihood, *others
+        inputs = self, rows.offset, rows.X._as_given, likelihood, *others
         each = bind(_each_fit, of_one=bind(of_one, kind=kind), offset_axis=None if is_shared else 0)
         if batch_shape and holds_doubles(self.params):  # which `vmap` alone would round
             result = (estimated if is_on_host(inputs) else in_double)(each, *inputs, like=rows.X)

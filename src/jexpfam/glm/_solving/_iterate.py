@@ -60,8 +60,7 @@ class Iterate:
 
     def fitted(self, likelihood: Likelihood) -> Likelihood:
         """The likelihood with the auxiliary parameters that go with the user's columns."""
-        if self.auxiliary is None:
-            return likelihood
+        assert self.auxiliary is not None
         shift = 0 if likelihood._has_intercept else self.beta[0]
         return likelihood._with_auxiliary(self.auxiliary - shift)
 

@@ -98,6 +98,9 @@ class Penalty:
         assert self.l1 is not None
         return point.flat(point.basis.mix(self.l1))
 
+    def _free_kinks(self, point: Iterate, free: Array) -> Array:
+        return backend_of(point.gamma).xp.where(free, self._kinks(point), 0)
+
     def nonsmooth(self, point: Iterate) -> tuple[Array | float, Array | float]:
         """The value of the lasso term, and its gradient, which is taken as 0 at a kink."""
         if self.l1 is None:
@@ -124,15 +127,14 @@ class Penalty:
         """The step that minimises the quadratic model plus any lasso term."""
         if self.l1 is None:
             return -factor.solve(gradient)
-        kinks = backend_of(gradient).xp.where(free, self._kinks(point), 0)
-        return lasso_step(hessian, gradient, point.vector, kinks, free)
+        return lasso_step(hessian, gradient, point.vector, self._free_kinks(point, free), free)
 
     def least_gain(self, point: Iterate, terms: Terms, free: Array) -> Array | float:
         """What is certainly left to gain, by the optimality conditions and not by the step."""
         if self.l1 is None:
             return 0.0  # the gain of Newton's step is itself a norm of the gradient
         assert terms.expected is not None
-        kinks = backend_of(terms.gradient).xp.where(free, self._kinks(point), 0)
+        kinks = self._free_kinks(point, free)
         return coordinate_gain(terms.expected, terms.gradient, point.vector, kinks)
 
 
