@@ -14,7 +14,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 from jexpfam import Status, glm
-from jexpfam.glm._solving import _descent
+from jexpfam.glm._solving import _direct
 
 pytestmark = pytest.mark.default_mode
 
@@ -89,7 +89,7 @@ def test_ctrl_c_stops_a_fit_and_the_next_one_runs(monkeypatch, many):
 
     expected = fit().params
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_descent, "assess", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(_direct, "solve_definite", mock.Mock(side_effect=KeyboardInterrupt))
         fit()
     assert not jax.config.jax_enable_x64
     np.testing.assert_array_equal(fit().params, expected)

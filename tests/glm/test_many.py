@@ -12,7 +12,7 @@ from scipy import stats as scipy_stats
 
 import jexpfam as jef
 from jexpfam import glm
-from jexpfam.glm._fitting import _many_on_host
+from jexpfam.glm._fitting import _directly, _routes
 
 rng = np.random.default_rng(0)
 G, N = 18, 40
@@ -82,9 +82,19 @@ def test_members_are_single_fits(response, design, Y, options):
 
 
 @pytest.mark.filterwarnings("ignore:glm.fit")
-@pytest.mark.parametrize("limit", ["HOST_RESPONSE_ENTRIES", "MAX_OUTER_PRODUCTS"])
-def test_stragglers_in_many_chunks_and_large_fits_in_turn(monkeypatch, limit):
-    monkeypatch.setattr(_many_on_host, limit, {"H": 3000, "M": 1}[limit[0]])
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {},
+        {"MIN_COMPILED_ENTRIES": 1},
+        {"MAX_OUTER_PRODUCTS": 1},
+        pytest.param({"MAX_FITS_IN_TURN": 1}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_stragglers_in_many_chunks_and_large_fits_in_turn(monkeypatch, limits):
+    for name, value in {"HOST_RESPONSE_ENTRIES": 3000, **limits}.items():
+        monkeypatch.setattr(_routes if name.startswith("MAX") else _directly, name, value)
     Y = np.tile(COUNTS, (4, 1))
     Y[5] *= CODES != 3  # it runs off, and takes more steps than the rest
     Y[40] = np.round(np.exp(12 * (CODES > 0) + X[:, 0]))  # it needs a basis of its own

@@ -1,11 +1,12 @@
 """The two ways in which one algorithm can run: traced by JAX, or in NumPy and Python's own loops.
 
 Code that is written against a `Backend` uses only what both have. On the host nothing compiles, so
-a new shape costs nothing; and arrays may be `Lanes`, which stand in for `vmap`.
+a new shape costs nothing.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,15 +22,12 @@ from jexpfam.numerics._sizes import (
     MAX_BATCHED_CHOLESKY,
     MAX_DIRECT_TRIANGLE,
     MAX_PARTIAL_SUMS,
+    MIN_SOLVES_PER_COLUMN,
     RUNNING_SUM_LENGTH,
 )
-from jexpfam.numerics.lanes import _control
-from jexpfam.numerics.lanes import _linalg as for_lanes
-from jexpfam.numerics.lanes._array import Lanes
-from jexpfam.numerics.lanes._linalg import or_for_lanes
 from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 
-_HOST_TYPES = np.ndarray, np.generic, Lanes
+_HOST_TYPES = np.ndarray, np.generic
 
 
 class Backend(NamedTuple):
@@ -45,7 +43,6 @@ class Backend(NamedTuple):
     stop_gradient: Callable[[Any], Any]
     # Keeps XLA from folding a transpose or a formula into a product, which slows the product.
     unfused: Callable[[Any], Any]
-    entry: Callable[[Any, Any], Any]  # `array[index]`, for a computed index
     with_entry: Callable[[Any, Any, Any], Any]  # a copy, with `array[index] = value`
     look_up: Callable[[Any, Any], Any]  # `table[:, codes]`; traced, a bad code gives NaN
     nan_unless: Callable[[Any, Any], Any]
@@ -122,7 +119,6 @@ TRACED = Backend(
     map=jax.lax.map,
     stop_gradient=jax.lax.stop_gradient,
     unfused=jax.lax.optimization_barrier,
-    entry=lambda array, index: jnp.asarray(array)[index],
     with_entry=lambda array, index, value: jnp.asarray(array).at[index].set(value),
     look_up=lambda table, codes: table.at[:, codes].get(mode="fill", wrap_negative_indices=False),
     nan_unless=nan_unless,
@@ -137,14 +133,70 @@ TRACED = Backend(
 )
 
 
-@or_for_lanes(for_lanes.with_entry)
+@contextlib.contextmanager
+def host_precision() -> Iterator[None]:
+    """Compute in float64 on the CPU, with NumPy as silent about overflow and NaN as JAX is."""
+    with jax.enable_x64(True), jax.default_device(_cpu()), np.errstate(all="ignore"):
+        yield
+
+
+@functools.cache
+def _cpu() -> Any:
+    """The CPU device; `None` if `jax_platforms` leaves it out."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    return jax.local_devices(backend="cpu")[0] if not platforms or "cpu" in platforms else None
+
+
+def nan_where_it_fails(function: Callable[..., Any], *arrays: Any) -> Any:
+    """A function of `numpy.linalg`, with NaN for each matrix of a stack on which it would raise."""
+    try:
+        return function(*arrays)
+    except np.linalg.LinAlgError:
+        if arrays[0].ndim == 2 or len(arrays[0]) == 1:
+            return np.full_like(arrays[-1], np.nan)
+    halves = zip(*(np.array_split(array, 2) for array in arrays), strict=True)
+    return np.concatenate([nan_where_it_fails(function, *half) for half in halves])
+
+
+def solve_definite(matrices: Any, vectors: Any) -> tuple[Any, Callable[[], Any]]:
+    """`H⁻¹ v`, and a function for the diagonal of `H`'s Cholesky factor; NaN if it has none.
+
+    For a stack of small matrices, a loop over the columns beats one LAPACK call for each.
+    """
+    size = vectors.shape[-1]
+    if vectors.size < MIN_SOLVES_PER_COLUMN * size**2:
+        solution = nan_where_it_fails(np.linalg.solve, matrices, vectors[..., None])
+        return solution[..., 0], lambda: _host_cholesky(matrices).diagonal(0, -2, -1)
+    # The stack is the last axis here. A further row, `v`, comes out as `L⁻¹ v`.
+    root = np.concatenate([matrices.T, vectors.T[None]])
+    for j in range(size):
+        root[j:, j] -= np.einsum("ikg,kg->ig", root[j:, :j], root[j, :j])
+        root[j:, j] /= np.sqrt(root[j, j])
+    solution = root[-1]
+    for j in reversed(range(size)):
+        solution[j] /= root[j, j]
+        solution[:j] -= root[j, :j] * solution[j]
+    return solution.T, root.diagonal
+
+
+def _host_while_loop(
+    condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any
+) -> Any:
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def _host_cond(test: Any, yes: Callable[..., Any], no: Callable[..., Any], *operands: Any) -> Any:
+    return (yes if test else no)(*operands)
+
+
 def _host_with_entry(array: Any, index: Any, value: Any) -> Any:
     array = array.copy()
     array[index] = value
     return array
 
 
-@or_for_lanes(for_lanes.gram)
 def _host_gram(columns: Any, weights: Any) -> Any:
     width = columns.shape[1]
     if len(weights) > (size := max(HOST_GRAM_ENTRIES // max(width, 1), 16 * width)):
@@ -169,12 +221,7 @@ def _host_sum_by(values: Any, groups: Any, count: int) -> Any:
     return np.stack(sums, axis=1).reshape(count, *values.shape[1:])
 
 
-@or_for_lanes(for_lanes.cholesky)
-def _host_cholesky(matrix: Any) -> Any:
-    try:
-        return np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        return np.full_like(matrix, np.nan)
+_host_cholesky = functools.partial(nan_where_it_fails, np.linalg.cholesky)
 
 
 def _host_solve_triangular(matrix: Any, right: Any, lower: bool = False, trans: int = 0) -> Any:
@@ -186,14 +233,10 @@ def _host_solve_triangular(matrix: Any, right: Any, lower: bool = False, trans: 
     return _solve_upper(matrix, right)
 
 
-@or_for_lanes(for_lanes.solve_upper)
 def _solve_upper(matrix: Any, right: Any) -> Any:
     if len(matrix) <= MAX_DIRECT_TRIANGLE:
-        try:
-            # An upper triangle needs no pivoting, so this is back substitution.
-            return np.linalg.solve(matrix, right)
-        except np.linalg.LinAlgError:
-            return np.full_like(right, np.nan)
+        # An upper triangle needs no pivoting, so this is back substitution.
+        return nan_where_it_fails(np.linalg.solve, matrix, right)
     half = len(matrix) // 2
     tail = _solve_upper(matrix[half:, half:], right[half:])
     rest = right[:half] - np.ascontiguousarray(matrix[:half, half:]) @ tail
@@ -202,16 +245,15 @@ def _solve_upper(matrix: Any, right: Any) -> Any:
 
 HOST = Backend(
     xp=np,
-    while_loop=_control.while_loop,
+    while_loop=_host_while_loop,
     fori_loop=lambda start, stop, body, state: functools.reduce(
         lambda state, index: body(index, state), range(start, stop), state
     ),
-    cond=_control.cond,
-    cond_any=_control.cond,
+    cond=_host_cond,
+    cond_any=_host_cond,
     map=lambda function, values: np.stack([function(value) for value in values]),
     stop_gradient=lambda tree: tree,
     unfused=lambda values: values,
-    entry=for_lanes.entry,
     with_entry=_host_with_entry,
     look_up=lambda table, codes: table.take(codes, axis=1),
     nan_unless=lambda ok, tree: jax.tree.map(lambda values: np.where(ok, values, np.nan), tree),

@@ -1,5 +1,6 @@
 """Several arrays, or a symmetric matrix, as one vector."""
 
+import functools
 import math
 
 import jax
@@ -15,6 +16,7 @@ def packed_dim(size: int) -> int:
     return (math.isqrt(8 * size + 1) - 1) // 2
 
 
+@functools.lru_cache(8)
 def triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows and columns of an upper triangle, and each entry's place in it, mirrored."""
     rows, columns = np.triu_indices(size)

@@ -52,7 +52,7 @@ PRODUCT_BLOCK_BYTES = 2 << 20
 PRODUCT_VECTOR_WEIGHT = 32
 # The rows for which a likelihood is compiled on the host. The first wastes little on a small fit,
 # and the second makes the cost of a call negligible.
-KERNEL_ROWS = (2048, 16384)
+KERNEL_ROWS = (512, 16384)
 # The rows for which a summary is compiled: few enough for a small fit, and worth a call.
 PIECE_ROWS = 4096
 # Entries of X that the host scales and multiplies at a time for a Gram matrix.
@@ -62,7 +62,7 @@ TILE_BYTES = 8 << 20
 # Compile time grows with the number of tiles.
 MAX_TILES = 32
 # Rows times responses that `fit_many` fits together on the host, enough to amortise Python.
-HOST_RESPONSE_ENTRIES = 1 << 19
+HOST_RESPONSE_ENTRIES = 1 << 18
 # The same when it is traced.
 RESPONSE_CHUNK_ENTRIES = 1 << 15
 # Units whose states make the columns of a Boltzmann family's table of logits.
@@ -74,8 +74,6 @@ STATE_BLOCK_ROWS = 256
 
 # Bounds on memory.
 
-# Threads of a pass on the host. Each holds a block.
-MAX_HOST_THREADS = 8
 # Statistics that a summary holds at once.
 SUMMARY_BLOCK_ENTRIES = 1 << 20
 # Columns of a matrix that are formed together, when each needs scratch for every row of data.
@@ -104,6 +102,8 @@ MIN_IMPLICIT_STATISTICS = 64
 MAX_DENSE_FISHER = 256
 # Columns up to which a loop over a batch of matrices beats one LAPACK call for each.
 MAX_BATCHED_CHOLESKY = 16
+# On the host, the number of matrices for each of their columns from which that holds.
+MIN_SOLVES_PER_COLUMN = 8
 # Columns above which LAPACK gets a first try, before the loop that skips aliased ones.
 MAX_LOOPED_CHOLESKY = 64
 # Columns of a triangle that NumPy solves in one call; a larger one is halved.
@@ -114,10 +114,12 @@ MAX_EXPANDED_COLUMNS = 64
 MAX_STACKED_ROWS = 256
 # Entries of X below which plain autodiff is as fast as the fused pass.
 MIN_FUSED_ENTRIES = 1 << 16
-# Responses in a chunk on the host, below which fitting them in turn is as fast.
-MIN_LANES = 16
-# A loop on the host gives up on its last lanes when they are no more than one in this many.
-LANES_PER_STRAGGLER = 8
+# Rows times responses from which `fit_many` on the host compiles whole passes, which halves them.
+MIN_COMPILED_ENTRIES = 1 << 21
+# A chunk of responses gives up on its last ones when they are no more than one in this many.
+RESPONSES_PER_STRAGGLER = 10
+# Responses on the safe path, beyond which fitting them in turn takes longer than compiling.
+MAX_FITS_IN_TURN = 600
 
 # Samples of rows that stand for all of them.
 

@@ -5,7 +5,7 @@ On the host, those functions are all that is ever compiled.
 
 import dataclasses
 import functools
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +19,6 @@ from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._backend import HOST, Backend, backend_of
 from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._sizes import KERNEL_ROWS, MAX_STACKED_ROWS
-from jexpfam.numerics.lanes._array import Lanes, count_lanes, in_full
 from jexpfam.numerics.tracing._double import is_float64, staged_in_double
 from jexpfam.numerics.tracing._static import pytree
 
@@ -74,7 +73,7 @@ class Batch:
         return xp.where(weights != 0, repeats, 0)
 
     def replace(self, **fields: Any) -> "Batch":
-        return Batch(**(vars(self) | fields))
+        return type(self)(**(vars(self) | fields))
 
     def select(self, pick: Callable[[Any], Any], design: Design) -> "Batch":
         """Apply `pick` to every per-row array but the design, which the caller supplies."""
@@ -116,8 +115,28 @@ class Batch:
         weighted = [self.weigh(value) for value in values]
         is_short = len(self.y) <= MAX_STACKED_ROWS and all(value.ndim == 1 for value in values)
         if self.backend is not HOST and len(values) > 1 and is_short:
-            return tuple(jnp.sum(jnp.stack(weighted), axis=-1))
-        return tuple(value.sum(axis=-1) for value in weighted)
+            return tuple(self.add_up(jnp.stack(weighted)))
+        return tuple(map(self.add_up, weighted))
+
+    # Between rows and their response. A `Stack` holds several, along the last axis of its sums.
+
+    def add_up(self, values: Array) -> Array:
+        """The sum of per-row values, with no weights."""
+        return values.sum(axis=-1)
+
+    def for_rows(self, value: Array) -> Array:
+        """A response's value, in a shape that broadcasts against its rows."""
+        return value
+
+    def once(self, function: Callable[..., Any], value: Array, args: Sequence[Array]) -> Any:
+        """`function(likelihood, value)`, with `args` in the place of the per-row ones."""
+        given = iter(args)
+        likelihood = self.likelihood._map_row_args(lambda _: next(given))
+        if self.backend is not HOST:
+            with jax.default_matmul_precision("highest"):
+                return function(likelihood, value)
+        results = _in_chunks(function, likelihood, (), value[None], 1)
+        return jax.tree.map(lambda values: values[..., 0], results)
 
 
 def map_traced(
@@ -151,46 +170,23 @@ def map_on_host(
 ) -> Any:
     """`map_traced` for NumPy arrays. Chunks have one of two sizes, so few shapes compile."""
     small, large = (max(n // (1 + likelihood._row_entries // 16), 4) for n in KERNEL_ROWS)
-    if not (lanes := count_lanes(y, *columns, *likelihood._args)):
-        return _in_chunks(function, likelihood, columns, y, large if 2 * len(y) > large else small)
-
-    def as_rows(values: Any) -> np.ndarray:
-        return np.moveaxis(in_full(values, lanes), -1, 1).reshape(len(y) * lanes, *values.shape[1:])
-
-    args = []
-    for arg, per_row in zip(likelihood._args, likelihood._per_row, strict=True):
-        if count_lanes(arg) and not per_row:
-            arg, per_row = np.broadcast_to(arg, (len(y), *arg.shape)), True
-        args.append(as_rows(arg) if per_row else arg)
-    columns = [in_full(column, lanes).reshape(*column.shape[:-1], -1) for column in columns]
-    results = _in_chunks(function, likelihood._with_args(args), columns, as_rows(y), large)
-    return jax.tree.map(lambda v: Lanes(v.reshape(*v.shape[:-1], len(y), lanes)), results)
+    return _in_chunks(function, likelihood, columns, y, large if 2 * len(y) > large else small)
 
 
 def _in_chunks(
     function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Any], y: Any, size: int
 ) -> Any:
-    count, table = len(y), None
-    for start in range(0, count, size):
+    def of_chunk(start: int) -> Any:
         cut = functools.partial(_chunk, start=start, size=size)
-        chunks = tuple(cut(column.T).T for column in columns)
-        parts, form = _kernel(function, likelihood._map_row_args(cut), chunks, cut(y))
-        if table is None:
-            table = np.empty((sum(map(len, parts)), -(-count // size) * size), y.real.dtype)
-        np.concatenate(parts, out=table[:, start : start + size])
-    return form.unstack(table[:, :count])  # type: ignore[index]
+        chunks = [cut(column.T).T for column in columns]
+        return _kernel(function, likelihood._map_row_args(cut), chunks, cut(y))
 
-
-def call_once(function: Callable[..., Any], likelihood: Likelihood, value: Array) -> Any:
-    """`function(likelihood, value)` for one value and not for each row, on either backend."""
-    if backend_of(value) is not HOST:
-        with jax.default_matmul_precision("highest"):
-            return function(likelihood, value)
-    if count_lanes(value, *likelihood._args):
-        results = map_on_host(function, likelihood, (), value[None])
-    else:
-        results = _in_chunks(function, likelihood, (), value[None], 1)
-    return jax.tree.map(lambda values: values[..., 0], results)
+    if len(y) <= size:
+        tables, form = of_chunk(0)
+    else:  # all chunks are queued before the first is awaited
+        chunks, (form, *_) = zip(*map(of_chunk, range(0, len(y), size)), strict=True)
+        tables = [np.concatenate(parts, axis=1) for parts in zip(*chunks, strict=True)]
+    return form.unstack([np.asarray(table)[:, : len(y)] for table in tables])
 
 
 def _chunk(values: Any, start: int, size: int) -> Any:
@@ -206,16 +202,19 @@ def _chunk(values: Any, start: int, size: int) -> Any:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Form:
-    """The structure of one row's results, with the shape of each and whether it is a flag."""
+    """The structure of one row's results, and of each its shape, if it is a flag, and its rows."""
 
     structure: Any
-    leaves: tuple[tuple[tuple[int, ...], bool], ...]
+    leaves: tuple[tuple[tuple[int, ...], bool, int, int], ...]
 
-    def unstack(self, table: np.ndarray) -> Any:
-        arrays, start = [], 0
-        for shape, is_flag in self.leaves:
-            values = table[start : (start := start + math.prod(shape))].reshape(*shape, -1)
-            arrays.append(values != 0 if is_flag else values)
+    def unstack(self, tables: list[np.ndarray]) -> Any:
+        """From one table of all results, or from one for each."""
+        if len(tables) < len(self.leaves):
+            tables = [tables[0][start:stop] for _, _, start, stop in self.leaves]
+        arrays = [
+            (table != 0 if is_flag else table).reshape(*shape, -1)
+            for table, (shape, is_flag, _, _) in zip(tables, self.leaves, strict=True)
+        ]
         return self.structure.unflatten(arrays)
 
 
@@ -229,6 +228,7 @@ def _kernel(
     which runs faster, since XLA would repeat their shared work for each part of one array.
     """
     leaves, structure = jax.tree.flatten(map_traced(function, likelihood, columns, y))
-    form = _Form(structure, tuple((leaf.shape[:-1], leaf.dtype == bool) for leaf in leaves))
     rows = [leaf.real.astype(y.real.dtype).reshape(-1, len(y)) for leaf in leaves]
+    edges = itertools.pairwise(itertools.accumulate(map(len, rows), initial=0))
+    form = _Form(structure, tuple((v.shape[:-1], v.dtype == bool, *next(edges)) for v in leaves))
     return [jnp.concatenate(rows)] if len(y) <= KERNEL_ROWS[0] else rows, form

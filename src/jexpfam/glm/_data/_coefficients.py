@@ -1,6 +1,7 @@
 """Where each coefficient stands: for the user, and for the solver."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -46,6 +47,7 @@ class CoefficientMap:
         """The design that each internal row belongs to; −1 for the intercept."""
         return np.repeat(np.arange(-1, len(self.widths)), (1, *self.widths))
 
+    @functools.cached_property
     def free(self) -> np.ndarray:
         """Which internal coefficients the model has."""
         groups = self.column_groups()[:, None]
@@ -60,12 +62,13 @@ class CoefficientMap:
     def _is_plain(self) -> bool:
         return len(self.widths) == 1 and self.order is None
 
+    @functools.cached_property
     def flat_index(self) -> np.ndarray:
         """The place of each of `params` in the coefficients, both flattened; −1 for padding."""
         size = self.shape[1]
         index = np.full((self.params_shape[0], size), -1, np.int32)
         places = self.places()
-        for k, rows in enumerate(map(np.flatnonzero, self.free().T)):
+        for k, rows in enumerate(map(np.flatnonzero, self.free.T)):
             rows = rows if places is None else places[rows]
             index[: len(rows), k] = rows * size + k
         return index.ravel()
@@ -74,7 +77,7 @@ class CoefficientMap:
         """From `(P, K)` to the shape of `params`."""
         if self._is_plain:
             return coefficients[1 - self.intercept :].reshape(self.params_shape)
-        index, xp = self.flat_index(), backend_of(coefficients).xp
+        index, xp = self.flat_index, backend_of(coefficients).xp
         return xp.where(index < 0, padding, coefficients.ravel()[index]).reshape(self.params_shape)
 
     def from_params(self, params: Array) -> Array:
@@ -82,7 +85,7 @@ class CoefficientMap:
         backend, rows = backend_of(params), params.reshape(len(params), self.shape[1])
         if self._is_plain:
             return rows if self.intercept else backend.xp.pad(rows, ((1, 0), (0, 0)))
-        index, flat = self.flat_index(), backend.xp.zeros(math.prod(self.shape), params.dtype)
+        index, flat = self.flat_index, backend.xp.zeros(math.prod(self.shape), params.dtype)
         return backend.with_entry(flat, index[index >= 0], rows.ravel()[index >= 0]).reshape(
             self.shape
         )
@@ -91,6 +94,8 @@ class CoefficientMap:
         """From a covariance of the flattened coefficients to that of the flattened `params`."""
         if self._is_plain:
             first = 0 if self.intercept else self.shape[1]
-            return covariance[first:, first:]
-        index, xp = self.flat_index(), backend_of(covariance).xp
-        return xp.where((index < 0) | (index < 0)[:, None], np.nan, covariance[index][:, index])
+            return covariance[..., first:, first:]
+        index, xp = self.flat_index, backend_of(covariance).xp
+        return xp.where(
+            (index < 0) | (index < 0)[:, None], np.nan, covariance[..., index, :][..., index]
+        )

@@ -13,7 +13,6 @@ from jexpfam.core.inputs._rows import as_weights, check_finite, check_weights
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import as_design, check_design, read_numbers, split_designs
-from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._layouts import Dense, Design
 from jexpfam.glm._data._names import Names
 from jexpfam.glm._data._running import is_on_host
@@ -21,7 +20,7 @@ from jexpfam.glm._data._structured import Coded
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
-from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics._backend import backend_of, host_precision
 from jexpfam.numerics._labels import (
     by_name,
     keep_labels,

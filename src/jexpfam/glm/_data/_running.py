@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._layouts import Design, widened
 from jexpfam.glm._data._sources import HostRows, Source, TracedRows
 from jexpfam.glm._responses._calculus import is_informative
 from jexpfam.numerics._arrays import cast
+from jexpfam.numerics._backend import host_precision
 from jexpfam.numerics.tracing._double import compiled, in_double
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
 from jexpfam.numerics.tracing._sharding import is_on_cpu, with_auto_axes

@@ -10,7 +10,6 @@ import jax
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._host import NUM_THREADS, map_on_cores
 from jexpfam.glm._data._layouts import Design
 from jexpfam.numerics._backend import HOST, TRACED, Backend, backend_of
 from jexpfam.numerics._sizes import (
@@ -21,8 +20,10 @@ from jexpfam.numerics._sizes import (
     PRODUCT_BLOCK_BYTES,
     PRODUCT_VECTOR_WEIGHT,
 )
-from jexpfam.numerics.lanes._array import count_lanes
 from jexpfam.numerics.tracing._blocks import Block, sum_blocks
+
+# Rows in a block, however wide: fewer would make its products slow.
+_LEAST_ROWS = 2048
 
 
 class Largest(NamedTuple):
@@ -115,7 +116,7 @@ class TracedRows(Source):
         return TracedRows(jax.lax.stop_gradient(self.batch))
 
 
-def _block_rows(width: int, entries: int = DESIGN_BLOCK_ENTRIES, least: int = 2048) -> int:
+def _block_rows(width: int, entries: int = DESIGN_BLOCK_ENTRIES, least: int = _LEAST_ROWS) -> int:
     """How many rows of this `width` fill a block of `entries`, as a power of two."""
     return max(least, 1 << (entries // max(width, 16)).bit_length() - 1)
 
@@ -135,39 +136,22 @@ class HostRows(Source):
     def __init__(self, batch: Batch) -> None:
         (count, width), dense = batch.design.shape, batch.design._num_dense
         entries = max(dense, batch.likelihood._row_entries)
-        self._size = min(KERNEL_ROWS[1], max(HOST_BLOCK_ENTRIES // entries, KERNEL_ROWS[0]))
+        self._size = min(KERNEL_ROWS[1], max(HOST_BLOCK_ENTRIES // entries, _LEAST_ROWS))
         if dense < width:  # each block makes a full Gram matrix, so a wide design needs long blocks
             self._size *= max(1, width**2 // (4 * self._size))
         self.batch = batch.take(slice(None)) if count <= self._size else batch
         self._last: tuple[object, Source | None] = None, None
 
-    def _slices(self) -> list[slice]:
-        count = len(self.batch.y)
-        edges = [*range(0, count, self._size), count]
-        if len(edges) > 2:  # even out the last two, since a short block would compile another size
-            edges[-2] = (edges[-3] + count) // 2
-        return list(itertools.starmap(slice, itertools.pairwise(edges)))
-
     def blocks(self) -> Iterator[Batch]:
-        slices = self._slices()
-        return map(self.batch.take, slices) if len(slices) > 1 else iter([self.batch])
-
-    def _shares(self) -> list[Iterator[Batch]]:
-        """The blocks for each thread."""
-        slices = self._slices()
-        count = min(NUM_THREADS, len(slices) // 2)
-        if count < 2:
-            return [self.blocks()]
-        return [map(self.batch.take, slices[first::count]) for first in range(count)]
+        if (count := len(self.batch.y)) <= self._size:
+            return iter([self.batch])
+        edges = [*range(0, count, self._size), count]
+        # Even out the last two, since a short block would compile another size.
+        edges[-2] = (edges[-3] + count) // 2
+        return (self.batch.take(slice(*ends)) for ends in itertools.pairwise(edges))
 
     def total(self, function: Callable[..., Any], *operands: Any, light: bool = False) -> Any:
-        def over(blocks: Iterator[Batch]) -> Any:
-            return functools.reduce(_combine, (function(block, *operands) for block in blocks))
-
-        shares = self._shares()
-        if len(shares) == 1 or count_lanes(self.batch.y):  # lanes have threads of their own
-            return over(self.blocks())
-        return functools.reduce(_combine, map_on_cores(over, shares))
+        return functools.reduce(_combine, (function(block, *operands) for block in self.blocks()))
 
     def whole(self) -> Batch:
         return self.batch.take(slice(None))

@@ -10,7 +10,6 @@ import numpy as np
 
 from jexpfam.core._family import Family
 from jexpfam.glm._data._batch import Batch, map_on_host
-from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._inputs import read_batch
 from jexpfam.glm._data._running import is_on_host, on_host
 from jexpfam.glm._fitting._fit import fit, fit_rows, read_specification
@@ -20,6 +19,7 @@ from jexpfam.glm._responses._calculus import basics
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._backend import host_precision
 from jexpfam.numerics._labels import require_aligned
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -12,11 +11,11 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._design import check_design, read_numbers
 from jexpfam.glm._data._inputs import offset_as_numbers, read_design, require_aligned_by_response
 from jexpfam.glm._data._names import columns_of
-from jexpfam.glm._data._running import OnHost, can_fetch, holds_doubles, is_on_host
+from jexpfam.glm._data._running import OnHost, can_fetch, holds_doubles
+from jexpfam.glm._data._stack import member
 from jexpfam.glm._fitting._advice import report_fit, warn_if_rounded
 from jexpfam.glm._fitting._fit import assemble, read_specification
-from jexpfam.glm._fitting._many_on_host import fit_on_host, member
-from jexpfam.glm._fitting._many_traced import fit_traced
+from jexpfam.glm._fitting._routes import fit_responses
 from jexpfam.glm._inference._identification import with_probes
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
@@ -73,10 +72,8 @@ def fit_many(
     if cov_type == "cluster":
         raise ValueError('`fit_many` has no `cov_type="cluster"`. Use `jax.vmap` over `glm.fit`.')
     spec = read_specification(likelihood, schema, l1, l2, init, cov_type, firth, max_steps)
-    if is_on_host(batch, spec) and jax.default_backend() == "cpu":
-        described = fit_on_host(batch, spec)
-    else:
-        described = fit_traced(batch, spec)
+    described = fit_responses(batch, spec)
+    if not holds_doubles(described.fields):
         warn_if_rounded(batch.design)
 
     def for_each(arg: Any) -> Array:

@@ -1,11 +1,6 @@
-"""Fitting many responses in one traced program: in chunks, on every device.
-
-Every array of a `Batch` here but the design has a leading axis of responses, or lanes. Its length
-is 1 if they share the array.
-"""
+"""Fitting many responses in one traced program: in chunks, on every device."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +11,8 @@ from jax.sharding import PartitionSpec
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._layouts import Dense, Design
 from jexpfam.glm._data._running import for_fitting, run_traced
-from jexpfam.glm._fitting._routes import conditioned, fit_safely
+from jexpfam.glm._data._stack import has_own_weights, map_arrays, select
+from jexpfam.glm._fitting._safely import conditioned, fit_safely
 from jexpfam.glm._inference._statistics import Described
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.numerics._sizes import (
@@ -37,31 +33,21 @@ def fit_traced(batch: Batch, spec: Specification) -> Described:
     if not spec.reweights:
         return fits
     if not is_concrete(fits.ill_conditioned) or is_sharded(fits.ill_conditioned):
-        needed, again = jnp.any(needs_own_basis(fits)), lambda: _on_devices(batch, spec)
+        needed, again = jnp.any(_needs_own_basis(fits)), lambda: _on_devices(batch, spec)
         if is_concrete(needed):
             return again() if needed else fits
         return jax.lax.cond(needed, again, lambda: fits)
-    if not (chosen := np.flatnonzero(needs_own_basis(fits))).size:
+    if not (chosen := np.flatnonzero(_needs_own_basis(fits))).size:
         return fits
     # Repeated up to a power of two, so that few shapes are compiled.
     chosen = np.resize(chosen, max(2, 1 << (chosen.size - 1).bit_length()))
     return _put(fits, chosen, _on_devices(select(batch, chosen), spec))
 
 
-def needs_own_basis(fits: Described) -> Any:
+def _needs_own_basis(fits: Described) -> Any:
     """Which fits another basis may help. One that diverges is ill conditioned in any basis."""
     runs_off = fits.fields["divergent"].any(axis=tuple(range(1, fits.fields["divergent"].ndim)))
     return fits.ill_conditioned & ~(runs_off & (fits.fields["status"] == Status.BOUNDARY.value))
-
-
-def map_arrays(function: Callable[[Any], Any], batch: Batch, design: Any) -> Batch:
-    """Apply `function` to every array but the design, which the caller supplies."""
-    return jax.tree.map(function, batch.replace(design=None)).replace(design=design)
-
-
-def select(batch: Batch, index: slice | np.ndarray) -> Batch:
-    """Some of the responses."""
-    return map_arrays(lambda v: v if len(v) == 1 else v[index], batch, batch.design)
 
 
 @jax.jit
@@ -108,10 +94,14 @@ def _in_chunks(batch: Batch, spec: Specification) -> Described:
 def _design_and_cost(batch: Batch, spec: Specification) -> tuple[Design, int]:
     """The design for one lane, and the entries that a lane holds in memory."""
     design, (num_rows, width), size = batch.design, batch.design.shape, spec.coefficients.shape[1]
-    own_weights = any(w is not None and len(w) > 1 for w in (batch.weights, batch.frequencies))
     is_small = num_rows * (width + 1) ** 2 <= 2 * MAX_OUTER_PRODUCTS
     hessian = 0 if spec.coefficients.is_wide else (width * size) ** 2
-    if design._num_dense == width and is_small and not spec.reweights and not own_weights:
+    if (
+        design._num_dense == width
+        and is_small
+        and not spec.reweights
+        and not has_own_weights(batch)
+    ):
         # One table of the rows' outer products then gives the Hessians of all lanes.
         return Dense(design._dense(), shared=True), num_rows * size**2 + hessian
     return design, num_rows * size**2 * (1 + design._num_dense) + hessian

@@ -2,25 +2,28 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jexpfam.glm._data._inputs import explain_invalid
 from jexpfam.glm._data._running import on_host
-from jexpfam.glm._data._sources import Source
+from jexpfam.glm._data._stack import member
+from jexpfam.glm._fitting._directly import Chunks
 from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._many import read_lanes
-from jexpfam.glm._fitting._many_on_host import in_lanes, member
 from jexpfam.glm._responses._catalogue import negative_binomial
 from jexpfam.glm._responses._moderated import ModeratedTheta
-from jexpfam.glm._solving._factor import factorize
-from jexpfam.glm._solving._objective import Specification
-from jexpfam.glm._solving._solver import solve, survey
+from jexpfam.glm._solving._direct import Problem, predictor
 from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._backend import HOST, host_precision, nan_where_it_fails
+from jexpfam.numerics._packing import triangle
 from jexpfam.numerics._sizes import MAX_TREND_BINS, MIN_RESPONSES_PER_BIN, PRIOR_SAMPLE_RESPONSES
 from jexpfam.numerics.tracing._jax_version import is_eager
 
 # Values of `log(1/θ)`: where the likelihood is computed, and where it is interpolated.
 _NODES, _GRID = np.linspace(-11, 4.2, 20), np.linspace(-11, 4.2, 153)
+# Steps towards the rough means, and what keeps a singular information matrix definite.
+_ROUGH_STEPS, _LIFT = 30, 1e-14
 _PRIOR_WIDTHS = np.geomspace(0.08, 3, 30)
 # Half the statistic at which tests are made to hold, and the values of `1 / df` that are tried.
 _TAIL, _INVERSE_DF = 10.0, np.geomspace(1e-6, 2, 400)
@@ -60,17 +63,23 @@ def moderated_theta(
     # A θ for each response compiles the same kernel that the user's next `fit_many` will need.
     rough = negative_binomial(ModeratedTheta.of(*np.full((2, len(Y), 1), 10.0)))
     batch, schema = read_lanes(rough, X, Y, intercept, None, None, offset)
-    batch, num_rows = on_host(batch), batch.design.shape[0]
-    spec = read_specification(rough, schema, cov_type=None, max_steps=12)
-    profiles, ranks, is_valid = in_lanes(_profile, batch, spec.replace(shares_basis=True))
+    spec, profiles = (
+        read_specification(rough, schema, cov_type=None),
+        np.empty((len(Y), len(_NODES))),
+    )
+    is_valid, num_rows = np.empty(len(Y), bool), batch.design.shape[0]
+    with host_precision():
+        batch = on_host(batch.replace(design=batch.design._on_host()._rows(slice(None))))
+        for rows, problem in Chunks(batch, spec).of(np.arange(len(Y))):
+            profiles[rows], is_valid[rows] = _profiles(problem)
     if not is_valid.all():
         try:
             explain_invalid(member(batch, first := int(is_valid.argmin())))
         except ValueError as error:
             raise ValueError(f"In response {first} of `Y`: {error}") from None
-    if ranks.max() >= num_rows:
+    if (rank := problem.frame.free.sum()) >= num_rows:
         raise ValueError(
-            f"`X` has {ranks.max()} coefficients for {num_rows} rows, which leaves nothing "
+            f"`X` has {rank} coefficients for {num_rows} rows, which leaves nothing "
             "to estimate θ from. It needs replicates."
         )
     if not (seen := batch.y.any(axis=1)).any():
@@ -97,27 +106,35 @@ def _as_scaled_chi2(posterior: np.ndarray, counts: np.ndarray) -> ModeratedTheta
     return ModeratedTheta.of(mean / ((posterior * precisions) @ np.exp(_GRID)), df)
 
 
-def _profile(source: Source, spec: Specification) -> tuple[Any, Any, Any]:
-    """The adjusted log-likelihood at each node, the rank, and whether the response is valid."""
+def _profiles(problem: Problem) -> tuple[Any, Any]:
+    """Each response's adjusted log-likelihood at each node, and whether it is valid."""
     from scipy.special import gammaln  # slow to import
 
-    optimum = solve(source, spec, totals := survey(source))
-    view, z = optimum.point.on(source.whole())
+    batch, free = jax.device_get(problem.batch), problem.frame.free
+    columns, y = batch.design._dense()[:, free], batch.y.reshape(-1, batch.design.shape[0])
+    # The means need only be near their best, so a response on the boundary needs no safe path.
+    z = predictor(batch, problem.descend(problem.start(), free, _ROUGH_STEPS).vectors)
     # In a group of all zeros the mean tends to 0. Without a floor the determinant would be noise.
-    mean: Any = np.exp(np.maximum(z[0], -18))
-    y = view.batch.y
+    mean, (first, second, index) = np.exp(np.maximum(z, -18)).reshape(y.shape), triangle(free.sum())
+    products = columns[:, first] * columns[:, second]
 
     def at(theta: float) -> Any:
         share = theta / (theta + mean)
-        fitted = (gammaln(y + theta) - gammaln(theta) + (y + theta) * np.log(share)).sum()
-        factor = factorize(view.gram(mean * share), optimum.free)
-        score = view.gradient(((y - mean) * share)[None]) * optimum.free
+        fitted = (
+            gammaln(y + theta) - gammaln(theta) + (y + theta) * np.log(share) - y * np.log(theta)
+        )
+        root = HOST.cholesky(
+            ((mean * share) @ products)[:, index] * (1 + _LIFT * np.eye(len(index)))
+        )
+        score = nan_where_it_fails(
+            np.linalg.solve, root, (((y - mean) * share) @ columns)[..., None]
+        )
         # A Newton step from the rough means gives what fitting them again at this θ would gain.
-        gain = (score * factor.solve(score)).sum() - factor.log_determinant().sum()
-        return fitted - y.sum() * np.log(theta) + gain / 2
+        gain = (score**2).sum(axis=(1, 2)) / 2
+        return fitted.sum(axis=1) + gain - np.log(root.diagonal(0, 1, 2)).sum(axis=1)
 
-    is_valid = totals.is_valid & source.backend.xp.isfinite(z).all()
-    return np.stack([at(theta) for theta in np.exp(-_NODES)]), optimum.free.sum(), is_valid
+    is_valid = problem.totals.is_valid & np.isfinite(mean).all(axis=1)
+    return np.stack([at(theta) for theta in np.exp(-_NODES)], axis=1), is_valid
 
 
 def _interpolation() -> np.ndarray:

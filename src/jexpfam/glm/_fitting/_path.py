@@ -30,7 +30,8 @@ from jexpfam.glm._solving._iterate import Iterate, summed_terms
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._orthogonalize import InitialBasis
 from jexpfam.glm._solving._penalty import Penalty
-from jexpfam.glm._solving._solver import Totals, fixed_basis, solve, survey
+from jexpfam.glm._solving._solver import fixed_basis, solve
+from jexpfam.glm._solving._survey import Totals, survey
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._labels import require_aligned
 from jexpfam.numerics.solvers._status import (

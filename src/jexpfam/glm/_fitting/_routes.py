@@ -1,40 +1,82 @@
-"""The routes from rows to a fit. A fast one falls back on the safe one if its checks fail."""
+"""The one place that chooses a fit's route. A fast one hands over whatever it cannot certify."""
 
+import dataclasses
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._running import OnHost, Runner, for_fitting, runner_for
+from jexpfam.glm._data._running import (
+    OnHost,
+    Runner,
+    for_fitting,
+    is_on_host,
+    on_host,
+    runner_for,
+    to_host,
+)
 from jexpfam.glm._data._sources import Source
+from jexpfam.glm._data._stack import member, select
+from jexpfam.glm._fitting._directly import fit_directly, fit_many_directly
+from jexpfam.glm._fitting._many_traced import fit_traced
+from jexpfam.glm._fitting._safely import can_expand, conditioned, fit_safely
 from jexpfam.glm._inference._statistics import Described, describe
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._shortcut import has_shortcut, try_shortcut
-from jexpfam.glm._solving._solver import Totals, solve, survey
-from jexpfam.numerics._sizes import MAX_EXPANDED_COLUMNS, MAX_EXPANDED_ENTRIES
+from jexpfam.glm._solving._survey import survey
+from jexpfam.numerics._backend import host_precision
+from jexpfam.numerics._sizes import MAX_FITS_IN_TURN, MAX_OUTER_PRODUCTS
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
-from jexpfam.numerics.tracing._lanes import compute_in_blocks
 
 
 def fit_batch(batch: Batch, spec: Specification) -> tuple[Runner, Described]:
-    """Fit on the host or traced, whichever the data call for."""
+    """Fit one response, on the host or traced, whichever the data call for."""
     spec = spec.replace(differentiable=not is_eager(batch, spec))
     # Dense columns are aliased from left to right, which is wrong if a formula orders them anew.
     may_expand = spec.mixes_columns and spec.coefficients.order is None
     run = runner_for(batch, spec, prepare=conditioned if may_expand else for_fitting)
-    described = _fit_by_size(run, spec)
+    if has_shortcut(run.batch, spec):
+        described = _from_a_sample(run, spec)
+    elif isinstance(run, OnHost) and _is_plain(batch, spec) and (found := run(fit_directly, spec)):
+        return run, found
+    else:
+        described = run(fit_safely, spec)
     if isinstance(run, OnHost) and may_expand and _needs_dense_columns(run.batch, described):
         described = run(_fit_expanded, spec)
     return run, described
 
 
-def _fit_by_size(run: Runner, spec: Specification) -> Described:
-    """Try the fast path if there are many rows, and else take the safe one."""
-    if not has_shortcut(run.batch, spec):
-        return run(fit_safely, spec)
+def fit_responses(many: Batch, spec: Specification) -> Described:
+    """Fit many responses on one design."""
+    if not is_on_host(many, spec) or jax.default_backend() != "cpu":
+        return fit_traced(many, spec)
+    with host_precision():
+        many, spec = on_host(many), to_host(spec)
+        if not _is_plain(many, spec):
+            return _each_safely(many, spec)
+        many = many.replace(design=many.design._rows(slice(None))._expanded())
+        fits, is_certified = fit_many_directly(many, spec)
+        if (rest := np.flatnonzero(~is_certified)).size:
+            again = _each_safely(select(many, rest), spec)
+            for old, new in zip(*map(jax.tree.leaves, (fits, again)), strict=True):
+                old[rest] = new
+        return fits
+
+
+def _is_small(batch: Batch, spec: Specification) -> bool:
+    """Whether the outer products of all rows would fit in memory."""
+    return batch.design.shape[0] * math.prod(spec.coefficients.shape) ** 2 <= 2 * MAX_OUTER_PRODUCTS
+
+
+def _is_plain(batch: Batch, spec: Specification) -> bool:
+    """Whether the direct path has all that the fit asks for."""
+    is_smooth = spec.mixes_columns and spec.penalty.is_convex and not batch.likelihood._candidates
+    return is_smooth and spec.cov_type in (None, "model", "observed") and _is_small(batch, spec)
+
+
+def _from_a_sample(run: Runner, spec: Specification) -> Described:
     totals = run(survey)
     optimum = run(try_shortcut, spec, totals)
     routes = lambda: run(describe, spec, totals, optimum), lambda: run(fit_safely, spec, totals)
@@ -43,36 +85,30 @@ def _fit_by_size(run: Runner, spec: Specification) -> Described:
     return jax.lax.cond(optimum.status == Status.CONVERGED.value, *routes)
 
 
-def fit_safely(source: Source, spec: Specification, totals: Totals | None = None) -> Described:
-    """The whole fit on the safe path."""
-    totals, still = totals or survey(source), source.backend.stop_gradient
-    arguments: Any = source.frozen(), *still((spec, totals))
-    if spec.differentiable and not spec.shares_basis:
-        # Under `vmap`, a few fits at a time keep their rows in the cache from step to step. The
-        # blocks are larger than for one pass, since each step has many small kernels to amortise.
-        entries = len(source.batch.y) * (1 + source.batch.design._num_dense)
-        optimum = compute_in_blocks(lambda: solve(*arguments), entries // 2)
-    else:
-        optimum = solve(*arguments)
-    return describe(source, spec, totals, still(optimum))
+def _each_safely(many: Batch, spec: Specification) -> Described:
+    """In turn; or in one traced program, if so many small fits would take longer than compiling."""
+    if len(many.y) > MAX_FITS_IN_TURN and _is_small(many, spec):
+        fits = jax.device_get(
+            fit_traced(many.replace(design=many.design._rows(slice(None))._expanded()), spec)
+        )
+        return fits._replace(
+            internals=dataclasses.replace(fits.internals, route=0 * fits.internals.route)
+        )
+    fits = [fit_batch(member(many, i), spec)[1] for i in range(len(many.y))]
+    # Some may have had their factors expanded.
+    num_dense = max(len(fit.internals.point.basis.centre) for fit in fits)
 
+    def widened(fit: Described) -> Described:
+        point = fit.internals.point
+        point = point.replace(basis=point.basis.widened(num_dense))
+        return fit._replace(internals=dataclasses.replace(fit.internals, point=point))
 
-def _can_expand(batch: Batch) -> bool:
-    design = batch.design
-    return design._num_dense < design.shape[1] and math.prod(design.shape) <= MAX_EXPANDED_ENTRIES
-
-
-def conditioned(batch: Batch) -> Batch:
-    """In float32, make a few indicator or sparse columns dense, so a basis can condition them."""
-    is_narrow = batch.design.shape[1] <= MAX_EXPANDED_COLUMNS
-    if batch.y.real.dtype == np.float32 and is_narrow and _can_expand(batch):
-        batch = batch.replace(design=batch.design._expanded())
-    return for_fitting(batch)
+    return jax.tree.map(lambda *values: np.stack(values), *map(widened, fits))
 
 
 def _needs_dense_columns(batch: Batch, described: Described) -> bool:
     """Whether a Gram matrix of the raw columns may have cost the fit its digits, or a column."""
-    if not _can_expand(batch):
+    if not can_expand(batch):
         return False
     status, aliased = described.fields["status"], described.fields["aliased"]
     is_doubtful = described.ill_conditioned and status in (Status.CONVERGED, Status.MAX_STEPS)

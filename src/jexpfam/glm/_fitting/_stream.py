@@ -10,7 +10,6 @@ import numpy as np
 
 from jexpfam.core._family import Family
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._host import host_precision
 from jexpfam.glm._data._inputs import explain_invalid, read_batch
 from jexpfam.glm._data._layouts import Dense
 from jexpfam.glm._data._names import columns_of
@@ -18,13 +17,14 @@ from jexpfam.glm._data._running import OnHost, for_fitting, on_host
 from jexpfam.glm._data._sources import HostRows
 from jexpfam.glm._fitting._advice import report_fit
 from jexpfam.glm._fitting._fit import assemble, read_specification
-from jexpfam.glm._fitting._routes import fit_safely
+from jexpfam.glm._fitting._safely import fit_safely
 from jexpfam.glm._inference._identification import with_probes
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._backend import host_precision
 from jexpfam.numerics._sizes import MAX_DENSE_COEFFICIENTS
 from jexpfam.numerics.solvers._status import Status
 
@@ -127,9 +127,6 @@ class _Stream(HostRows):
                 "It must return a fresh iterator over the same rows at each call."
             )
         self._num_rows = count
-
-    def _shares(self) -> list[Iterator[Batch]]:
-        return [self.blocks()]
 
     def transformed(self, *_: Any) -> None:
         return None

@@ -20,7 +20,7 @@ _MAX_STEPS = 200
 def fit_without(batch: Batch, coefficients: CoefficientMap, mask: Any) -> tuple[Runner, Described]:
     """The fit, with no penalty, that lacks the columns of the `params` that `mask` marks."""
     keep = np.ones(coefficients.shape[0], bool)
-    keep[coefficients.flat_index()[np.ravel(mask)] // coefficients.shape[1]] = False
+    keep[coefficients.flat_index[np.ravel(mask)] // coefficients.shape[1]] = False
     groups, design = coefficients.column_groups()[keep], _only(batch.design, keep[1:])
     widths = tuple(int(np.sum(groups == k)) for k in range(len(coefficients.widths)))
     # A model needs a column, so give it one of zeros.

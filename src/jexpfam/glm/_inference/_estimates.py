@@ -61,7 +61,8 @@ class HasCoefficients(HasStatus):
         """Make NumPy's arrays as immutable as JAX's, so that `params -= step` changes no fit."""
         for name, value in vars(self).items():
             if isinstance(value, np.ndarray):
-                vars(self)[name] = np.broadcast_to(value, value.shape)
+                vars(self)[name] = view = value.view()
+                view.flags.writeable = False
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -88,6 +88,8 @@ def least_information(point: Iterate, dispersion: Any, count: Any) -> Any:
 
 def with_probes(fit: Any, run: Runner) -> Any:
     """The fit with its probes. A batch gets that of its first member's aliased columns."""
+    if not np.count_nonzero(fit.aliased) and not np.count_nonzero(fit.divergent):
+        return fit
     probes = _find_probes(fit[0] if fit.status.ndim else fit, run)
     if fit.status.ndim:
         probes.pop("divergent", None)
@@ -100,7 +102,7 @@ def _find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
     coefficients = fit._schema.coefficients
     masks: Any = map(np.asarray, (fit.aliased, fit.divergent))
     aliased, divergent = (coefficients.from_params(mask).copy() for mask in masks)
-    if coefficients.is_wide or not (aliased.any() or divergent.any()):
+    if coefficients.is_wide:
         return {}
     point = jax.device_get(fit._internals.point)
     probes: dict[str, Any] = {}
@@ -113,7 +115,7 @@ def _find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
         probe = aliased * _generic(len(aliased))[:, None] / sizes
         # Subtract the fit by the other columns, so that the probe moves no training row.
         products = np.asarray(sum_rows(run, _products, point, probe)) / weight
-        usable = coefficients.free() & ~basis.aliased[:, None]
+        usable = coefficients.free & ~basis.aliased[:, None]
         probe = probe - basis.expand(_least_squares(gram, products, usable))
         residual = float(sum_rows(run, _largest_movement, probe).value)
         probe = np.where(abs(probe) * sizes > 1e-4 * _ROUNDING, probe, 0)

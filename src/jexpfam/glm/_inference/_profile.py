@@ -156,7 +156,7 @@ def _all_limits(
     objective = Objective(
         source, Specification(fit.penalty, None, 0, coefficients), weight, fit.free
     )
-    critical, places = critical_value(tail, df), coefficients.flat_index()
+    critical, places = critical_value(tail, df), coefficients.flat_index
     squares = source.total(column_squares)
     limits, tried = np.full((len(places), 2), np.nan), (places >= 0) & fit.free[places]
     for index, place in zip(np.flatnonzero(tried), places[tried], strict=True):

@@ -1,5 +1,6 @@
 """From an optimum to the numbers of a `Fit`, with its deviances, likelihood and dispersion."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,13 @@ from jexpfam.glm._inference import _covariance
 from jexpfam.glm._inference._estimates import Internals
 from jexpfam.glm._inference._identification import divergent_parameters
 from jexpfam.glm._responses import _calculus
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._basis import null_basis
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Objective, Specification, attach_derivatives
-from jexpfam.glm._solving._solver import Optimum, Totals, solve_null
-from jexpfam.numerics._backend import HOST
+from jexpfam.glm._solving._solver import Optimum, solve_null
+from jexpfam.glm._solving._survey import Totals
+from jexpfam.numerics._backend import HOST, backend_of
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._static import bind
 
@@ -54,28 +57,16 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
             )
             status = xp.where(is_spoiled, np.int32(Status.MAX_STEPS), status)
 
-    dispersion = xp.ones_like(count)
-    if likelihood.estimate_dispersion:
-        spare = count * coefficients.shape[1] - rank
-        dispersion = xp.where(spare > 0, measured.pearson / xp.where(spare > 0, spare, 1), np.nan)
-    num_params = rank + likelihood.estimate_dispersion + optimum.free[size:].sum(dtype=count.dtype)
-    aliased = coefficients.free() & ~point.coefficients(optimum.free)
+    aliased = coefficients.free & ~point.coefficients(optimum.free)
     if not spec.mixes_columns:
         # A basis that only rescales marks just constant columns as aliased. If such a column is
         # penalised, 0 is its true estimate.
         aliased &= ~restrained
 
-    fields: dict[str, Any] = {
-        "params": coefficients.to_params(point.beta),
-        "deviance": measured.deviance,
-        "null_deviance": measured.null_deviance,
-        "log_likelihood": measured.log_likelihood,
-        "aic": 2 * num_params - 2 * measured.log_likelihood,
-        "bic": xp.log(count) * num_params - 2 * measured.log_likelihood,
-        "dispersion": dispersion,
-        "df_residual": xp.maximum(count - rank, 0),
-        "auxiliary": None,
-    }
+    num_held = optimum.free[size:].sum(dtype=count.dtype)
+    fields = criteria(likelihood, measured, count, rank, num_held)
+    fields |= {"params": coefficients.to_params(point.beta), "auxiliary": None}
+    dispersion = fields["dispersion"]
     if point.auxiliary is not None:
         likelihood = point.fitted(likelihood)
         fields["auxiliary"] = likelihood._args[-1]
@@ -126,6 +117,26 @@ class Measured(NamedTuple):
     is_on_limit: Array
 
 
+def criteria(
+    likelihood: Likelihood, measured: Measured, count: Array, rank: Array, num_held: Any = 0
+) -> dict[str, Any]:
+    """The fields that judge a fit to `count` observations. `num_held` more were estimated apart."""
+    xp, log_likelihood = backend_of(count).xp, measured.log_likelihood
+    dispersion, num_params = xp.ones_like(count), rank + num_held + likelihood.estimate_dispersion
+    if likelihood.estimate_dispersion:
+        spare = count * likelihood._num_predictors - rank
+        dispersion = xp.where(spare > 0, measured.pearson / xp.where(spare > 0, spare, 1), np.nan)
+    return {
+        "deviance": measured.deviance,
+        "null_deviance": measured.null_deviance,
+        "log_likelihood": log_likelihood,
+        "aic": 2 * num_params - 2 * log_likelihood,
+        "bic": xp.log(count) * num_params - 2 * log_likelihood,
+        "dispersion": dispersion,
+        "df_residual": xp.maximum(count - rank, 0),
+    }
+
+
 def measure(objective: Objective, totals: Totals, point: Iterate) -> Measured:
     """The measures of fit at `point`, and the deviance of the null model."""
     source, count = objective.source, totals.observations
@@ -141,18 +152,30 @@ def measure(objective: Objective, totals: Totals, point: Iterate) -> Measured:
 
     fitted = sums(point, bool(known))
     if known is None:
-        may_have = source.total(_first_row_has_deviance, light=True).value
+        may_have = source.total(first_row_has_deviance, light=True).value
         deviance, null_deviance = backend.cond(may_have, deviances, lambda: (nan, nan))
     else:
         deviance, null_deviance = deviances() if known else (nan, nan)
-    log_likelihood = nan if fitted.log_prob is None else fitted.log_prob
+    return as_measured(
+        likelihood, fitted._replace(deviance=deviance), null_deviance, count, source.total
+    )
+
+
+def as_measured(
+    likelihood: Likelihood,
+    fitted: Any,
+    null_deviance: Array,
+    count: Array,
+    total: Callable[..., Any],
+) -> Measured:
+    """From summed `Measures`. `total(function, *operands)` sums a function of a `Batch`."""
+    nan = count * np.nan
+    deviance, log_likelihood, pearson, on_limit = (nan if v is None else v for v in fitted)
     if likelihood._saturated_log_density is not None:
         # As in R, the likelihood is taken at the dispersion deviance / n.
-        peaks = source.total(_saturated_log_likelihood, deviance / count, light=True)
-        log_likelihood = backend.xp.where(deviance > 0, peaks - count / 2, np.inf)
-    pearson = nan if fitted.pearson is None else fitted.pearson
-    is_on_limit = np.False_ if fitted.is_on_limit is None else fitted.is_on_limit > 0
-    return Measured(deviance, null_deviance, log_likelihood, pearson, is_on_limit)  # type: ignore[arg-type]
+        peaks = total(_saturated_log_likelihood, deviance / count)
+        log_likelihood = backend_of(count).xp.where(deviance > 0, peaks - count / 2, np.inf)
+    return Measured(deviance, null_deviance, log_likelihood, pearson, on_limit > 0)
 
 
 def row_measures(batch: Batch, point: Iterate, with_deviance: bool) -> _calculus.Measures:
@@ -164,25 +187,29 @@ def row_measures(batch: Batch, point: Iterate, with_deviance: bool) -> _calculus
 
 def summed_measures(batch: Batch, point: Iterate, with_deviance: bool) -> _calculus.Measures:
     """The weighted sums of `row_measures`."""
-    rows = row_measures(batch, point, with_deviance)
-    given = [values.astype(point.gamma.dtype, copy=False) for values in rows if values is not None]
+    return sum_measures(batch, row_measures(batch, point, with_deviance))
+
+
+def sum_measures(batch: Batch, rows: _calculus.Measures) -> _calculus.Measures:
+    """The weighted sums of those that the likelihood has."""
+    given = [v.astype(batch.y.real.dtype, copy=False) for v in rows if v is not None]
     sums = iter(batch.sum(*given))
     return _calculus.Measures(*(None if values is None else next(sums) for values in rows))
 
 
-def _first_row_has_deviance(batch: Batch) -> Largest:
+def first_row_has_deviance(batch: Batch) -> Largest:
     """Try one row. If it has no saturated model, the costly search in the others is skipped."""
     batch, xp = batch.backend.stop_gradient(batch), batch.backend.xp
-    used = batch.weights_or_ones() != 0
-    is_first = xp.arange(len(used)) == used.argmax()
+    used = (batch.weights_or_ones() != 0).reshape(-1, batch.design.shape[0])  # by response
+    is_first = xp.arange(used.shape[1])[None] == used.argmax(axis=1)[:, None]
 
     def first_row(values: Array) -> Array:
-        chosen = is_first.reshape(-1, *[1] * (values.ndim - 1))
-        return xp.where(chosen, values, 0).sum(axis=0, keepdims=True)
+        chosen = is_first.reshape(*used.shape, *[1] * (values.ndim - 1))
+        return xp.where(chosen, values.reshape(*used.shape, *values.shape[1:]), 0).sum(axis=1)
 
     first = batch.select(first_row, batch.design)
     found = first.map_rows(type(batch.likelihood)._has_saturated_model)
-    return Largest(found[0] & used.any())
+    return Largest((found & used.any(axis=1)).any())
 
 
 def _null_point(objective: Objective, totals: Totals, fitted: Iterate) -> Iterate:
@@ -199,7 +226,6 @@ def _null_point(objective: Objective, totals: Totals, fitted: Iterate) -> Iterat
 
 def _saturated_log_likelihood(batch: Batch, dispersion: Array) -> Array:
     xp, repeats = batch.backend.xp, batch.repeats()
-    own = dispersion / xp.where(repeats != 0, batch.prior_weights(), 1)
-    return xp.where(
-        repeats != 0, batch.map_rows(_calculus.saturated_log_density, own) * repeats, 0
-    ).sum()
+    own = batch.for_rows(dispersion) / xp.where(repeats != 0, batch.prior_weights(), 1)
+    peaks = batch.map_rows(_calculus.saturated_log_density, own) * repeats
+    return batch.add_up(xp.where(repeats != 0, peaks, 0))

@@ -123,7 +123,7 @@ def _facts(fit: Estimates) -> list[tuple[str, str]]:
 
 
 def _penalty_facts(fit: Estimates) -> list[tuple[str, str]]:
-    parts, slopes = [], fit._schema.coefficients.free()[1:]
+    parts, slopes = [], fit._schema.coefficients.free[1:]
     for name, factors in fit._internals.penalty.sizes().items():
         if (values := np.asarray(factors)[1:][slopes]).any():
             limits = dict.fromkeys(map(number, (values.min(), values.max())))

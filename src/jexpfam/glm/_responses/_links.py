@@ -83,14 +83,14 @@ def as_link(link: LinkLike) -> Link:
     return link if isinstance(link, Link) else Link(link)
 
 
-def is_named(link: Link) -> bool:
+def is_named(link: Link | None) -> bool:
     """Whether this is one of the named links, and not a user's."""
-    return _NAMED.get(link.name) == link
+    return link is not None and _NAMED.get(link.name) == link
 
 
 def link_origin(link: Link | None) -> str | Link | None:
     """The `link` argument to record: a built-in's name, which is the same in every process."""
-    return link.name if link is not None and is_named(link) else link
+    return link.name if link and is_named(link) else link
 
 
 def to_linear(link: Link, mu: Array) -> Array:

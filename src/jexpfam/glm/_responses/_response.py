@@ -23,7 +23,7 @@ from jexpfam.glm._responses._likelihood import Likelihood, Start
 from jexpfam.glm._responses._links import Link, LinkLike, as_link, link_origin
 from jexpfam.numerics._arrays import Data, Shape, epsilon, nan_unless, result_type
 from jexpfam.numerics._labels import keep_labels
-from jexpfam.numerics._linalg import inner, total
+from jexpfam.numerics._linalg import inner, total, two_derivatives
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.special._logits import cap_logits
 from jexpfam.numerics.tracing._static import Structure, origin
@@ -355,7 +355,13 @@ class Response(Likelihood):
         may_be_redundant = self.link is None and self._num_predictors > 1
         fisher = unbatched.fisher(family, reference) if may_be_redundant else None
         valid = self._valid_near(*jax.lax.stop_gradient((fitted, reference)))
-        return Start(valid, self._linear(pooled), fisher)
+        return Start(valid, self._linear(pooled), fisher, self._bend(valid))
+
+    def _bend(self, z: Array) -> Array | None:
+        if self.predictor_shape or self._formulas.mean is None or not _links.is_named(self.link):
+            return None
+        _, slope, curvature = two_derivatives(self._mean, z)
+        return curvature[0] / slope
 
     def _valid_near(self, fitted: Array, reference: Array) -> Array:
         """A valid `z`: that of `fitted` if it has one, and else that of `reference` or ±0.5."""

@@ -13,6 +13,7 @@ from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._sources import Largest
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._factor import factorize, factorize_any, least_lift
 from jexpfam.glm._solving._iterate import Iterate, Terms
 from jexpfam.glm._solving._objective import Objective
@@ -26,7 +27,7 @@ _MAX_CG_STEPS = 2000
 _CG_TOLERANCE = 1e-3
 # Changes in the log determinant of the Hessian that count as none, and as a drift.
 _SETTLED = 0.01
-_DRIFTING = 0.1
+DRIFTING = 0.1
 
 
 class Direction(NamedTuple):
@@ -131,15 +132,23 @@ class Progress(NamedTuple):
         return cls(unknown, unknown, xp.full_like(vector, np.nan), *flags)
 
 
+def unit_of_gain(dispersion: Array, first: Array, least: float, likelihood: Likelihood) -> Array:
+    """The scale of the loss, from its `dispersion`, but at `least` that share of the `first`."""
+    xp = backend_of(dispersion).xp
+    if likelihood.estimate_dispersion:
+        return xp.maximum(dispersion, least * first)
+    return xp.minimum(first, 1)
+
+
 def scales_at(
-    terms: Terms, before: Progress, count: Array, power: float, has_dispersion: bool
+    terms: Terms, before: Progress, count: Array, power: float, likelihood: Likelihood
 ) -> Scales:
     """The tolerances for `count` observations. A gain of `eps ** power` units ends the search."""
     xp, eps = backend_of(terms.value).xp, epsilon(terms.gradient)
     dispersion = terms.squared_residuals / terms.curvature
     dispersion = xp.where((dispersion >= 0) & (dispersion < np.inf), dispersion, 1)
     first = xp.where(xp.isnan(before.first_dispersion), dispersion, before.first_dispersion)
-    unit = xp.maximum(dispersion, eps**power * first) if has_dispersion else xp.minimum(first, 1)
+    unit = unit_of_gain(dispersion, first, eps**power, likelihood)
     return Scales(first, unit, eps**power * unit, eps**0.75 * unit / xp.sqrt(count))
 
 
@@ -156,7 +165,7 @@ def assess(
     is_regular = ~singular & direction.is_definite
     at_noise_level = (decrement <= rounding + scales.converged) & is_regular
     stuck = at_noise_level & (decrement >= before.decrement / 2)
-    settled, drifting = direction.drift < _SETTLED, direction.drift > _DRIFTING
+    settled, drifting = direction.drift < _SETTLED, direction.drift > DRIFTING
     converged = ((decrement <= scales.converged) | stuck) & settled & is_regular
     # `drift` was measured over the previous step, so it is judged by that step's gain.
     was_negligible = before.decrement <= scales.negligible
@@ -246,7 +255,7 @@ def descend(
 
     def propose(vector: Array, at: _newton.Point, memory: tuple[Progress, Any]) -> _newton.Step:
         point, terms, (before, hessians) = start.moved_to(vector), at.extra, memory
-        scales = scales_at(terms, before, count, power, likelihood.estimate_dispersion)
+        scales = scales_at(terms, before, count, power, likelihood)
         is_first = xp.isnan(before.decrement)
         if is_wide:
             direction = wide_direction(objective, point, terms)

@@ -13,7 +13,6 @@ from jax import Array
 from jexpfam.glm._solving._factor import factorize_any, restrict
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import HOST, backend_of
-from jexpfam.numerics.lanes._array import count_lanes
 
 _ROUNDS_PER_COEFFICIENT = 20
 # Once coefficients have been dropped, one enters only with this share of the strongest pull.
@@ -48,9 +47,9 @@ def lasso_step(hessian: Array, gradient: Array, start: Array, kinks: Array, free
             """A step of coordinate descent, for the zero that gains most."""
             point, slope, waiting = inner
             j = xp.where(waiting, (abs(slope) - kinks) ** 2 / diagonal, -1).argmax()
-            value = backend.entry((xp.sign(slope) * kinks - slope) / diagonal, j)
+            value = ((xp.sign(slope) * kinks - slope) / diagonal)[j]
             point = backend.with_entry(point, j, value)
-            slope = slope + value * backend.entry(hessian, j)
+            slope = slope + value * hessian[j]
             waiting = backend.with_entry(waiting, j, False)
             return point, slope, waiting & (pull(point, slope) > state.least_pull)
 
@@ -102,7 +101,7 @@ def _diagonal(hessian: Array) -> Array:
 def _solve_among(active: Array, hessian: Array, force: Array) -> Array:
     """`H⁻¹ force` in the `active` coefficients. On the host, the others cost nothing."""
     backend = backend_of(hessian)
-    if backend is not HOST or count_lanes(active, hessian, force) or not active.any():
+    if backend is not HOST or not active.any():
         return factorize_any(hessian, active).solve(backend.xp.where(active, force, 0))
     factor = factorize_any(hessian[active][:, active], active[active])
     return backend.with_entry(np.zeros(len(force)), active, factor.solve(force[active]))

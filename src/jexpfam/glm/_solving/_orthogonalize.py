@@ -71,7 +71,7 @@ def orthogonalize(
     The first time, this finds the aliased columns from their raw sizes. Later it uses the Fisher
     weights at `point`, which may span many orders of magnitude.
     """
-    backend, size, free = source.backend, len(initial.sizes), spec.coefficients.free()
+    backend, size, free = source.backend, len(initial.sizes), spec.coefficients.free
     xp, groups = backend.xp, spec.coefficients.column_groups()[:size]
     sizes = xp.where(is_first, initial.sizes, 0)
     rounding = max(spec.coefficients.rounding, epsilon(sizes))

@@ -16,7 +16,8 @@ from jexpfam.glm._data._sources import Source
 from jexpfam.glm._solving._factor import factorize
 from jexpfam.glm._solving._iterate import information
 from jexpfam.glm._solving._objective import Objective, Specification
-from jexpfam.glm._solving._solver import Optimum, Totals, solve, survey
+from jexpfam.glm._solving._solver import Optimum, solve
+from jexpfam.glm._solving._survey import Totals, survey
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._sizes import (
@@ -46,7 +47,7 @@ def has_shortcut(batch: Batch, spec: Specification) -> bool:
 
 
 def _stride(batch: Batch, spec: Specification, rows_per_coefficient: int) -> int | None:
-    wanted = max(MIN_SAMPLE_ROWS, rows_per_coefficient * int(np.prod(spec.coefficients.shape)))
+    wanted = max(MIN_SAMPLE_ROWS, rows_per_coefficient * spec.coefficients.free.size)
     return max((stride for stride in _STRIDES if stride * wanted <= len(batch.y)), default=None)
 
 

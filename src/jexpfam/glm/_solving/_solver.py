@@ -1,17 +1,15 @@
-"""The safe path: a survey of the rows, a start, and a descent whose status can be trusted."""
+"""The safe path: a start, and a descent whose status can be trusted."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._batch import Batch, call_once
+from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._responses import _calculus
-from jexpfam.glm._responses._likelihood import Likelihood, Start
 from jexpfam.glm._solving._basis import View
 from jexpfam.glm._solving._descent import Descent, descend
 from jexpfam.glm._solving._iterate import Iterate
@@ -23,66 +21,13 @@ from jexpfam.glm._solving._orthogonalize import (
     scale_columns,
 )
 from jexpfam.glm._solving._penalty import Penalty
+from jexpfam.glm._solving._survey import Totals, first_auxiliary
 from jexpfam.numerics._arrays import epsilon
-from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._status import Status
 
 _MAX_CORRECTIONS = 100
 _MAX_BASES = 4
 _STEPS_TO_SECOND_START = 6
-
-
-class Totals(NamedTuple):
-    """Sums over the rows that do not involve `X`, and the start that follows from them."""
-
-    weight: Array
-    observations: Array  # the sum of frequencies over the rows of nonzero weight
-    is_valid: Array
-    start: Start
-
-
-def first_auxiliary(likelihood: Likelihood, like: Array) -> Array | None:
-    """Where the auxiliary parameters start, if there are any."""
-    candidates = likelihood._candidates
-    return backend_of(like).xp.asarray(candidates[0], like.real.dtype) if candidates else None
-
-
-def _unfitted(batch: Batch) -> Likelihood:
-    first = first_auxiliary(batch.likelihood, batch.y)
-    return batch.likelihood if first is None else batch.likelihood._with_auxiliary(first)
-
-
-def survey(source: Source) -> Totals:
-    """One pass over everything but the design."""
-    weight, count, bad, statistic, *args = source.total(_row_totals, light=True)
-    xp, means = source.backend.xp, (summed / weight for summed in args)
-    typical = _unfitted(source.batch)._map_row_args(lambda _: next(means))
-    is_valid = (bad == 0) & (weight > 0) & xp.isfinite(weight) & xp.isfinite(statistic).all()
-    is_valid &= typical._can_fit(statistic)
-    for arg in typical._args:
-        is_valid &= ~xp.isnan(arg).any()
-    start = call_once(type(typical)._start, typical, statistic / weight)
-    return Totals(weight, count, is_valid, start)
-
-
-def _row_totals(batch: Batch) -> tuple[Array, ...]:
-    batch = batch.replace(likelihood=_unfitted(batch))
-    xp, weights, likelihood = batch.backend.xp, batch.weights_or_ones(), batch.likelihood
-    no_predictor = xp.zeros((likelihood._num_predictors, len(weights)), weights.dtype)
-    rows, used = batch.map_rows(_calculus.basics, no_predictor), weights != 0
-    valid = rows.is_valid
-    if batch.offset is not None:
-        valid = valid & xp.isfinite(batch.offset).all(axis=1)
-    bad = used & ~valid
-    for given in (batch.weights, batch.frequencies):
-        if given is not None:
-            bad |= ~(given >= 0)
-    own = itertools.compress(likelihood._args, likelihood._per_row)
-    args = [xp.moveaxis(arg, 0, -1) for arg in own]
-    args = [xp.where(xp.broadcast_to(used, arg.shape), arg, 0) for arg in args]
-    # These two do not depend on `y`. Summed on their own, they stay unbatched under `vmap` over it.
-    shared = weights.sum(), batch.repeats().sum()
-    return *shared, bad.sum(dtype=weights.dtype), *batch.sum(rows.statistic, *args)
 
 
 def starting_point(objective: Objective, zero: Iterate, target: Array) -> Array:
@@ -193,7 +138,7 @@ def solve(
     `ill_conditioned` may be unfinished.
     """
     backend, weight, candidates = source.backend, totals.weight, source.batch.likelihood._candidates
-    xp, possible = backend.xp, spec.coefficients.free() & ~_redundant(spec, totals)
+    xp, possible = backend.xp, spec.coefficients.free & ~_redundant(spec, totals)
     target = xp.where(totals.is_valid, totals.start.valid, np.nan)
     initial = initial or (scale_columns if spec.reweights else fixed_basis)(source, spec, weight)
 
@@ -286,7 +231,7 @@ def _best_candidate(objective: Objective, point: Iterate) -> tuple[Iterate, Arra
     candidates = xp.asarray(likelihood._candidates, point.gamma.dtype)
     values, sizes = backend.map(value_at, candidates).T
     beaten = values.min() < values[0] - 16 * epsilon(values) * sizes[0]
-    best = backend.entry(candidates, xp.where(beaten, values.argmin(), 0))
+    best = candidates[xp.where(beaten, values.argmin(), 0)]
     return point.replace(auxiliary=best), beaten
 
 

@@ -1,0 +1,205 @@
+"""The whole fit on the direct path, for one response or for many in chunks."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._running import for_fitting
+from jexpfam.glm._data._sources import Source
+from jexpfam.glm._data._stack import Stack, has_own_weights, member, select
+from jexpfam.glm._inference import _statistics
+from jexpfam.glm._inference._estimates import Internals
+from jexpfam.glm._inference._statistics import Described, Measured
+from jexpfam.glm._responses._calculus import Measures, measures
+from jexpfam.glm._solving._direct import Found, Frame, Problem, on_rows, predictor
+from jexpfam.glm._solving._objective import Specification
+from jexpfam.numerics._backend import HOST, nan_where_it_fails
+from jexpfam.numerics._sizes import (
+    HOST_RESPONSE_ENTRIES,
+    MIN_COMPILED_ENTRIES,
+    RESPONSES_PER_STRAGGLER,
+)
+from jexpfam.numerics.solvers._status import Status
+from jexpfam.numerics.tracing._static import bind
+
+_NULL_STEPS = 100
+# How much larger than the null deviance the losses may be, for their difference to give it.
+_MOST_CANCELLED = 1e3
+
+
+def fit_directly(source: Source, spec: Specification) -> Described | None:
+    """One fit; `None` unless it is certified."""
+    batch = source.whole()
+    frame = Frame.of(batch, spec, for_many=False)
+    # Dense columns are aliased from left to right, which is wrong if a formula orders them anew.
+    if spec.coefficients.order is not None and frame.zero.basis.aliased[1:].any():
+        return None
+    problem = Problem(batch.replace(design=frame.design), frame)
+    found, null = _solve(problem, spec)
+    if not found.is_certified:
+        return None
+    described, is_certified = _describe(problem, spec, found, null)
+    return described if is_certified else None
+
+
+def fit_many_directly(many: Batch, spec: Specification) -> tuple[Described, np.ndarray]:
+    """The fits of all responses, and which of them are certified. The others are void."""
+    chunks, tables = Chunks(many, spec), []
+
+    def fill(chosen: np.ndarray, stragglers: int) -> tuple[Described, np.ndarray]:
+        for rows, problem in chunks.of(chosen):
+            found = _describe(problem, spec, *_solve(problem, spec, stragglers))
+            results, structure = jax.tree.flatten(found)
+            tables[:] = tables or [np.empty((len(many.y), *v.shape[1:]), v.dtype) for v in results]
+            for table, values in zip(tables, results, strict=True):
+                table[rows] = values
+        return structure.unflatten(tables)
+
+    # Fitting the slowest of each chunk again together costs less than making all wait for them.
+    stragglers = chunks.size // RESPONSES_PER_STRAGGLER * (len(many.y) > chunks.size)
+    fits, is_certified = fill(np.arange(len(many.y)), stragglers)
+    if stragglers and not is_certified.all():
+        return fill(np.flatnonzero(~is_certified), 0)
+    return fits, is_certified
+
+
+class Chunks:
+    """Responses in chunks of one size. With very many rows in all, whole passes are compiled."""
+
+    def __init__(self, many: Batch, spec: Specification) -> None:
+        shared, (count, num_rows) = member(many, 0), many.y.shape[:2]
+        if has_own_weights(many):
+            is_used = (many.row_weights > 0).any(axis=0)  # type: ignore[operator]
+            shared = shared.replace(weights=1.0 * is_used, frequencies=None)
+        self._many, self._frame = many, Frame.of(shared, spec, for_many=True)
+        entries = num_rows * many.likelihood._row_entries + len(self._frame.free) ** 2
+        self.size = math.ceil(count / math.ceil(count * entries / HOST_RESPONSE_ENTRIES))
+        self._compiles = count * num_rows >= MIN_COMPILED_ENTRIES
+        if self._compiles:
+            design, products = jax.device_put((self._frame.design, self._frame.products))
+            self._frame = self._frame._replace(design=design, products=products)
+
+    def of(self, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Problem]]:
+        """The `chosen` responses, and the indices of those in each chunk."""
+        for start in range(0, len(chosen), self.size):
+            rows = chosen[start : start + self.size]
+            rows = np.resize(rows, self.size) if self._compiles else rows
+            stack = for_fitting(Stack.of(select(self._many, rows), self._frame.design))
+            yield rows, Problem(jax.device_put(stack) if self._compiles else stack, self._frame)
+
+
+def _solve(problem: Problem, spec: Specification, stragglers: int = 0) -> tuple[Found, Found]:
+    """The model and the null model. The first is certified only if both are."""
+    batch, free, pooled = problem.batch, problem.frame.free, problem.totals.start.pooled
+    start, is_pooled = problem.start(), batch.offset is None and not any(batch.likelihood._per_row)
+    if not free[0] or batch.likelihood._has_deviance is False:
+        null = Found(np.zeros_like(start), np.nan, np.nan, 0, True)
+    elif is_pooled and pooled is not None:
+        null = Found(problem.with_intercept(pooled), np.nan, np.nan, 0, True)
+    else:
+        null = problem.descend(start, problem.is_intercept, _NULL_STEPS, None, stragglers)
+        start = null.vectors
+    if spec.init is not None:
+        given = np.broadcast_to(
+            free * problem.frame.zero.basis.contract(spec.init).ravel(), start.shape
+        )
+        values = [problem.terms(v, 0 * problem.totals.weight, free).value for v in (given, start)]
+        start = np.where((values[0] <= np.fmin(values[1], np.inf))[..., None], given, start)
+    bend = problem.totals.start.bend if free[0] and spec.init is None else None
+    found = problem.descend(start, free, spec.max_steps, bend, stragglers)
+    null = null._replace(
+        loss=np.where((start == null.vectors).all(axis=-1), found.first_loss, np.nan)
+    )
+    return found._replace(is_certified=found.is_certified & null.is_certified), null
+
+
+def _summed_measures(batch: Batch, vectors: Array, with_deviance: bool) -> Measures:
+    z = predictor(batch, vectors)
+    size = abs(batch.for_rows(vectors[..., 0]))[None] + abs(z)
+    rows = batch.map_rows(bind(measures, with_deviance=with_deviance), z, size)
+    return _statistics.sum_measures(batch, rows)
+
+
+def _measure(problem: Problem, found: Found, null: Found) -> Measured:
+    batch, likelihood, count = problem.batch, problem.batch.likelihood, problem.totals.observations
+    if (has_deviance := likelihood._has_deviance) is None:
+        has_deviance = bool(on_rows(_statistics.first_row_has_deviance, batch).value)
+    sums = functools.partial(on_rows, bind(_summed_measures, with_deviance=has_deviance), batch)
+    fitted, null_deviance = sums(found.vectors), count * np.nan
+    if has_deviance:
+        # A family's deviance is twice its loss plus a constant, which saves a pass.
+        null_deviance = fitted.deviance + 2 * (null.loss - found.loss)
+        is_precise = abs(null.loss) + abs(found.loss) + count < _MOST_CANCELLED * null_deviance
+        if not likelihood._is_canonical or (found.is_certified & ~is_precise).any():
+            null_deviance = sums(null.vectors).deviance
+    return _statistics.as_measured(
+        likelihood, fitted, null_deviance, count, lambda f, *rest: on_rows(f, batch, *rest)
+    )
+
+
+def _describe(
+    problem: Problem, spec: Specification, found: Found, null: Found
+) -> tuple[Described, Any]:
+    """What `describe` gives for a converged fit, with any leading axis; and which are certified."""
+    (zero, _, _, free, ridge), coefficients = problem.frame, spec.coefficients
+    weight, count, lead = problem.totals.weight, problem.totals.observations, found.loss.shape
+    measured, rank = _measure(problem, found, null), free.sum()
+    is_certified = found.is_certified & ~measured.is_on_limit
+
+    def for_each(shared: Any) -> Any:
+        return (
+            jax.tree.map(lambda v: np.broadcast_to(v, lead + np.shape(v)), shared)
+            if lead
+            else shared
+        )
+
+    def for_beta(matrix: np.ndarray) -> np.ndarray:
+        rows = matrix.swapaxes(0, -2)
+        return zero.rows_for_beta(rows.reshape(len(rows), -1)).reshape(rows.shape).swapaxes(0, -2)
+
+    if spec.cov_type is not None or ridge is not None:
+        share = np.full(lead, 1.0 * (spec.cov_type != "observed"))
+        lower = HOST.cholesky(problem.terms(found.vectors, share, free).hessian)
+        root = nan_where_it_fails(np.linalg.inv, lower.mT) * free
+        is_certified &= np.isfinite(root).all(axis=(-2, -1))
+        if ridge is not None:
+            rank = rank - weight * (root * (ridge @ root)).sum(axis=(-2, -1))
+    fields = _statistics.criteria(problem.batch.likelihood, measured, count, rank)
+    aliased, index = coefficients.free & ~zero.coefficients(free), coefficients.flat_index
+    params = np.where(index < 0, 0, for_beta(found.vectors[..., None])[..., index, 0])
+    covariance = of_params = None
+    if spec.cov_type is not None:
+        root = root * np.sqrt(fields["dispersion"])[..., None, None]
+        of_beta = np.where(aliased.reshape(-1, 1), np.nan, for_beta(root))
+        covariance, of_params = (
+            root @ root.mT,
+            coefficients.covariance_of_params(of_beta @ of_beta.mT),
+        )
+    fields |= {
+        "params": params.reshape(*lead, *coefficients.params_shape),
+        "covariance": of_params,
+        "num_observations": count,
+        "num_steps": found.num_steps,
+        "auxiliary": None,
+        "auxiliary_std_errors": None,
+    } | for_each(
+        {
+            "aliased": coefficients.to_params(aliased, padding=False),
+            "divergent": np.zeros(coefficients.params_shape, bool),
+            "is_penalized": spec.penalty.restrained(coefficients.shape).any(),
+            "status": np.int32(Status.CONVERGED),
+        }
+    )
+    basis, free, penalty, route, no = for_each(
+        (zero.basis, free, spec.penalty, np.int32(0), np.False_)
+    )
+    point = zero.replace(basis=basis, gamma=found.vectors.reshape(*lead, *coefficients.shape))
+    return Described(
+        fields, Internals(point, free, covariance, None, penalty, route), no
+    ), is_certified

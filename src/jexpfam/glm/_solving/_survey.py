@@ -1,0 +1,72 @@
+"""The first pass of a fit: are the rows valid, and where should the search start?"""
+
+import itertools
+from typing import NamedTuple
+
+from jax import Array
+
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._sources import Source
+from jexpfam.glm._responses._calculus import basics
+from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.numerics._backend import backend_of
+
+
+class Totals(NamedTuple):
+    """Sums over the rows that do not involve `X`, and the start that follows from them."""
+
+    weight: Array
+    observations: Array  # the sum of frequencies over the rows of nonzero weight
+    is_valid: Array
+    start: Start
+
+
+def first_auxiliary(likelihood: Likelihood, like: Array) -> Array | None:
+    """Where the auxiliary parameters start, if there are any."""
+    candidates = likelihood._candidates
+    return backend_of(like).xp.asarray(candidates[0], like.real.dtype) if candidates else None
+
+
+def survey(source: Source) -> Totals:
+    """One pass over everything but the design."""
+    return totals_from(source.batch, source.total(row_totals, light=True))
+
+
+def totals_from(batch: Batch, sums: tuple[Array, ...]) -> Totals:
+    """From the `row_totals` of all rows."""
+    (weight, count, bad, statistic, *args), batch = sums, _unfitted(batch)
+    xp, likelihood = batch.backend.xp, batch.likelihood
+    is_valid = (bad == 0) & (weight > 0) & xp.isfinite(weight) & likelihood._can_fit(statistic)
+    for faults in (~xp.isfinite(statistic), *map(xp.isnan, args)):
+        is_valid &= ~faults.reshape(-1, *weight.shape).any(axis=0)
+    for arg, per_row in zip(likelihood._args, likelihood._per_row, strict=True):
+        is_valid &= per_row or ~xp.isnan(arg).any()
+    mean, *args = (v / weight[(None,) * (v.ndim - weight.ndim)] for v in (statistic, *args))
+    return Totals(weight, count, is_valid, batch.once(type(likelihood)._start, mean, args))
+
+
+def row_totals(batch: Batch) -> tuple[Array, ...]:
+    """The sums of the weights, observations, invalid rows, statistics and per-row `args`."""
+    batch = _unfitted(batch)
+    xp, weights, likelihood = batch.backend.xp, batch.weights_or_ones(), batch.likelihood
+    no_predictor = xp.zeros((likelihood._num_predictors, len(weights)), weights.dtype)
+    rows, used = batch.map_rows(basics, no_predictor), weights != 0
+    valid = rows.is_valid
+    if batch.offset is not None:
+        valid = valid & xp.isfinite(batch.offset).all(axis=1)
+    bad = used & ~valid
+    for given in (batch.weights, batch.frequencies):
+        if given is not None:
+            bad |= ~(given >= 0)
+    own = itertools.compress(likelihood._args, likelihood._per_row)
+    args = [xp.moveaxis(arg, 0, -1) for arg in own]
+    args = [xp.where(xp.broadcast_to(used, arg.shape), arg, 0) for arg in args]
+    # The first two do not depend on `y`. Summed apart, they stay unbatched under `vmap` over it.
+    counts = map(batch.add_up, (weights, batch.repeats(), bad.astype(weights.dtype)))
+    return *counts, *batch.sum(rows.statistic, *args)
+
+
+def _unfitted(batch: Batch) -> Batch:
+    if (first := first_auxiliary(batch.likelihood, batch.y)) is None:
+        return batch
+    return batch.replace(likelihood=batch.likelihood._with_auxiliary(first))
