@@ -48,7 +48,8 @@ class Backend(NamedTuple):
     nan_unless: Callable[[Any, Any], Any]
     total: Callable[[Any], Any]
     matmul: Callable[[Any, Any], Any]
-    gram: Callable[[Any, Any], Any]  # `[1 X]ᵀ diag(w) [1 X]`
+    # `(X, w, centre)` to `[1, X − centre]ᵀ diag(w) [1, X − centre]`, in the precision of `w`.
+    gram: Callable[[Any, Any, Any], Any]
     sum_by: Callable[[Any, Any, int], Any]  # sums of rows, by group
     diagonal: Callable[[Any], Any]
     cholesky: Callable[[Any], Any]  # lower; NaN for an indefinite matrix
@@ -64,8 +65,9 @@ def backend_of(*values: Any) -> Backend:
     return HOST
 
 
-def _traced_gram(columns: Array, weights: Array) -> Array:
-    columns = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1)
+def _traced_gram(columns: Array, weights: Array, centre: Array | None) -> Array:
+    columns = columns if centre is None else columns - centre[None]
+    columns = jnp.pad(columns.astype(weights.dtype), ((0, 0), (1, 0)), constant_values=1)
     return matmul((columns * weights[:, None]).T, columns)
 
 
@@ -197,12 +199,17 @@ def _host_with_entry(array: Any, index: Any, value: Any) -> Any:
     return array
 
 
-def _host_gram(columns: Any, weights: Any) -> Any:
+def _host_gram(columns: Any, weights: Any, centre: Any) -> Any:
     width = columns.shape[1]
     if len(weights) > (size := max(HOST_GRAM_ENTRIES // max(width, 1), 16 * width)):
         pieces = (slice(start, start + size) for start in range(0, len(weights), size))
-        return sum(_host_gram(columns[rows], weights[rows]) for rows in pieces)
-    gram = np.empty((width + 1,) * 2, weights.dtype)
+        return sum(_host_gram(columns[rows], weights[rows], centre) for rows in pieces)
+    if centre is not None:
+        columns = np.subtract(columns, centre, out=np.empty_like(columns, weights.dtype))
+    columns, gram = (
+        columns.astype(weights.dtype, copy=False),
+        np.empty((width + 1,) * 2, weights.dtype),
+    )
     gram[0, 0] = weights.sum()
     gram[0, 1:] = gram[1:, 0] = weights @ columns
     if weights.min() >= 0:

@@ -52,7 +52,7 @@ PRODUCT_BLOCK_BYTES = 2 << 20
 PRODUCT_VECTOR_WEIGHT = 32
 # The rows for which a likelihood is compiled on the host. The first wastes little on a small fit,
 # and the second makes the cost of a call negligible.
-KERNEL_ROWS = (512, 16384)
+KERNEL_ROWS = (512, 32768)
 # The rows for which a summary is compiled: few enough for a small fit, and worth a call.
 PIECE_ROWS = 4096
 # Entries of X that the host scales and multiplies at a time for a Gram matrix.
@@ -134,11 +134,9 @@ MAX_TREND_BINS = 20
 # The sample of responses that chooses how far θ is shrunk.
 PRIOR_SAMPLE_RESPONSES = 4000
 # The least sample that starts a large GLM; a smaller one would save no time.
-MIN_SAMPLE_ROWS = 1 << 14
+MIN_SAMPLE_ROWS = 10_000
 # With this many rows in it, its fit is close enough for Newton's full steps.
-START_ROWS_PER_COEFFICIENT = 200
-# A Hessian from this many rows cuts the error about fifty times in each step.
-STEERING_ROWS_PER_COEFFICIENT = 2500
+START_ROWS_PER_COEFFICIENT = 100
 
 
 def piece_size(on_cpu: int) -> int:

@@ -20,6 +20,7 @@ from jexpfam.numerics._backend import HOST, Backend, backend_of
 from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._sizes import KERNEL_ROWS, MAX_STACKED_ROWS
 from jexpfam.numerics.tracing._double import is_float64, staged_in_double
+from jexpfam.numerics.tracing._jax_version import HOST_COMPILER_OPTIONS
 from jexpfam.numerics.tracing._static import pytree
 
 
@@ -170,7 +171,7 @@ def map_on_host(
 ) -> Any:
     """`map_traced` for NumPy arrays. Chunks have one of two sizes, so few shapes compile."""
     small, large = (max(n // (1 + likelihood._row_entries // 16), 4) for n in KERNEL_ROWS)
-    return _in_chunks(function, likelihood, columns, y, large if 2 * len(y) > large else small)
+    return _in_chunks(function, likelihood, columns, y, large if 4 * len(y) > large else small)
 
 
 def _in_chunks(
@@ -218,7 +219,7 @@ class _Form:
         return self.structure.unflatten(arrays)
 
 
-@jax.jit(static_argnums=0)
+@jax.jit(static_argnums=0, compiler_options=HOST_COMPILER_OPTIONS)
 def _kernel(
     function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Array], y: Array
 ) -> tuple[list[Array], _Form]:

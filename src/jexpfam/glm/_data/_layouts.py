@@ -73,9 +73,9 @@ class Design:
         """The design with other values in its dense columns."""
         return Dense(columns)
 
-    def _gram(self, weights: Array) -> Array:
-        """`[1 X]ᵀ diag(weights) [1 X]`."""
-        return backend_of(weights).gram(self._dense(), weights)
+    def _gram(self, weights: Array, centre: Array | None = None) -> Array:
+        """`[1 X]ᵀ diag(weights) [1 X]`, with any `centre` taken from the dense columns."""
+        return backend_of(weights).gram(self._dense(), weights, centre)
 
     def _squared(self) -> "Design":
         """The design with every entry squared."""
@@ -151,18 +151,16 @@ class Dense(Design):
     def _with_dense(self, columns: Array) -> Self:
         return type(self)(columns, self.sharded, self.shared)
 
-    def _gram(self, weights: Array) -> Array:
-        if not self.shared:
-            return super()._gram(weights)
+    def _gram(self, weights: Array, centre: Array | None = None) -> Array:
+        if not self.shared or centre is not None:
+            return super()._gram(weights, centre)
         # Under `vmap` this is one matrix product for the Hessians of all fits.
         columns = backend_of(weights).xp.pad(self.rows, ((0, 0), (1, 0)), constant_values=1)
         first, second, index = triangle(columns.shape[1])
         return backend_of(weights).matmul(weights, columns[:, first] * columns[:, second])[index]
 
     def _rows(self, rows: Any) -> "Dense":
-        chosen = widened(self.rows[rows])
-        # A strided sample is read many times, so it pays to make it contiguous for BLAS.
-        return Dense(chosen.copy() if getattr(rows, "step", None) else chosen)
+        return Dense(widened(self.rows[rows]))
 
     @property
     def _can_sample(self) -> bool:

@@ -52,17 +52,19 @@ class Coded(Design):
             by_level = self._by_level(values.T)
         return backend_of(values).xp.concatenate([self.columns._rmatvec(values), *by_level])
 
-    def _gram(self, weights: Array) -> Array:
+    def _gram(self, weights: Array, centre: Array | None = None) -> Array:
         backend, factors = backend_of(weights), range(len(self.codes))
-        xp, weighted = backend.xp, self._dense().T * weights[None]
-        with_dense = self._by_level(xp.concatenate([weights[None], weighted]).T)
+        xp, dense = backend.xp, self._dense().T
+        dense = dense if centre is None else dense - centre[:, None]
+        weights = weights.astype(dense.dtype, copy=False)
+        with_dense = self._by_level(xp.concatenate([weights[None], dense * weights[None]]).T)
         blocks = {(a, a): xp.diag(sums[:, 0]) for a, sums in enumerate(with_dense)}
         for a, b in itertools.combinations(factors, 2):
             cells = self.codes[a] * self.levels[b] + self.codes[b]
             table = backend.sum_by(weights, cells, self.levels[a] * self.levels[b])
             blocks[a, b] = table.reshape(self.levels[a], self.levels[b])[1:, 1:]
             blocks[b, a] = blocks[a, b].T
-        top = [self.columns._gram(weights), *(sums.T for sums in with_dense)]
+        top = [self.columns._gram(weights, centre), *(sums.T for sums in with_dense)]
         return xp.block(
             [top, *([with_dense[a], *(blocks[a, b] for b in factors)] for a in factors)]
         )
@@ -130,7 +132,7 @@ class Sparse(_NoDenseColumns):
         products = self.values[:, None] * values.T[self.row_index]
         return TRACED.sum_by(products, self.column_index, self.size[1])
 
-    def _gram(self, weights: Array) -> Array:
+    def _gram(self, weights: Array, centre: Array | None = None) -> Array:
         weighted = self.values * weights[self.row_index]
         entries = self.values, self.row_index, self.column_index
         padded = [jnp.pad(array, (0, self.longest_row)) for array in entries]
@@ -193,7 +195,7 @@ class _ScipySparse(_NoDenseColumns):
     def _rmatvec(self, values: Array) -> Array:
         return self.matrix.T @ values.T
 
-    def _gram(self, weights: Array) -> Array:
+    def _gram(self, weights: Array, centre: Array | None = None) -> Array:
         weighted = self._with_values(self.matrix.data * self._by_entry(weights)).matrix
         return self._bordered((self.matrix.T @ weighted).toarray(), weights)
 

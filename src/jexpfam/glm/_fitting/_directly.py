@@ -16,7 +16,7 @@ from jexpfam.glm._data._stack import Stack, has_own_weights, member, select
 from jexpfam.glm._inference import _statistics
 from jexpfam.glm._inference._estimates import Internals
 from jexpfam.glm._inference._statistics import Described, Measured
-from jexpfam.glm._responses._calculus import Measures, measures
+from jexpfam.glm._responses._calculus import Measures
 from jexpfam.glm._solving._direct import Found, Frame, Problem, on_rows, predictor
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.numerics._backend import HOST, nan_where_it_fails
@@ -29,8 +29,6 @@ from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._static import bind
 
 _NULL_STEPS = 100
-# How much larger than the null deviance the losses may be, for their difference to give it.
-_MOST_CANCELLED = 1e3
 
 
 def fit_directly(source: Source, spec: Specification) -> Described | None:
@@ -97,11 +95,11 @@ class Chunks:
 def _solve(problem: Problem, spec: Specification, stragglers: int = 0) -> tuple[Found, Found]:
     """The model and the null model. The first is certified only if both are."""
     batch, free, pooled = problem.batch, problem.frame.free, problem.totals.start.pooled
-    start, is_pooled = problem.start(), batch.offset is None and not any(batch.likelihood._per_row)
+    start = problem.start()
     if not free[0] or batch.likelihood._has_deviance is False:
-        null = Found(np.zeros_like(start), np.nan, np.nan, 0, True)
-    elif is_pooled and pooled is not None:
-        null = Found(problem.with_intercept(pooled), np.nan, np.nan, 0, True)
+        null = Found(np.zeros_like(start), 0, True)
+    elif _statistics.is_pooled(batch, problem.totals):
+        null = Found(problem.with_intercept(pooled), 0, True)
     else:
         null = problem.descend(start, problem.is_intercept, _NULL_STEPS, None, stragglers)
         start = null.vectors
@@ -113,16 +111,11 @@ def _solve(problem: Problem, spec: Specification, stragglers: int = 0) -> tuple[
         start = np.where((values[0] <= np.fmin(values[1], np.inf))[..., None], given, start)
     bend = problem.totals.start.bend if free[0] and spec.init is None else None
     found = problem.descend(start, free, spec.max_steps, bend, stragglers)
-    null = null._replace(
-        loss=np.where((start == null.vectors).all(axis=-1), found.first_loss, np.nan)
-    )
     return found._replace(is_certified=found.is_certified & null.is_certified), null
 
 
 def _summed_measures(batch: Batch, vectors: Array, with_deviance: bool) -> Measures:
-    z = predictor(batch, vectors)
-    size = abs(batch.for_rows(vectors[..., 0]))[None] + abs(z)
-    rows = batch.map_rows(bind(measures, with_deviance=with_deviance), z, size)
+    rows = _statistics.measures_at(batch, predictor(batch, vectors), vectors[..., 0], with_deviance)
     return _statistics.sum_measures(batch, rows)
 
 
@@ -133,10 +126,9 @@ def _measure(problem: Problem, found: Found, null: Found) -> Measured:
     sums = functools.partial(on_rows, bind(_summed_measures, with_deviance=has_deviance), batch)
     fitted, null_deviance = sums(found.vectors), count * np.nan
     if has_deviance:
-        # A family's deviance is twice its loss plus a constant, which saves a pass.
-        null_deviance = fitted.deviance + 2 * (null.loss - found.loss)
-        is_precise = abs(null.loss) + abs(found.loss) + count < _MOST_CANCELLED * null_deviance
-        if not likelihood._is_canonical or (found.is_certified & ~is_precise).any():
+        if problem.frame.free[0]:
+            null_deviance = _statistics.null_deviance_from_losses(batch, problem.totals, fitted)
+        if (found.is_certified & np.isnan(null_deviance)).any():
             null_deviance = sums(null.vectors).deviance
     return _statistics.as_measured(
         likelihood, fitted, null_deviance, count, lambda f, *rest: on_rows(f, batch, *rest)
@@ -148,7 +140,7 @@ def _describe(
 ) -> tuple[Described, Any]:
     """What `describe` gives for a converged fit, with any leading axis; and which are certified."""
     (zero, _, _, free, ridge), coefficients = problem.frame, spec.coefficients
-    weight, count, lead = problem.totals.weight, problem.totals.observations, found.loss.shape
+    weight, count, lead = problem.totals.weight, problem.totals.observations, found.num_steps.shape
     measured, rank = _measure(problem, found, null), free.sum()
     is_certified = found.is_certified & ~measured.is_on_limit
 

@@ -15,7 +15,7 @@ from jexpfam.glm._data._running import is_on_host, on_host
 from jexpfam.glm._fitting._fit import fit, fit_rows, read_specification
 from jexpfam.glm._inference._new_rows import RowArguments, Schema
 from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._responses._calculus import basics
+from jexpfam.glm._responses._calculus import observed
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
@@ -118,8 +118,7 @@ def _require_classes(batch: Batch, count: int) -> None:
     """Require a response with exactly `count` classes: it accepts `count − 1`, but not `count`."""
     with host_precision():
         likelihood = on_host(batch).likelihood._map_row_args(lambda arg: arg[[0, 0]])
-        z, y = np.zeros((likelihood._num_predictors, 2)), np.array([count - 1.0, count])
-        last, beyond = map_on_host(basics, likelihood, [z], y).is_valid
+        last, beyond = map_on_host(observed, likelihood, (), np.array([count - 1.0, count]))[0]
     if beyond or not last:
         raise ValueError(
             f"The left of the formula holds {count} classes, which {batch.likelihood} does not "

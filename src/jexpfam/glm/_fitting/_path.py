@@ -392,7 +392,7 @@ def _held_out(held: Source, points: Iterate) -> tuple[Array, Array]:
         point = jax.tree.map(lambda values: values[index], points)
         sums = held.total(bind(summed_measures, with_deviance=has_deviance), point)
         if sums.log_prob is None and sums.deviance is None:
-            return 2 * held.total(bind(summed_terms, hessian=False), point).value
+            return 2 * held.total(summed_terms, point).value
         return sums.deviance if has_deviance and point.auxiliary is None else -2 * sums.log_prob
 
     backend = held.backend

@@ -16,7 +16,7 @@ from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._statistics import row_measures
 from jexpfam.glm._inference._training import read_again, require_one_fit, require_training_rows
-from jexpfam.glm._responses._calculus import basics, derivatives, pearson_square
+from jexpfam.glm._responses._calculus import derivatives, pearson_square, predictions
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.numerics._arrays import Data, describe_fields, epsilon
@@ -122,7 +122,7 @@ def _diagnose(
     )
     # `view` has zeroed huge values in rows of weight zero. Those rows are still to be predicted.
     view, z = point.on(batch.replace(weights=None, frequencies=None))
-    fitted = xp.moveaxis(view.batch.map_rows(basics, z).mean, -1, 0)
+    fitted = xp.moveaxis(view.batch.map_rows(predictions, z)[0], -1, 0)
     result = Diagnostics(fitted, *(xp.where(used, values, 0) for values in per_row))
     return result, (batch.repeats().sum(), batch.sum(misfits)[0])
 

@@ -20,7 +20,7 @@ from jexpfam.glm._data._names import Names, columns_of
 from jexpfam.glm._data._running import Runner, is_on_host, runner_for_fitted
 from jexpfam.glm._inference._estimates import Internals
 from jexpfam.glm._inference._tails import critical_value
-from jexpfam.glm._responses._calculus import basics, extend, mean_at
+from jexpfam.glm._responses._calculus import extend, mean_at, predictions
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.glm._solving._basis import View
@@ -131,8 +131,8 @@ def _predictions(batch: Batch, params: Array, coefficients: CoefficientMap, kind
     z = View(batch).predictor(coefficients.from_params(xp.asarray(params, batch.y.dtype)))
     if kind == "linear":
         return z.T.reshape(-1, *coefficients.predictor_shape)
-    rows = with_blank_outcomes(batch, z).map_rows(basics, z)
-    return xp.moveaxis(rows.mean if kind == "response" else rows.natural_params, -1, 0)
+    mean, natural = with_blank_outcomes(batch, z).map_rows(predictions, z)
+    return xp.moveaxis(mean if kind == "response" else natural, -1, 0)
 
 
 def explain_non_finite(result: Array, design: Design, offset: Any) -> None:

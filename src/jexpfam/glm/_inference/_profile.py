@@ -91,7 +91,7 @@ class _Profile(NamedTuple):
         """By Newton's method in the directions that leave the coefficient as it is."""
         objective, free = self.objective, self.objective.free
         for _ in range(_MAX_STEPS):
-            terms: Any = objective.terms(point, hessian=True)
+            terms: Any = objective.terms(point, "both")
             if not np.isfinite(terms.value):
                 return None
             factor = None if terms.observed is None else factorize(terms.observed, free)

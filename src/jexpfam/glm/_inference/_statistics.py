@@ -22,6 +22,9 @@ from jexpfam.numerics._backend import HOST, backend_of
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._static import bind
 
+# How much larger than a difference its terms may be.
+_MOST_CANCELLED = 1e3
+
 
 class Described(NamedTuple):
     """The arrays of a `Fit`, by field, and whether another basis might do better."""
@@ -148,6 +151,10 @@ def measure(objective: Objective, totals: Totals, point: Iterate) -> Measured:
 
     def deviances() -> tuple[Any, Any]:
         own = fitted if known else sums(point, True)
+        if backend is HOST and objective.spec.coefficients.intercept:
+            null_deviance = null_deviance_from_losses(source.batch, totals, own)
+            if np.isfinite(null_deviance):
+                return own.deviance, null_deviance
         return own.deviance, sums(_null_point(objective, totals, point), True).deviance
 
     fitted = sums(point, bool(known))
@@ -161,6 +168,22 @@ def measure(objective: Objective, totals: Totals, point: Iterate) -> Measured:
     )
 
 
+def is_pooled(batch: Batch, totals: Totals) -> bool:
+    """Whether the best intercept alone is `totals.start.pooled`."""
+    are_alike = batch.offset is None and not any(batch.likelihood._per_row)
+    return are_alike and totals.start.pooled is not None and not batch.likelihood._candidates
+
+
+def null_deviance_from_losses(batch: Batch, totals: Totals, fitted: _calculus.Measures) -> Any:
+    """A family's deviance is twice its loss plus a constant. NaN where that would lose digits."""
+    if not is_pooled(batch, totals):
+        return np.nan * totals.weight
+    losses: Any = totals.weight * totals.start.least_loss, fitted.loss
+    deviance = fitted.deviance + 2 * (losses[0] - losses[1])
+    terms = abs(losses[0]) + abs(losses[1]) + totals.weight
+    return np.where(terms < _MOST_CANCELLED * deviance, deviance, np.nan)
+
+
 def as_measured(
     likelihood: Likelihood,
     fitted: Any,
@@ -170,7 +193,7 @@ def as_measured(
 ) -> Measured:
     """From summed `Measures`. `total(function, *operands)` sums a function of a `Batch`."""
     nan = count * np.nan
-    deviance, log_likelihood, pearson, on_limit = (nan if v is None else v for v in fitted)
+    deviance, log_likelihood, pearson, on_limit = (nan if v is None else v for v in fitted[:4])
     if likelihood._saturated_log_density is not None:
         # As in R, the likelihood is taken at the dispersion deviance / n.
         peaks = total(_saturated_log_likelihood, deviance / count)
@@ -181,8 +204,17 @@ def as_measured(
 def row_measures(batch: Batch, point: Iterate, with_deviance: bool) -> _calculus.Measures:
     """The measures of fit of each row."""
     view, z = point.on(batch)
-    size = abs(point.gamma[0, 0] * point.basis.transform.ravel()[0]) + abs(z)
-    return view.batch.map_rows(bind(_calculus.measures, with_deviance=with_deviance), z, size)
+    return measures_at(
+        view.batch, z, point.gamma[0, 0] * point.basis.transform.ravel()[0], with_deviance
+    )
+
+
+def measures_at(
+    batch: Batch, z: Array, intercept: Array, with_deviance: bool
+) -> _calculus.Measures:
+    """`row_measures` for predictors that hold this `intercept`."""
+    intercepts = batch.backend.xp.broadcast_to(batch.for_rows(intercept), z.shape[1:])
+    return batch.map_rows(bind(_calculus.measures, with_deviance=with_deviance), z, intercepts)
 
 
 def summed_measures(batch: Batch, point: Iterate, with_deviance: bool) -> _calculus.Measures:

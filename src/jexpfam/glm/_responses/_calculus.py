@@ -1,7 +1,7 @@
 """What a fit asks of one row, from any likelihood.
 
-On the host each of these functions is compiled once for a likelihood. So they are few, and the
-first three serve every fit, covariance and prediction. Under `jit`, XLA drops what is not read.
+On the host each of these functions is compiled once for a likelihood. So they are few, and each
+serves many callers. Under `jit`, XLA drops what is not read.
 """
 
 from typing import NamedTuple
@@ -14,15 +14,6 @@ from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._arrays import nan_unless
 from jexpfam.numerics._backend import TRACED
 from jexpfam.numerics._linalg import generalized_inverse, total, two_derivatives
-
-
-class Basics(NamedTuple):
-    """The cheap facts of a row: two that depend on `y` alone, and two on `z` alone."""
-
-    is_valid: Array
-    statistic: Array
-    mean: Array
-    natural_params: Array
 
 
 class Derivatives(NamedTuple):
@@ -42,12 +33,17 @@ class Measures(NamedTuple):
     log_prob: Array | None
     pearson: Array | None
     is_on_limit: Array | None
+    loss: Array | None
 
 
-def basics(likelihood: Likelihood, z: Array, y: Array) -> Basics:
-    """The check of an observation, and the predictions."""
-    predictions = likelihood._mean(z), likelihood._natural_params(z)
-    return Basics(likelihood._is_valid(y), likelihood._statistic(y), *predictions)
+def observed(likelihood: Likelihood, y: Array) -> tuple[Array, Array]:
+    """Whether an observation is valid, and its statistic."""
+    return likelihood._is_valid(y), likelihood._statistic(y)
+
+
+def predictions(likelihood: Likelihood, z: Array, y: Array) -> tuple[Array, Array]:
+    """The mean and the natural parameters."""
+    return likelihood._mean(z), likelihood._natural_params(z)
 
 
 def extend(likelihood: Likelihood, z: Array) -> Array:
@@ -89,9 +85,9 @@ def derivatives(likelihood: Likelihood, z: Array, y: Array) -> Derivatives:
 
 @jax.jit(static_argnames="with_deviance")
 def measures(
-    likelihood: Likelihood, z: Array, size: Array, y: Array, *, with_deviance: bool
+    likelihood: Likelihood, z: Array, intercept: Array, y: Array, *, with_deviance: bool
 ) -> Measures:
-    """How well one row is fitted. `size` is the magnitude of the terms of `z`, for its rounding."""
+    """How well one row is fitted. The `intercept` in `z` tells how far `z` may be rounded."""
     deviance = likelihood._deviance(z, y) if with_deviance else None
     if with_deviance and likelihood._has_deviance is None:
         deviance = nan_unless(likelihood._has_saturated_model(y), deviance)
@@ -102,7 +98,8 @@ def measures(
         deviance,
         likelihood._log_prob(z, y) if likelihood._has_density else None,
         pearson_square(likelihood, z, y) if likelihood.estimate_dispersion else None,
-        likelihood._is_on_limit(z, size, y) if may_end else None,
+        likelihood._is_on_limit(z, abs(intercept) + abs(z), y) if may_end else None,
+        likelihood._loss(z, y)[0] if with_deviance else None,
     )
 
 

@@ -23,6 +23,7 @@ class Start(NamedTuple):
     valid: Array  # a predictor at which the loss is finite
     pooled: Array | None  # the best one for all rows, if that has a formula
     fisher: Array | None  # `(K, K)`, if the predictors may not all be identified
+    least_loss: Array | None = None  # the mean loss at `pooled`
     bend: Array | None = None  # `μ″/μ′` at `valid`, for one predictor, where that is cheap
 
 

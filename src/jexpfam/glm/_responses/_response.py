@@ -355,7 +355,8 @@ class Response(Likelihood):
         may_be_redundant = self.link is None and self._num_predictors > 1
         fisher = unbatched.fisher(family, reference) if may_be_redundant else None
         valid = self._valid_near(*jax.lax.stop_gradient((fitted, reference)))
-        return Start(valid, self._linear(pooled), fisher, self._bend(valid))
+        loss = unbatched.partition(family, pooled) - total(pooled * mean)
+        return Start(valid, self._linear(pooled), fisher, loss, self._bend(valid))
 
     def _bend(self, z: Array) -> Array | None:
         if self.predictor_shape or self._formulas.mean is None or not _links.is_named(self.link):

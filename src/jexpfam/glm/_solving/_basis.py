@@ -154,11 +154,8 @@ class View:
 
     def gram(self, weights: Array) -> Array:
         """`Σ weights · x xᵀ` in the basis, summed in the precision of `weights`: `(P, P)`."""
-        design, lazy, dtype = self.design, self._lazy, self.batch.y.real.dtype
-        if lazy is not None or weights.dtype != dtype:
-            columns = design._dense() if lazy is None else design._dense() - lazy.centre[None]
-            design = design._with_dense(columns.astype(weights.dtype, copy=False))
-        gram = design._gram(weights).astype(dtype, copy=False)
+        lazy, dtype = self._lazy, self.batch.y.real.dtype
+        gram = self.design._gram(weights, lazy and lazy.centre).astype(dtype, copy=False)
         if lazy is not None:
             return lazy.mix(lazy.mix(gram, transpose=True).T, transpose=True)
         scale = self.backend.xp.where(np.arange(len(gram)) == 0, self._one, 1)

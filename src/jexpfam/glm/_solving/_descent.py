@@ -249,7 +249,10 @@ def descend(
 
     def evaluate(vector: Array) -> _newton.Point:
         point = start.moved_to(vector)
-        terms, (value, slope) = objective.terms(point, not is_wide), penalty.nonsmooth(point)
+        terms, (value, slope) = (
+            objective.terms(point, None if is_wide else "both"),
+            penalty.nonsmooth(point),
+        )
         rounding = 8 * eps * (terms.size + value)
         return _newton.Point(terms.value + value, rounding, terms.gradient + slope, terms)
 

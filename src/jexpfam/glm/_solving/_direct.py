@@ -28,7 +28,7 @@ from jexpfam.glm._solving._solver import fixed_basis
 from jexpfam.glm._solving._survey import Totals, row_totals, totals_from
 from jexpfam.numerics._backend import HOST, solve_definite
 from jexpfam.numerics._packing import triangle
-from jexpfam.numerics.tracing._double import compiled
+from jexpfam.numerics.tracing._jax_version import HOST_COMPILER_OPTIONS
 
 _MAX_PASSES = 40
 # Gains, in the units of `unit_of_gain`: one that ends the search as on the safe path, one that is
@@ -87,7 +87,12 @@ def on_rows(function: Callable[..., Any], batch: Batch, *operands: Any) -> Any:
     """`function(batch, *operands)` in NumPy. It is compiled whole if the rows are JAX arrays."""
     if batch.backend is HOST:
         return function(batch, *operands)
-    return jax.tree.map(np.asarray, compiled(function)(batch, *operands))
+    return jax.tree.map(np.asarray, _compiled(function, batch, *operands))
+
+
+@jax.jit(static_argnums=0, compiler_options=HOST_COMPILER_OPTIONS)
+def _compiled(function: Callable[..., Any], *operands: Any) -> Any:
+    return function(*operands)
 
 
 def predictor(batch: Batch, vectors: Array, with_offset: bool = True) -> Array:
@@ -139,9 +144,8 @@ def _overshoot(batch: Batch, vectors: Array, steps: Array) -> Array:
 
 
 class Terms(NamedTuple):
-    """Sums over the rows of each response. All but `loss` include the penalty."""
+    """Sums over the rows of each response, with the penalty."""
 
-    loss: Any
     value: Any
     gradient: Any
     hessian: Any
@@ -149,11 +153,9 @@ class Terms(NamedTuple):
 
 
 class Found(NamedTuple):
-    """Where the steps ended. `loss` is from just before the last, whose gain was negligible."""
+    """Where the steps ended."""
 
     vectors: Any
-    loss: Any
-    first_loss: Any
     num_steps: Any
     is_certified: Any
 
@@ -184,7 +186,7 @@ class Problem:
         if np.count_nonzero(free) < len(free):
             gradient = np.where(free, gradient, 0)
             hessian = np.where(free & free[:, None], hessian, np.eye(len(free)))
-        return Terms(loss, value, gradient, hessian, dispersion)
+        return Terms(value, gradient, hessian, dispersion)
 
     def start(self) -> Any:
         """Vectors near the pooled predictor, by the intercept alone if there is one."""
@@ -214,7 +216,7 @@ class Problem:
             self.totals.is_valid,
         )
         tried = vectors = start
-        ceiling = gain = loss = np.full(weight.shape, math.inf)
+        ceiling = gain = np.full(weight.shape, math.inf)
         is_certified = was_full = running & False
         num_steps, first, before = np.zeros(weight.shape, np.int32), None, None
         for _ in range(_MAX_PASSES):
@@ -237,17 +239,17 @@ class Problem:
             if likelihood._has_poles:
                 overshoot = np.maximum(on_rows(_overshoot, self.batch, tried, step), 1)
                 step, was_full = step / overshoot[..., None], moves & (overshoot == 1)
-            new = tried, tried + step, at.value + _ROUNDING * (abs(at.value) + unit), left, at.loss
+            new = tried, tried + step, at.value + _ROUNDING * (abs(at.value) + unit), left
             if np.count_nonzero(~moves):  # a step that was refused shrinks
                 shorter = tried + 0.75 * running[..., None] * (vectors - tried)
-                old = vectors, shorter, ceiling, gain, loss
+                old = vectors, shorter, ceiling, gain
                 new = (np.where(moves, a.T, b.T).T for a, b in zip(new, old, strict=True))
-            vectors, tried, ceiling, gain, loss = new
+            vectors, tried, ceiling, gain = new
             num_steps = num_steps + (moves & running)
             if np.count_nonzero(running) <= stragglers:
                 break
         best = np.where(is_certified[..., None], tried, vectors)
-        return Found(best, loss, first.loss, num_steps, is_certified)
+        return Found(best, num_steps, is_certified)
 
 
 def _has_settled(hessian: Any, pivots: Any, before: Any) -> Any:

@@ -1,6 +1,6 @@
 """A value of all parameters, and the loss near it as sums over rows."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -102,23 +102,26 @@ class Terms(NamedTuple):
     observed: Array | None = None  # None where it is `expected`
 
 
-def summed_terms(batch: Batch, point: Iterate, hessian: bool) -> Terms:
-    """The summed loss and gradient, and with `hessian` the information."""
+# Which Hessians a pass forms. A rough one is the observed information alone, summed in float32.
+Hessians = Literal["both", "rough", None]
+
+
+def summed_terms(batch: Batch, point: Iterate, hessians: Hessians = None) -> Terms:
+    """The summed loss and gradient, and any `hessians`."""
     view, rows = point.derivatives(batch)
     predictors = range(point.gamma.shape[1])
     squares = sum((rows.residual[k] ** 2 for k in predictors[1:]), rows.residual[0] ** 2)
     trace = sum((rows.expected[k, k] for k in predictors[1:]), rows.expected[0, 0])
     value, size, squares, trace = batch.sum(rows.loss, rows.size, squares, trace)
-    hessians = (view.hessian(batch.weigh(w)) for w in rows[3:] if hessian and w is not None)
-    return Terms(value, size, view.gradient(batch.weigh(rows.residual)), squares, trace, *hessians)
+    weights = [batch.weigh(w) for w in rows[3:] if hessians and w is not None]
+    if hessians == "rough":
+        weights = [weights[-1].astype(np.float32)]
+    gradient = view.gradient(batch.weigh(rows.residual))
+    return Terms(value, size, gradient, squares, trace, *map(view.hessian, weights))
 
 
-def information(
-    batch: Batch, point: Iterate, observed: bool = False, in_float32: bool = False
-) -> Array:
+def information(batch: Batch, point: Iterate, observed: bool = False) -> Array:
     """The summed expected or observed information."""
     view, rows = point.derivatives(batch)
-    weights = batch.weigh(
-        rows.observed if observed and rows.observed is not None else rows.expected
-    )
-    return view.hessian(weights.astype(np.float32) if in_float32 else weights)
+    weights = rows.observed if observed and rows.observed is not None else rows.expected
+    return view.hessian(batch.weigh(weights))

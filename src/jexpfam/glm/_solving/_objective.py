@@ -9,7 +9,7 @@ from jax.scipy.sparse.linalg import cg
 
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._sources import Source
-from jexpfam.glm._solving._iterate import Iterate, Terms, summed_terms
+from jexpfam.glm._solving._iterate import Hessians, Iterate, Terms, summed_terms
 from jexpfam.glm._solving._penalty import Penalty
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics.solvers._implicit import implicit_root
@@ -60,17 +60,17 @@ class Objective(NamedTuple):
     total_weight: Array
     free: Array
 
-    def terms(self, point: Iterate, hessian: bool, light: bool = False) -> Terms:
+    def terms(self, point: Iterate, hessians: Hessians = None, light: bool = False) -> Terms:
         """The mean loss plus the smooth part of the penalty, with derivatives."""
         weight, xp = self.total_weight, self.source.backend.xp
-        sums = self.source.total(bind(summed_terms, hessian=hessian), point, light=light)
+        sums = self.source.total(bind(summed_terms, hessians=hessians), point, light=light)
         terms = Terms(*(None if value is None else value / weight for value in sums))  # type: ignore[arg-type]
         terms = self.spec.penalty.add_smooth(terms, point, self.source, weight, self.free)
         return terms._replace(gradient=xp.where(self.free, terms.gradient, 0))
 
     def value(self, point: Iterate) -> tuple[Array, Array]:
         """The whole objective, `inf` where it is not defined; and the magnitude of its terms."""
-        terms, xp = self.terms(point, hessian=False), self.source.backend.xp
+        terms, xp = self.terms(point), self.source.backend.xp
         value = terms.value + self.spec.penalty.nonsmooth(point)[0]
         return xp.where(xp.isfinite(value), value, xp.inf), terms.size
 
@@ -88,7 +88,7 @@ def attach_derivatives(objective: Objective, point: Iterate) -> Iterate:
 
     def equations(x: Array) -> Array:
         at = point.moved_to(jnp.where(moving, x, root))
-        gradient = objective.terms(at, hessian=False, light=True).gradient
+        gradient = objective.terms(at, light=True).gradient
         return jnp.where(moving, gradient + spec.penalty.nonsmooth(point)[1], x - root)
 
     if spec.coefficients.is_wide:

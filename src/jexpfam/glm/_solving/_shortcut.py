@@ -1,9 +1,9 @@
 """The fast path for many rows: few passes over the data, and a certificate or nothing.
 
-A strided sample is fitted on the safe path, which gives a start, a basis and a Hessian. Gradients
-from all rows then finish the fit, steered by one float32 Gram matrix. If the sample has full rank
-and a finite optimum then so have all rows, and if the steps shrink fast down to the tolerance then
-rounding has not interfered. Anything else goes to the safe path.
+A strided sample is fitted on the safe path, which gives a start and a basis. A fifth of the rows
+improves the start, and its float32 Hessian then steers the steps on all. If the sample has full
+rank and a finite optimum then so have all rows, and if the steps shrink fast down to the tolerance
+then rounding has not interfered. Anything else goes to the safe path.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from jax import Array
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._solving._factor import factorize
-from jexpfam.glm._solving._iterate import information
+from jexpfam.glm._solving._iterate import Hessians, Terms
 from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.glm._solving._solver import Optimum, solve
 from jexpfam.glm._solving._survey import Totals, survey
@@ -23,32 +23,43 @@ from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._sizes import (
     MIN_SAMPLE_ROWS,
     START_ROWS_PER_COEFFICIENT,
-    STEERING_ROWS_PER_COEFFICIENT,
 )
 from jexpfam.numerics.solvers import _newton
 from jexpfam.numerics.solvers._status import Status, first_status
-from jexpfam.numerics.tracing._static import bind
 
-_MAX_STEPS = 10
+_MAX_STEPS = 12
+# The error that may be left in a coefficient of the basis, and the most that a step may gain
+# beside the one before it.
+_LEFT, _SHRINKING = 1e-8, 0.04
 # Primes, so that a stride does not fall in step with the period of a panel.
 _STRIDES = (5, 7, 11, 17, 23, 37, 47, 59, 83, 127, 179, 251, 359, 509, 719, 1021, 2039, 4093)
 
 
 class _Steering(NamedTuple):
     hessian: Array
+    vector: Array
+    gradient: Array
     decrement: Array
     steps: Array
+
+    def corrected(self, vector: Array, gradient: Array) -> Array:
+        """The Hessian, made to agree with the last change of the gradient, as in BFGS."""
+        backend, step, change = backend_of(vector), vector - self.vector, gradient - self.gradient
+        guess, outer = backend.matmul(self.hessian, step), backend.xp.outer
+        real, guessed = (step * change).sum(), (step * guess).sum()
+        hessian = self.hessian + outer(change, change) / real - outer(guess, guess) / guessed
+        return backend.xp.where(real > 0, hessian, self.hessian)
 
 
 def has_shortcut(batch: Batch, spec: Specification) -> bool:
     """Whether the fast path is worth a try."""
     applies = spec.mixes_columns and spec.penalty.is_convex and batch.design._can_sample
-    return applies and _stride(batch, spec, START_ROWS_PER_COEFFICIENT) is not None
+    return applies and _stride(batch, spec) > 0
 
 
-def _stride(batch: Batch, spec: Specification, rows_per_coefficient: int) -> int | None:
-    wanted = max(MIN_SAMPLE_ROWS, rows_per_coefficient * spec.coefficients.free.size)
-    return max((stride for stride in _STRIDES if stride * wanted <= len(batch.y)), default=None)
+def _stride(batch: Batch, spec: Specification) -> int:
+    wanted = max(MIN_SAMPLE_ROWS, START_ROWS_PER_COEFFICIENT * spec.coefficients.free.size)
+    return max((stride for stride in _STRIDES if stride * wanted <= len(batch.y)), default=0)
 
 
 def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum:
@@ -57,38 +68,21 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
     source, (spec, totals) = source.frozen(), backend.stop_gradient((spec, totals))
     xp, has_dispersion = backend.xp, source.batch.likelihood.estimate_dispersion
 
-    def sample(rows_per_coefficient: int) -> Source | None:
-        stride = _stride(source.batch, spec, rows_per_coefficient)
-        return None if stride is None else source.of(source.batch.take(slice(None, None, stride)))
+    def sample(stride: int) -> Source:
+        return source.of(source.batch.take(slice(None, None, stride)))
 
-    few = sample(START_ROWS_PER_COEFFICIENT)
-    assert few is not None
+    few = sample(_stride(source.batch, spec))
     first = solve(few, spec.replace(shares_basis=True, max_steps=30), survey(few))
     start = first.point.replace(basis=first.point.basis.of_kind("lazy"))
     objective = Objective(source, spec, totals.weight, first.free)
 
     def evaluate(vector: Array) -> _newton.Point:
-        terms = objective.terms(start.moved_to(vector), hessian=False)
+        terms = objective.terms(start.moved_to(vector))
         return _newton.Point(terms.value, 8 * eps * terms.size, terms.gradient, terms)
 
-    def hessian_of(rows: Source, vector: Array) -> Array:
-        summed = rows.total(
-            bind(information, observed=True, in_float32=True), start.moved_to(vector)
-        )
-        return spec.penalty.add_curvature(summed / rows.batch.weights_or_ones().sum(), start)
-
-    def better_hessian(vector: Array, before: _Steering, shrinking: Array) -> Array:
-        """Renew the Hessian after the first step, which moves furthest, and when steps stall."""
-        hessian, is_slow = before.hessian, (before.steps > 1) & ~shrinking
-        if _stride(source.batch, spec, STEERING_ROWS_PER_COEFFICIENT) is None:
-            is_slow |= before.steps == 1
-        else:
-            hessian = backend.cond(
-                before.steps == 1,
-                lambda: hessian_of(sample(STEERING_ROWS_PER_COEFFICIENT), vector),  # type: ignore[arg-type]
-                lambda: before.hessian,
-            )
-        return backend.cond(is_slow, lambda: hessian_of(source, vector), lambda: hessian)
+    def terms_of(rows: Source, vector: Array, hessians: Hessians = None) -> Terms:
+        objective = Objective(rows, spec, rows.batch.weights_or_ones().sum(), first.free)
+        return objective.terms(start.moved_to(vector), hessians)
 
     def propose(vector: Array, at: _newton.Point, before: _Steering) -> _newton.Step:
         def newton_step(hessian: Array) -> tuple[Array, Array]:
@@ -97,17 +91,34 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
 
         dispersion = at.extra.squared_residuals / at.extra.curvature
         unit = dispersion if has_dispersion else xp.minimum(dispersion, 1)
-        decrement = newton_step(before.hessian)[1]
-        shrinking = decrement < 0.01 * before.decrement
-        done = (before.steps > 1) & shrinking & (decrement < max(1e-7, 300 * eps) ** 2 * unit)
-        hessian = better_hessian(vector, before, shrinking)
-        step, decrement = newton_step(hessian)
-        steering = _Steering(hessian, decrement, before.steps + 1)
+        step, decrement = newton_step(hessian := before.corrected(vector, at.gradient))
+        # The steps shrink by a steady factor, which tells what this one will leave.
+        factor = decrement / before.decrement
+        is_spent = factor * decrement < len(vector) * _LEFT**2 * unit
+        is_spent |= decrement < (300 * eps) ** 2 * unit
+        done = (before.steps > 1) & (factor < _SHRINKING) & is_spent
+
+        def renewed() -> tuple[Array, Array, Array]:
+            hessian = terms_of(source, vector, "rough").expected
+            return hessian, *newton_step(hessian)
+
+        is_slow = (before.steps > 0) & ~(factor < _SHRINKING)
+        hessian, step, decrement = backend.cond(
+            is_slow, renewed, lambda: (hessian, step, decrement)
+        )
+        steering = _Steering(hessian, vector, at.gradient, decrement, before.steps + 1)
         return _newton.Step(step, -decrement, xp.ones_like(decrement), done, steering)
 
+    # The first of these steps brings the Hessian of the second close to the optimum's.
     assert first.hessians is not None
-    steering = _Steering(first.hessians[1], xp.zeros_like(totals.weight), xp.int32(0))
-    vector = xp.where(_is_promising(first, spec) & totals.is_valid, start.vector, np.nan)
+    gradient = terms_of(sample(_STRIDES[1]), start.vector).gradient
+    vector = start.vector - factorize(first.hessians[1], first.free).solve(gradient)
+    fifth = terms_of(sample(_STRIDES[0]), vector, "rough")
+    vector = vector - factorize(fifth.expected, first.free).solve(fifth.gradient)
+    vector = xp.where(_is_promising(first, spec) & totals.is_valid, vector, np.nan)
+    steering = _Steering(
+        fifth.expected, vector, fifth.gradient, xp.zeros_like(totals.weight), xp.int32(0)
+    )
     max_steps = xp.minimum(_MAX_STEPS, spec.max_steps)
     solution = _newton.minimize(evaluate, propose, vector, steering, max_steps, backend)
     status = first_status((~solution.step.done | solution.blocked, Status.MAX_STEPS), xp=xp)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._sources import Source
-from jexpfam.glm._responses._calculus import basics
+from jexpfam.glm._responses._calculus import observed
 from jexpfam.glm._responses._likelihood import Likelihood, Start
 from jexpfam.numerics._backend import backend_of
 
@@ -49,9 +49,7 @@ def row_totals(batch: Batch) -> tuple[Array, ...]:
     """The sums of the weights, observations, invalid rows, statistics and per-row `args`."""
     batch = _unfitted(batch)
     xp, weights, likelihood = batch.backend.xp, batch.weights_or_ones(), batch.likelihood
-    no_predictor = xp.zeros((likelihood._num_predictors, len(weights)), weights.dtype)
-    rows, used = batch.map_rows(basics, no_predictor), weights != 0
-    valid = rows.is_valid
+    (valid, statistic), used = batch.map_rows(observed), weights != 0
     if batch.offset is not None:
         valid = valid & xp.isfinite(batch.offset).all(axis=1)
     bad = used & ~valid
@@ -63,7 +61,7 @@ def row_totals(batch: Batch) -> tuple[Array, ...]:
     args = [xp.where(xp.broadcast_to(used, arg.shape), arg, 0) for arg in args]
     # The first two do not depend on `y`. Summed apart, they stay unbatched under `vmap` over it.
     counts = map(batch.add_up, (weights, batch.repeats(), bad.astype(weights.dtype)))
-    return *counts, *batch.sum(rows.statistic, *args)
+    return *counts, *batch.sum(statistic, *args)
 
 
 def _unfitted(batch: Batch) -> Batch:

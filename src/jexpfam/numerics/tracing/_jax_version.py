@@ -14,6 +14,10 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 Pure = Callable[..., Any]
 Scope = Callable[[], AbstractContextManager[Any]]
 
+# For programs that only the host runs: wide vectors speed up `exp` and `log` by a third, and
+# LLVM's higher levels add compile time but no speed.
+HOST_COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+
 
 def is_concrete(*trees: Any) -> bool:
     """Whether every leaf has a value that Python can read now."""
