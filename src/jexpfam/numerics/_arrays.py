@@ -85,6 +85,14 @@ def is_list_of_numbers(value: Any) -> bool:
     return np.isscalar(value[0]) or is_list_of_numbers(value[0])
 
 
+def aligned_copy(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """A copy that starts on a cache line, which JAX on a CPU takes over with no second copy."""
+    memory = np.empty((size := values.size * np.dtype(dtype).itemsize) + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
 def leading_shape(name: str, value: Any, trailing: Shape) -> Shape:
     """The batch axes of `value`, whose shape must end in `trailing`."""
     shape = np.shape(value)

@@ -70,6 +70,8 @@ class Batch:
     def repeats(self) -> Array:
         """How many observations each row stands for: its frequency, or 0 if it has no weight."""
         weights, xp = self.weights_or_ones(), self.backend.xp
+        if self.weights is None:
+            return weights
         repeats = xp.ones_like(weights) if self.frequencies is None else self.frequencies
         return xp.where(weights != 0, repeats, 0)
 

@@ -13,11 +13,11 @@ from jexpfam.core.inputs._rows import check_finite, refuse_rows
 from jexpfam.glm._data._layouts import Dense, Design, Tiled
 from jexpfam.glm._data._running import is_on_host
 from jexpfam.glm._data._structured import Coded, Sparse
-from jexpfam.numerics._arrays import Data, as_numbers, float_dtype
+from jexpfam.numerics._arrays import Data, aligned_copy, as_numbers, float_dtype
 from jexpfam.numerics._labels import column_names, named_parts, require_aligned, row_labels
 from jexpfam.numerics._sizes import MAX_TILES, TILE_BYTES
 from jexpfam.numerics.tracing._blocks import block_starts
-from jexpfam.numerics.tracing._jax_version import is_concrete
+from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
 from jexpfam.numerics.tracing._sharding import is_on_cpu, is_sharded
 
 
@@ -137,7 +137,7 @@ def _to_device(values: Any) -> Any:
     """Copy a NumPy array, which the caller may change later. Unlike `jnp`, this never compiles."""
     if not isinstance(values, np.ndarray):
         return values
-    return jax.device_put(np.array(values, jax.dtypes.canonicalize_dtype(values.dtype), order="C"))
+    return jax.device_put(aligned_copy(values, jax.dtypes.canonicalize_dtype(values.dtype)))
 
 
 def _tile(dense: Dense) -> Design:
@@ -186,9 +186,9 @@ def _read_factor(index: int, factor: tuple[Data, int]) -> tuple[Any, int]:
         codes = np.asarray(codes) if is_on_host(codes) else codes
     if np.ndim(codes) != 1:
         raise ValueError(f"The codes of `{name}` must have shape (rows,), not {np.shape(codes)}.")
-    bad = (codes < 0) | (codes >= levels)
-    if codes.dtype.kind == "f":
-        bad |= codes % 1 != 0
-    if is_concrete(bad) and bad.any():
-        refuse_rows(name, codes, bad, f"codes must be whole numbers from 0 to {levels - 1}.")
+    if is_eager(codes) or isinstance(codes, np.ndarray):
+        is_whole = codes.dtype.kind != "f" or (codes % 1 == 0).all()
+        if not (is_whole and codes.min(initial=0) >= 0 and codes.max(initial=0) < levels):
+            bad = (codes < 0) | (codes >= levels) | (codes % 1 != 0)
+            refuse_rows(name, codes, bad, f"codes must be whole numbers from 0 to {levels - 1}.")
     return codes.astype(np.int32), levels

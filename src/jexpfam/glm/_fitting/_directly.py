@@ -83,40 +83,44 @@ class Chunks:
             design, products = jax.device_put((self._frame.design, self._frame.products))
             self._frame = self._frame._replace(design=design, products=products)
 
-    def of(self, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Problem]]:
+    def of(self, chosen: np.ndarray) -> Iterator[tuple[Any, Problem]]:
         """The `chosen` responses, and the indices of those in each chunk."""
         for start in range(0, len(chosen), self.size):
-            rows = chosen[start : start + self.size]
+            rows: Any = chosen[start : start + self.size]
             rows = np.resize(rows, self.size) if self._compiles else rows
+            if (np.diff(rows) == 1).all():  # which needs no copy
+                rows = slice(rows[0], rows[-1] + 1)
             stack = for_fitting(Stack.of(select(self._many, rows), self._frame.design))
-            yield rows, Problem(jax.device_put(stack) if self._compiles else stack, self._frame)
+            yield rows, Problem(stack, self._frame, self._compiles)
 
 
 def _solve(problem: Problem, spec: Specification, stragglers: int = 0) -> tuple[Found, Found]:
     """The model and the null model. The first is certified only if both are."""
-    batch, free, pooled = problem.batch, problem.frame.free, problem.totals.start.pooled
-    start = problem.start()
+    batch, totals, free = problem.batch, problem.totals, problem.frame.free
+    start, first_step = problem.start(), None
     if not free[0] or batch.likelihood._has_deviance is False:
         null = Found(np.zeros_like(start), 0, True)
-    elif _statistics.is_pooled(batch, problem.totals):
-        null = Found(problem.with_intercept(pooled), 0, True)
+    elif _statistics.is_pooled(batch, totals):
+        null, first_step = (
+            Found(problem.with_intercept(totals.start.pooled), 0, True),
+            problem.first_step(),
+        )
     else:
-        null = problem.descend(start, problem.is_intercept, _NULL_STEPS, None, stragglers)
+        null = problem.descend(start, problem.is_intercept, _NULL_STEPS, stragglers)
         start = null.vectors
     if spec.init is not None:
-        given = np.broadcast_to(
-            free * problem.frame.zero.basis.contract(spec.init).ravel(), start.shape
-        )
-        values = [problem.terms(v, 0 * problem.totals.weight, free).value for v in (given, start)]
-        start = np.where((values[0] <= np.fmin(values[1], np.inf))[..., None], given, start)
-    bend = problem.totals.start.bend if free[0] and spec.init is None else None
-    found = problem.descend(start, free, spec.max_steps, bend, stragglers)
+        init = free * problem.frame.zero.basis.contract(spec.init).ravel()
+        both = np.broadcast_to(init, start.shape), start
+        given, default = (problem.terms(v, 0 * totals.weight, free).value for v in both)
+        start, first_step = np.where((given <= np.fmin(default, np.inf))[..., None], *both), None
+    found = problem.descend(start, free, spec.max_steps, stragglers, first_step)
     return found._replace(is_certified=found.is_certified & null.is_certified), null
 
 
 def _summed_measures(batch: Batch, vectors: Array, with_deviance: bool) -> Measures:
     rows = _statistics.measures_at(batch, predictor(batch, vectors), vectors[..., 0], with_deviance)
-    return _statistics.sum_measures(batch, rows)
+    # Fused into their sums, these terms are slower to compile and to run.
+    return _statistics.sum_measures(batch, batch.backend.unfused(rows))
 
 
 def _measure(problem: Problem, found: Found, null: Found) -> Measured:

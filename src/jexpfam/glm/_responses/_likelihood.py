@@ -24,7 +24,8 @@ class Start(NamedTuple):
     pooled: Array | None  # the best one for all rows, if that has a formula
     fisher: Array | None  # `(K, K)`, if the predictors may not all be identified
     least_loss: Array | None = None  # the mean loss at `pooled`
-    bend: Array | None = None  # `μ″/μ′` at `valid`, for one predictor, where that is cheap
+    # The first two derivatives of `E[y]` at `valid`, if `y` is the statistic of one predictor.
+    slopes: Array | None = None
 
 
 class Likelihood:

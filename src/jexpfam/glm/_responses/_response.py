@@ -356,13 +356,13 @@ class Response(Likelihood):
         fisher = unbatched.fisher(family, reference) if may_be_redundant else None
         valid = self._valid_near(*jax.lax.stop_gradient((fitted, reference)))
         loss = unbatched.partition(family, pooled) - total(pooled * mean)
-        return Start(valid, self._linear(pooled), fisher, loss, self._bend(valid))
+        return Start(valid, self._linear(pooled), fisher, loss, self._mean_slopes(valid))
 
-    def _bend(self, z: Array) -> Array | None:
+    def _mean_slopes(self, z: Array) -> Array | None:
         if self.predictor_shape or self._formulas.mean is None or not _links.is_named(self.link):
             return None
         _, slope, curvature = two_derivatives(self._mean, z)
-        return curvature[0] / slope
+        return self._trials * jnp.concatenate([slope, curvature[0]])
 
     def _valid_near(self, fitted: Array, reference: Array) -> Array:
         """A valid `z`: that of `fitted` if it has one, and else that of `reference` or ±0.5."""

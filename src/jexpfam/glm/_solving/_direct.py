@@ -25,7 +25,7 @@ from jexpfam.glm._solving._descent import DRIFTING, unit_of_gain
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._solver import fixed_basis
-from jexpfam.glm._solving._survey import Totals, row_totals, totals_from
+from jexpfam.glm._solving._survey import row_totals, totals_from
 from jexpfam.numerics._backend import HOST, solve_definite
 from jexpfam.numerics._packing import triangle
 from jexpfam.numerics.tracing._jax_version import HOST_COMPILER_OPTIONS
@@ -111,8 +111,10 @@ def _pull_back(batch: Batch, values: Array) -> Array:
     return sums.reshape(len(sums), -1)
 
 
-def _survey(batch: Batch) -> Totals:
-    return totals_from(batch, row_totals(batch))
+def _survey(batch: Batch) -> tuple[Any, Array | None]:
+    """Also `Σ w x y`, where `y` is one number."""
+    is_number = batch.y.ndim == batch.likelihood._num_predictors == 1
+    return row_totals(batch), _pull_back(batch, batch.y.real[None]) if is_number else None
 
 
 def _toward(batch: Batch, target: Array) -> Array:
@@ -161,11 +163,12 @@ class Found(NamedTuple):
 
 
 class Problem:
-    """Rows on the design of a `Frame`, in NumPy arrays or, to compile the passes, in JAX's."""
+    """Rows on the design of a `Frame`, in NumPy arrays. If it `compiles`, they become JAX's."""
 
-    def __init__(self, batch: Batch, frame: Frame) -> None:
-        self.batch, self.frame = batch, frame
-        self.totals: Any = on_rows(_survey, batch)
+    def __init__(self, batch: Batch, frame: Frame, compiles: bool = False) -> None:
+        self.batch, self.frame = jax.device_put(batch) if compiles else batch, frame
+        sums, self._moments = on_rows(_survey, self.batch)
+        self.totals: Any = totals_from(batch, sums)
         self.is_intercept = np.arange(len(frame.free)) < frame.zero.gamma.shape[1]
 
     def terms(self, vectors: Any, share: Any, free: Any) -> Terms:
@@ -203,13 +206,22 @@ class Problem:
         vectors[..., : len(z)] = z.T / self.frame.zero.basis.transform[0, 0]
         return vectors
 
-    def descend(
-        self, start: Any, free: Any, max_steps: Any, bend: Any = None, stragglers: int = 0
-    ) -> Found:
-        """Take Newton's steps in the `free` parameters, until only so many `stragglers` go on.
+    def first_step(self) -> tuple[Any, Any] | None:
+        """From the pooled fit, where all rows are alike, a step needs no pass. Also the loss there."""
+        (weight, *_, start), free = self.totals, self.frame.free
+        if start.slopes is None:
+            return None
+        step = self._moments.reshape(*weight.shape, -1) / (weight * start.slopes[0])[..., None]
+        step = np.where(free & ~self.is_intercept & np.isfinite(step), step, 0)
+        # Spreading the predictor moves the mean of a curved link. Taking that back saves a step.
+        shift = np.vecdot(step, step) * start.slopes[1] / (2 * start.slopes[0])
+        step[..., 0] = np.where(abs(shift) < 1, -shift, 0)
+        return step, weight * (start.least_loss + _ROUNDING * (abs(start.least_loss) + 1))
 
-        The `bend` of the link corrects the first step from the null model, and saves about one.
-        """
+    def descend(
+        self, start: Any, free: Any, max_steps: Any, stragglers: int = 0, first_step: Any = None
+    ) -> Found:
+        """Take Newton's steps in the `free` parameters, until only so many `stragglers` go on."""
         likelihood, weight, running = (
             self.batch.likelihood,
             self.totals.weight,
@@ -219,6 +231,8 @@ class Problem:
         ceiling = gain = np.full(weight.shape, math.inf)
         is_certified = was_full = running & False
         num_steps, first, before = np.zeros(weight.shape, np.int32), None, None
+        if first_step is not None:
+            tried, ceiling, num_steps = start + first_step[0], first_step[1], num_steps + 1
         for _ in range(_MAX_PASSES):
             # As on the safe path, the observed information takes over as the gain falls.
             at = self.terms(tried, np.minimum(gain, 1) ** 0.5 / 2, free)
@@ -232,10 +246,6 @@ class Problem:
             is_fast = (left <= gain / 8) | ((gain > _NEAR) & (left > 0))
             goes_on = (moves & is_fast & (num_steps < max_steps)) | (~moves & (ceiling < math.inf))
             running, was_full, before = running & goes_on & ~is_certified, moves, pivots
-            if bend is not None and at is first:
-                # Spreading the predictor moves the mean of a curved link. Take that back.
-                shift = bend[0] * left * unit / (2 * at.hessian[..., 0, 0])
-                step[..., 0] -= np.where(abs(shift) < 1, shift, 0)
             if likelihood._has_poles:
                 overshoot = np.maximum(on_rows(_overshoot, self.batch, tried, step), 1)
                 step, was_full = step / overshoot[..., None], moves & (overshoot == 1)

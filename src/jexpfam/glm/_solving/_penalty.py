@@ -53,10 +53,16 @@ class Penalty:
         """Add to the terms of the mean loss."""
         if self.l2 is None:
             return terms
-        value = (self.l2 * point.beta**2).sum() / 2
-        gradient = terms.gradient + self.curvature_product(point, point.vector)
+        value, pull = self.ridge(point)
         hessians = (None if h is None else self.add_curvature(h, point) for h in terms[-2:])
-        return Terms(terms.value + value, terms.size + value, gradient, *terms[3:5], *hessians)
+        return Terms(
+            terms.value + value, terms.size + value, terms.gradient + pull, *terms[3:5], *hessians
+        )
+
+    def ridge(self, point: Iterate) -> tuple[Array | float, Array]:
+        """The value of the ridge term, and its gradient."""
+        value = 0.0 if self.l2 is None else (self.l2 * point.beta**2).sum() / 2
+        return value, self.curvature_product(point, point.vector)
 
     def curvature_product(self, point: Iterate, vector: Array) -> Array:
         """The ridge's Hessian times a flat vector."""

@@ -13,8 +13,10 @@ from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._sources import Source
+from jexpfam.glm._responses._calculus import loss_and_residual
+from jexpfam.glm._solving._basis import View
 from jexpfam.glm._solving._factor import factorize
-from jexpfam.glm._solving._iterate import Hessians, Terms
+from jexpfam.glm._solving._iterate import Terms
 from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.glm._solving._solver import Optimum, solve
 from jexpfam.glm._solving._survey import Totals, survey
@@ -74,22 +76,30 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
     few = sample(_stride(source.batch, spec))
     first = solve(few, spec.replace(shares_basis=True, max_steps=30), survey(few))
     start = first.point.replace(basis=first.point.basis.of_kind("lazy"))
-    objective = Objective(source, spec, totals.weight, first.free)
+
+    def rough_terms(rows: Source, vector: Array) -> Terms:
+        objective = Objective(rows, spec, _weight(rows), first.free)
+        return objective.terms(start.moved_to(vector), "rough")
+
+    def slope_on(rows: Source, vector: Array) -> tuple[Array, Array]:
+        point, weight = start.moved_to(vector), _weight(rows)
+        loss, sums = rows.total(_summed_slope, point.beta, point.auxiliary)
+        gradient = point.flat(
+            point.basis.pull_back(point.coefficients(sums)), sums[point.gamma.size :]
+        )
+        value, pull = spec.penalty.ridge(point)
+        return loss / weight + value, xp.where(first.free, gradient / weight + pull, 0)
 
     def evaluate(vector: Array) -> _newton.Point:
-        terms = objective.terms(start.moved_to(vector))
-        return _newton.Point(terms.value, 8 * eps * terms.size, terms.gradient, terms)
-
-    def terms_of(rows: Source, vector: Array, hessians: Hessians = None) -> Terms:
-        objective = Objective(rows, spec, rows.batch.weights_or_ones().sum(), first.free)
-        return objective.terms(start.moved_to(vector), hessians)
+        value, gradient = slope_on(source, vector)
+        return _newton.Point(value, 8 * eps * fifth.size, gradient)
 
     def propose(vector: Array, at: _newton.Point, before: _Steering) -> _newton.Step:
         def newton_step(hessian: Array) -> tuple[Array, Array]:
             step = -factorize(hessian, first.free).solve(at.gradient)
             return step, -(step * at.gradient).sum()
 
-        dispersion = at.extra.squared_residuals / at.extra.curvature
+        dispersion = fifth.squared_residuals / fifth.curvature
         unit = dispersion if has_dispersion else xp.minimum(dispersion, 1)
         step, decrement = newton_step(hessian := before.corrected(vector, at.gradient))
         # The steps shrink by a steady factor, which tells what this one will leave.
@@ -99,7 +109,7 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
         done = (before.steps > 1) & (factor < _SHRINKING) & is_spent
 
         def renewed() -> tuple[Array, Array, Array]:
-            hessian = terms_of(source, vector, "rough").expected
+            hessian = rough_terms(source, vector).expected
             return hessian, *newton_step(hessian)
 
         is_slow = (before.steps > 0) & ~(factor < _SHRINKING)
@@ -111,9 +121,9 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
 
     # The first of these steps brings the Hessian of the second close to the optimum's.
     assert first.hessians is not None
-    gradient = terms_of(sample(_STRIDES[1]), start.vector).gradient
+    gradient = slope_on(sample(_STRIDES[2]), start.vector)[1]
     vector = start.vector - factorize(first.hessians[1], first.free).solve(gradient)
-    fifth = terms_of(sample(_STRIDES[0]), vector, "rough")
+    fifth = rough_terms(sample(_STRIDES[0]), vector)
     vector = vector - factorize(fifth.expected, first.free).solve(fifth.gradient)
     vector = xp.where(_is_promising(first, spec) & totals.is_valid, vector, np.nan)
     steering = _Steering(
@@ -125,6 +135,20 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
     point = start.moved_to(solution.x + solution.step.direction)
     optimum = Optimum(point, first.free, status, solution.num_steps + 1, None, xp.asarray(False))
     return backend.stop_gradient(optimum)
+
+
+def _weight(rows: Source) -> Array:
+    weights = rows.batch.row_weights
+    return len(rows.batch.y) if weights is None else weights.sum()  # type: ignore[return-value]
+
+
+def _summed_slope(batch: Batch, beta: Array, auxiliary: Array | None) -> tuple[Array, Array]:
+    """The loss and its gradient in the user's coordinates, which spares each block the basis."""
+    if auxiliary is not None:
+        batch = batch.replace(likelihood=batch.likelihood._with_auxiliary(auxiliary))
+    view = View(batch)
+    loss, residual = batch.map_rows(loss_and_residual, view.predictor(beta))
+    return batch.sum(loss)[0], view.gradient(batch.weigh(residual))
 
 
 def _is_promising(sample: Optimum, spec: Specification) -> Array:
