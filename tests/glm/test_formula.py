@@ -109,3 +109,11 @@ def test_a_summary_shows_the_penalties_and_class_labels():
     table = fit.to_frame()
     assert table.index.unique("predictor").tolist() == ["b", "c", "d"] and "class" not in table
     np.testing.assert_array_equal(table.loc["b", "estimate"], fit.params[:, 0])
+
+
+@pytest.mark.parametrize("call", [glm.fit_formula, glm.fit_path])
+def test_too_many_coefficients_are_refused_before_a_column_is_made(monkeypatch, call):
+    monkeypatch.setattr("jexpfam.glm._formulas._encoding.build_columns", None)
+    frame = {"y": np.ones(2000), "h": np.arange(2000), "k": np.arange(2000)}
+    with pytest.raises(ValueError, match="4000000 coefficients"):
+        call(glm.poisson(), "y ~ C(h) * C(k)", frame)

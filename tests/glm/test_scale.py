@@ -56,6 +56,16 @@ def test_the_fast_path_and_what_it_must_hand_over(route):
         glm.fit(glm.poisson(), X, y)
 
 
+@pytest.mark.parametrize("period", [5, 11])
+def test_a_panel_in_step_with_a_sample_stays_on_the_fast_path(period):
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(size=80_000), np.eye(period)[np.arange(80_000) % period, 1:]]
+    y = rng.poisson(np.exp(1 + X @ rng.normal(size=period) / 4))
+    fit = glm.fit(glm.poisson(), X, y)
+    assert_matches(fit, poisson_oracle(X, y))
+    assert fit.route == "host, from a sample"
+
+
 @pytest.mark.slow
 def test_vmap_over_more_designs_than_one_block_of_lanes():
     rng = np.random.default_rng(8)

@@ -17,6 +17,7 @@ from jexpfam.numerics.tracing._jax_version import (
     hoist,
     is_concrete,
     is_eager,
+    jit_for_host,
 )
 
 
@@ -26,6 +27,10 @@ def test_no_other_file_reaches_below_the_stable_api():
     )
     files = Path(jexpfam.__file__).parent.rglob("*.py")
     assert [f.name for f in files if unstable.search(f.read_text("utf-8"))] == ["_jax_version.py"]
+
+
+def test_xla_takes_the_options_for_the_host():
+    assert_allclose(jit_for_host(lambda f, x: f(x))(jnp.exp, np.ones(9)), np.e, 1e-6)
 
 
 @pytest.mark.parametrize("transformation", [jax.jit, jax.grad, jax.vmap])

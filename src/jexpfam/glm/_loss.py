@@ -144,7 +144,7 @@ def _needs_double(design: Design, beta: Array) -> bool:
 
 
 def _with_auxiliary(likelihood: Likelihood, auxiliary: Data | None) -> Likelihood:
-    if not likelihood._candidates:
+    if not likelihood._auxiliary:
         if auxiliary is not None:
             raise ValueError(f"{likelihood} estimates nothing auxiliary, so leave `auxiliary` out.")
         return likelihood
@@ -152,12 +152,12 @@ def _with_auxiliary(likelihood: Likelihood, auxiliary: Data | None) -> Likelihoo
     if auxiliary is None:
         if is_concrete(own) and np.isnan(own).any():
             raise ValueError(
-                f"{likelihood} estimates {', '.join(likelihood._auxiliary_names)}. Pass that as "
+                f"{likelihood} estimates {', '.join(likelihood._auxiliary.names)}. Pass that as "
                 "`auxiliary`, or use `fit.response`."
             )
         return likelihood
-    auxiliary = by_name("auxiliary", auxiliary, likelihood._auxiliary_names, are_given=False)
-    auxiliary = ranges.require("auxiliary", auxiliary, likelihood._auxiliary_range)
+    auxiliary = by_name("auxiliary", auxiliary, likelihood._auxiliary.names, are_given=False)
+    auxiliary = ranges.require("auxiliary", auxiliary, likelihood._auxiliary.allowed)
     if np.ndim(own) and np.shape(auxiliary) != np.shape(own):
         raise ValueError(f"`auxiliary` must have shape {np.shape(own)}, not {np.shape(auxiliary)}.")
     return likelihood._with_last_arg(auxiliary)

@@ -112,6 +112,8 @@ MAX_DIRECT_TRIANGLE = 64
 MAX_EXPANDED_COLUMNS = 64
 # Rows so few that compiling a sum costs more than running it, so several share one kernel.
 MAX_STACKED_ROWS = 256
+# Columns beyond which copying blocks of a plain X for one vector costs more than the cache saves.
+MAX_BLOCKED_COLUMNS = 24
 # Entries of X below which plain autodiff is as fast as the fused pass.
 MIN_FUSED_ENTRIES = 1 << 16
 # Rows times responses from which `fit_many` on the host compiles whole passes, which halves them.

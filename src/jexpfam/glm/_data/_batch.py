@@ -20,7 +20,7 @@ from jexpfam.numerics._backend import HOST, Backend, backend_of
 from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._sizes import KERNEL_ROWS, MAX_STACKED_ROWS
 from jexpfam.numerics.tracing._double import is_float64, staged_in_double
-from jexpfam.numerics.tracing._jax_version import HOST_COMPILER_OPTIONS
+from jexpfam.numerics.tracing._jax_version import jit_for_host
 from jexpfam.numerics.tracing._static import pytree
 
 
@@ -221,7 +221,7 @@ class _Form:
         return self.structure.unflatten(arrays)
 
 
-@jax.jit(static_argnums=0, compiler_options=HOST_COMPILER_OPTIONS)
+@jit_for_host
 def _kernel(
     function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Array], y: Array
 ) -> tuple[list[Array], _Form]:

@@ -11,7 +11,7 @@ import numpy as np
 from jexpfam.core.inputs._ranges import require_size
 from jexpfam.core.inputs._rows import check_finite, refuse_rows
 from jexpfam.glm._data._layouts import Dense, Design, Tiled
-from jexpfam.glm._data._running import is_on_host
+from jexpfam.glm._data._running import in_numpy_if_near
 from jexpfam.glm._data._structured import Coded, Sparse
 from jexpfam.numerics._arrays import Data, aligned_copy, as_numbers, float_dtype
 from jexpfam.numerics._labels import column_names, named_parts, require_aligned, row_labels
@@ -98,8 +98,8 @@ def as_design(X: Any, name: str = "X") -> Design:
         raise ValueError(f"`{name}` must be real, but its dtype is {rows.dtype}.")
     if rows.dtype not in (np.float32, np.float64):
         is_float = jnp.issubdtype(rows.dtype, jnp.floating)
-        if isinstance(rows, np.ndarray) or is_on_host(rows):
-            rows = np.asarray(rows).astype(np.float32 if is_float else np.float64)
+        if isinstance(rows := in_numpy_if_near(rows), np.ndarray):
+            rows = rows.astype(np.float32 if is_float else np.float64)
         else:
             rows = rows.astype(float_dtype(rows))
     return Dense(rows, sharded=is_sharded(rows))
@@ -118,7 +118,7 @@ def check_design(laid_out: Design, used: Any = True) -> None:
     elif isinstance(laid_out, Dense) and laid_out.shape[1]:
         # The sum is finite if all entries are. It is cheap, and works on rows that are sharded over
         # several processes, which NumPy cannot read.
-        rows = np.asarray(laid_out.rows) if is_on_host(laid_out.rows) else laid_out.rows
+        rows = in_numpy_if_near(laid_out.rows)
         with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
             if not math.isfinite(rows.sum()):
                 check_finite("X", rows, used)
@@ -182,8 +182,7 @@ def _read_factor(index: int, factor: tuple[Data, int]) -> tuple[Any, int]:
     codes, levels = factor[0], require_size("num_levels", factor[1])
     # Integer codes skip `read_numbers`, whose conversion to floats costs a pass over the rows.
     if not (isinstance(codes, np.ndarray) and codes.dtype.kind in "iu"):
-        codes = read_numbers(name, codes)
-        codes = np.asarray(codes) if is_on_host(codes) else codes
+        codes = in_numpy_if_near(read_numbers(name, codes))
     if np.ndim(codes) != 1:
         raise ValueError(f"The codes of `{name}` must have shape (rows,), not {np.shape(codes)}.")
     if is_eager(codes) or isinstance(codes, np.ndarray):

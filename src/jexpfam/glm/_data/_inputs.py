@@ -15,7 +15,7 @@ from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import as_design, check_design, read_numbers, split_designs
 from jexpfam.glm._data._layouts import Dense, Design
 from jexpfam.glm._data._names import Names
-from jexpfam.glm._data._running import is_on_host
+from jexpfam.glm._data._running import in_numpy_if_near, is_on_host
 from jexpfam.glm._data._structured import Coded
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
@@ -82,7 +82,7 @@ def read_offset(likelihood: Likelihood, offset: Data | None, num_rows: int) -> A
     wanted = (num_rows, *likelihood.predictor_shape)
     if np.shape(offset) != wanted:
         raise ValueError(f"`offset` must have shape {wanted}, not {np.shape(offset)}.")
-    return (np.asarray(offset) if is_on_host(offset) else offset).reshape(num_rows, -1)
+    return in_numpy_if_near(offset).reshape(num_rows, -1)
 
 
 def read_params(name: str, params: Data, names: Names) -> Any:

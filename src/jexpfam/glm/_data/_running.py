@@ -31,6 +31,11 @@ def is_on_host(*trees: Any) -> bool:
     return is_eager(arrays) and all(not array.ndim or is_on_cpu(array) for array in arrays)
 
 
+def in_numpy_if_near(values: Any) -> Any:
+    """The array as NumPy's if that costs no transfer, so that preparing it compiles nothing."""
+    return np.asarray(values) if is_on_host(values) else values
+
+
 def can_fetch(*trees: Any) -> bool:
     """Whether this process can copy the arrays to NumPy now, from any of its devices."""
     arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, Array)]
@@ -93,6 +98,8 @@ class OnHost:
     """Runs functions of a `Source` in NumPy."""
 
     dtype = np.dtype(np.float64)
+    # Whether a call with other shapes or options costs a compilation.
+    compiles = False
 
     def __init__(self, rows: HostRows) -> None:
         self.rows, self.batch = rows, rows.batch
@@ -120,6 +127,8 @@ class OnHost:
 
 class Traced:
     """Runs functions of a `Source` under `jit`. A new closure compiles again, so use `bind`."""
+
+    compiles = True
 
     def __init__(self, batch: Batch, prepare: Prepare) -> None:
         self.batch, self.dtype, self._prepare = batch, batch.design.dtype, prepare

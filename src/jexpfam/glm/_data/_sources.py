@@ -17,6 +17,7 @@ from jexpfam.numerics._sizes import (
     DESIGN_BLOCK_ENTRIES,
     HOST_BLOCK_ENTRIES,
     KERNEL_ROWS,
+    MAX_BLOCKED_COLUMNS,
     PRODUCT_BLOCK_BYTES,
     PRODUCT_VECTOR_WEIGHT,
 )
@@ -103,6 +104,8 @@ class TracedRows(Source):
         else:
             entries = width + PRODUCT_VECTOR_WEIGHT * (self.vectors - 1)
             wanted = _block_rows(entries, PRODUCT_BLOCK_BYTES // itemsize, least=128)
+        if self.vectors == 1 and width > MAX_BLOCKED_COLUMNS:
+            return run(batch.design._block_rows(None))
         on_cpu, elsewhere = map(in_blocks, (wanted, _block_rows(width, ACCELERATOR_BLOCK_ENTRIES)))
         if on_cpu == elsewhere:
             return run(on_cpu)

@@ -44,7 +44,7 @@ class Stack(Batch):
     def of(cls, many: Batch, design: Design) -> "Stack":
         """From NumPy arrays with a leading axis of responses."""
 
-        def as_rows(values: np.ndarray) -> np.ndarray:
+        def as_rows(values: Any) -> np.ndarray:
             event = values.shape[2:]
             return np.broadcast_to(values, (*many.y.shape[:2], *event)).reshape(-1, *event)
 

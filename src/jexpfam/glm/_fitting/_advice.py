@@ -12,7 +12,6 @@ from jexpfam.glm._inference._summary import list_names
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._basis import column_scales
 from jexpfam.glm._solving._iterate import Iterate
-from jexpfam.numerics._arrays import has_x64
 from jexpfam.numerics.solvers._status import Status, report, warn
 
 # With fewer clusters, tests at 5% reject a true hypothesis far more often than that.
@@ -43,9 +42,9 @@ def advice_for(likelihood: Likelihood) -> dict[Status, str]:
     }
 
 
-def warn_if_rounded(design: Any) -> None:
-    """Warn if a design that is about to be traced holds float64 that JAX is set to round."""
-    if holds_doubles(design) and not has_x64():
+def warn_if_rounded(design: Any, dtype: Any) -> None:
+    """Warn if a design holds float64, but the fit runs in another `dtype`."""
+    if dtype != np.float64 and holds_doubles(design):
         warn(
             "`X` is float64, but a traced fit runs in float32 by default, so it is rounded. "
             'Call jax.config.update("jax_enable_x64", True) at start-up, or pass float32 data.'
@@ -58,7 +57,7 @@ def report_fit(fit: Fit, caller: str, run: Runner | None = None, can_refit: bool
     if not status.ndim and status == Status.NON_FINITE:
         fit.response._explain_no_start()
     if not status.ndim and status == Status.INVALID_DATA:
-        fit.response._explain_no_fit()
+        fit.response._auxiliary.explain_no_fit()
     if run is not None and status == Status.BOUNDARY and np.any(fit.divergent):
         advice[Status.BOUNDARY] = _explain_divergence(fit, run, can_refit)
     report(status, caller, advice)  # type: ignore[arg-type]
@@ -69,7 +68,7 @@ def report_fit(fit: Fit, caller: str, run: Runner | None = None, can_refit: bool
         )
     if status.size > 1 and fit.response._has_theta and fit._has_exact_variance:
         spare, theta = np.asarray(fit.df_residual), np.asarray(fit.response._args[0])
-        is_shared = not fit.response._conditions_on_auxiliary and (theta == theta[0]).all()
+        is_shared = not fit.response._auxiliary.is_held and (theta == theta[0]).all()
         if not is_shared and 2 * np.count_nonzero(spare < _FEW_SPARE_ROWS) > spare.size:
             warn(
                 f"{caller}: tests take each response's θ as known. If it is estimated from so few "

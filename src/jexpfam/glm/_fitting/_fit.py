@@ -17,7 +17,6 @@ from jexpfam.glm._data._inputs import (
     read_penalty,
 )
 from jexpfam.glm._data._names import columns_of
-from jexpfam.glm._data._running import OnHost
 from jexpfam.glm._fitting._advice import report_fit, warn_if_rounded
 from jexpfam.glm._fitting._routes import fit_batch
 from jexpfam.glm._inference._covariance import COV_TYPES
@@ -101,13 +100,12 @@ def fit_rows(batch: Batch, spec: Specification, schema: Schema, clusters: Any, c
         groups, terms = read_clusters(clusters, len(batch.y))
         batch, spec = batch.replace(groups=groups), spec.replace(cluster_terms=terms)
     run, described = fit_batch(batch, spec)
-    if not isinstance(run, OnHost):
-        warn_if_rounded(batch.design)
+    warn_if_rounded(batch.design, run.dtype)
     result = assemble(described, batch.likelihood, spec, schema)
     if is_concrete(result.status, result.aliased):
         if int(result.status) == Status.INVALID_DATA and is_concrete(batch):
             explain_invalid(batch)
-        report_fit(result, caller, run, can_refit=isinstance(run, OnHost))
+        report_fit(result, caller, run, can_refit=not run.compiles)
         result = with_probes(result, run)
     return result
 
@@ -138,13 +136,19 @@ def read_specification(
     if firth and not likelihood._allows_firth:
         need = "a fixed dispersion" if likelihood._has_information else "the expected `information`"
         raise ValueError(f"`firth` needs {need}, which {likelihood} lacks. Use `l2`.")
-    if coefficients.is_wide and (cov_type is not None or firth or not penalty.is_smooth):
-        raise ValueError(
-            f"This model has {math.prod(coefficients.params_shape)} coefficients. A covariance, "
-            f"`l1` and `firth` need the dense Hessian, which is limited to "
-            f"{MAX_DENSE_COEFFICIENTS}. Pass `cov_type=None`, and penalise with `l2`."
-        )
+    if cov_type is not None or firth or not penalty.is_smooth:
+        require_hessian(math.prod(coefficients.params_shape))
     return Specification(penalty, beta, max_steps, coefficients, cov_type)
+
+
+def require_hessian(count: int) -> None:
+    """Refuse so many coefficients that their Hessian cannot be formed."""
+    if count > MAX_DENSE_COEFFICIENTS:
+        raise ValueError(
+            f"This model has {count} coefficients. A covariance, `l1` and `firth` need the dense "
+            f"Hessian, which is limited to {MAX_DENSE_COEFFICIENTS}. Pass `cov_type=None`, and "
+            "penalise with `l2`."
+        )
 
 
 def assemble(

@@ -11,8 +11,8 @@ import numpy as np
 from jexpfam.core._family import Family
 from jexpfam.glm._data._batch import Batch, map_on_host
 from jexpfam.glm._data._inputs import read_batch
-from jexpfam.glm._data._running import is_on_host, on_host
-from jexpfam.glm._fitting._fit import fit, fit_rows, read_specification
+from jexpfam.glm._data._running import on_host
+from jexpfam.glm._fitting._fit import fit, fit_rows, read_specification, require_hessian
 from jexpfam.glm._inference._new_rows import RowArguments, Schema
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._responses._calculus import observed
@@ -21,6 +21,7 @@ from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._backend import host_precision
 from jexpfam.numerics._labels import require_aligned
+from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
 
 
 def fit_formula(
@@ -69,7 +70,12 @@ def fit_formula(
         raise TypeError('The formula sets the intercept: "y ~ 0 + x" leaves it out.')
     inspect.signature(fit).bind_partial(**options)
     given = RowArguments(frame, None, weights, frequencies, offset, clusters, trials)
-    batch, schema, clusters = read_formula(response, formula, given, missing, context)
+    l1 = options.get("l1")
+    has_lasso = l1 is not None and (not is_concrete(l1) or np.any(l1))
+    needs_hessian = options.get("cov_type", "model") or options.get("firth") or has_lasso
+    batch, schema, clusters = read_formula(
+        response, formula, given, missing, context, needs_hessian
+    )
     spec = read_specification(batch.likelihood, schema, **options)
     return fit_rows(batch, spec, schema, clusters, "glm.fit_formula")
 
@@ -80,6 +86,7 @@ def read_formula(
     given: RowArguments,
     missing: str,
     context: Mapping[str, Any] | None,
+    needs_hessian: Any,
 ) -> tuple[Batch, Schema, Any]:
     """The rows of the frame `given.X`, what a model must remember of them, and their clusters."""
     if not importlib.util.find_spec("formulaic"):
@@ -91,7 +98,7 @@ def read_formula(
     likelihood = as_likelihood(response)
     require_aligned(frame=given.X, response=likelihood, **vars(given) | {"X": None})
     encoding = Encoding(formula, given, context or {}, missing == "drop")
-    rows = encoding.learn(given, likelihood)
+    rows = encoding.learn(given, likelihood, require_hessian if needs_hessian else None)
     if not encoding.intercept and not likelihood._has_intercept:
         raise ValueError(
             f"The thresholds of {likelihood} are its intercepts, so a formula cannot leave them "
@@ -106,7 +113,7 @@ def read_formula(
         )
     per_row = rows.weights, rows.frequencies, rows.offset
     batch, coefficients = read_batch(likelihood, rows.X, rows.y, encoding.intercept, *per_row)
-    if encoding.classes is not None and is_on_host(batch):
+    if encoding.classes is not None and is_eager(batch):
         _require_classes(batch, len(encoding.classes))
     coefficients = dataclasses.replace(coefficients, order=encoding.order)
     num_repeated = 0 if isinstance(given.frequencies, str | None) else len(batch.y)

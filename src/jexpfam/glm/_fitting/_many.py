@@ -68,13 +68,12 @@ def fit_many(
         (2, 2)
     """
     likelihood = as_likelihood(response)
-    batch, schema = read_lanes(likelihood, X, Y, intercept, weights, frequencies, offset)
+    batch, schema = read_responses(likelihood, X, Y, intercept, weights, frequencies, offset)
     if cov_type == "cluster":
         raise ValueError('`fit_many` has no `cov_type="cluster"`. Use `jax.vmap` over `glm.fit`.')
     spec = read_specification(likelihood, schema, l1, l2, init, cov_type, firth, max_steps)
     described = fit_responses(batch, spec)
-    if not holds_doubles(described.fields):
-        warn_if_rounded(batch.design)
+    warn_if_rounded(batch.design, described.fields["params"].dtype)
 
     def for_each(arg: Any) -> Array:
         return backend_of(arg).xp.broadcast_to(arg, (len(batch.y), *arg.shape[1:]))
@@ -93,7 +92,7 @@ def fit_many(
     return fits
 
 
-def read_lanes(
+def read_responses(
     likelihood: Likelihood,
     X: Any,
     Y: Data,

@@ -10,10 +10,11 @@ from jexpfam.glm._data._running import on_host
 from jexpfam.glm._data._stack import member
 from jexpfam.glm._fitting._directly import Chunks
 from jexpfam.glm._fitting._fit import read_specification
-from jexpfam.glm._fitting._many import read_lanes
+from jexpfam.glm._fitting._many import read_responses
 from jexpfam.glm._responses._catalogue import negative_binomial
 from jexpfam.glm._responses._moderated import ModeratedTheta
-from jexpfam.glm._solving._direct import Problem, predictor
+from jexpfam.glm._solving._direct import Problem
+from jexpfam.glm._solving._frame import predictor
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._backend import HOST, host_precision, nan_where_it_fails
 from jexpfam.numerics._packing import triangle
@@ -62,7 +63,7 @@ def moderated_theta(
         raise TypeError("`moderated_theta` runs outside `jit`, `grad` and `vmap`.")
     # A θ for each response compiles the same kernel that the user's next `fit_many` will need.
     rough = negative_binomial(ModeratedTheta.of(*np.full((2, len(Y), 1), 10.0)))
-    batch, schema = read_lanes(rough, X, Y, intercept, None, None, offset)
+    batch, schema = read_responses(rough, X, Y, intercept, None, None, offset)
     spec, profiles = (
         read_specification(rough, schema, cov_type=None),
         np.empty((len(Y), len(_NODES))),

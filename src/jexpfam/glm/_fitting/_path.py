@@ -14,7 +14,7 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._design import read_numbers
 from jexpfam.glm._data._inputs import explain_invalid, read_batch, read_penalty, used_rows
 from jexpfam.glm._data._names import columns_of
-from jexpfam.glm._data._running import OnHost, Runner, runner_for, sum_rows
+from jexpfam.glm._data._running import Runner, runner_for, sum_rows
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._fitting._advice import advice_for, warn_if_rounded
 from jexpfam.glm._fitting._fit import read_specification
@@ -198,7 +198,7 @@ def fit_path(
         if not intercept:
             raise TypeError('The formula sets the intercept: "y ~ 0 + x" leaves it out.')
         given = RowArguments(y, None, weights, frequencies, offset, None, trials)
-        batch, schema, _ = read_formula(response, X, given, missing, context)
+        batch, schema, _ = read_formula(response, X, given, missing, context, l1_ratio != 0)
         require_aligned(frame=y, folds=folds)
     elif trials is not None or missing != "raise" or context is not None:
         raise TypeError("`trials`, `missing` and `context` go with a formula in the place of `X`.")
@@ -224,8 +224,7 @@ def fit_path(
     )
     labels, num_folds = _assign_folds(batch, folds, seed)
     run = runner_for(batch)
-    if not isinstance(run, OnHost):
-        warn_if_rounded(batch.design)
+    warn_if_rounded(batch.design, run.dtype)
     scales = np.asarray(run(column_scales), float) if standardize else 1.0
     lasso, ridge = factors * scales, factors * scales**2
     spec = spec.replace(
@@ -269,7 +268,7 @@ class _PathFit(NamedTuple):
 def _require_valid(batch: Batch, status: Any) -> None:
     if status == Status.INVALID_DATA:
         explain_invalid(batch)
-        batch.likelihood._explain_no_fit()
+        batch.likelihood._auxiliary.explain_no_fit()
         report(status, "glm.fit_path", advice_for(batch.likelihood))
 
 
@@ -327,7 +326,7 @@ def _follow(run: Runner, spec: Specification, grid: np.ndarray) -> _PathFit:
         guess = np.where(guess * last > 0, guess, 0)
         scaled, solution = spec.replace(penalty=spec.penalty.times(penalty), init=guess), None
         # Trusting the guess saves passes over the rows. Traced, it would compile a second solver.
-        if i and isinstance(run, OnHost):
+        if i and not run.compiles:
             solution = run(_solve, scaled.replace(trusts_init=True), *prepared)
         if solution is None or solution.status != Status.CONVERGED:
             solution = jax.device_get(run(_solve, scaled, *prepared))

@@ -56,7 +56,7 @@ def fit_responses(many: Batch, spec: Specification) -> Described:
         many, spec = on_host(many), to_host(spec)
         if not _is_plain(many, spec):
             return _each_safely(many, spec)
-        many = many.replace(design=many.design._rows(slice(None))._expanded())
+        many = _with_dense_columns(many)
         fits, is_certified = fit_many_directly(many, spec)
         if (rest := np.flatnonzero(~is_certified)).size:
             again = _each_safely(select(many, rest), spec)
@@ -72,7 +72,7 @@ def _is_small(batch: Batch, spec: Specification) -> bool:
 
 def _is_plain(batch: Batch, spec: Specification) -> bool:
     """Whether the direct path has all that the fit asks for."""
-    is_smooth = spec.mixes_columns and spec.penalty.is_convex and not batch.likelihood._candidates
+    is_smooth = spec.mixes_columns and spec.penalty.is_convex and not batch.likelihood._auxiliary
     return is_smooth and spec.cov_type in (None, "model", "observed") and _is_small(batch, spec)
 
 
@@ -88,12 +88,9 @@ def _from_a_sample(run: Runner, spec: Specification) -> Described:
 def _each_safely(many: Batch, spec: Specification) -> Described:
     """In turn; or in one traced program, if so many small fits would take longer than compiling."""
     if len(many.y) > MAX_FITS_IN_TURN and _is_small(many, spec):
-        fits = jax.device_get(
-            fit_traced(many.replace(design=many.design._rows(slice(None))._expanded()), spec)
-        )
-        return fits._replace(
-            internals=dataclasses.replace(fits.internals, route=0 * fits.internals.route)
-        )
+        fits = jax.device_get(fit_traced(_with_dense_columns(many), spec))
+        internals = dataclasses.replace(fits.internals, route=np.zeros_like(fits.internals.route))
+        return fits._replace(internals=internals)  # in float64 and NumPy's, it counts as the host's
     fits = [fit_batch(member(many, i), spec)[1] for i in range(len(many.y))]
     # Some may have had their factors expanded.
     num_dense = max(len(fit.internals.point.basis.centre) for fit in fits)
@@ -115,6 +112,9 @@ def _needs_dense_columns(batch: Batch, described: Described) -> bool:
     return bool(is_doubtful or (not batch.design._can_sample and aliased.any()))
 
 
+def _with_dense_columns(batch: Batch) -> Batch:
+    return batch.replace(design=batch.design._rows(slice(None))._expanded())
+
+
 def _fit_expanded(source: Source, spec: Specification) -> Described:
-    batch = source.whole()
-    return fit_safely(source.of(batch.replace(design=batch.design._expanded())), spec)
+    return fit_safely(source.of(_with_dense_columns(source.batch)), spec)

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -82,8 +82,16 @@ class Encoding:
         expressions, columns = [*self._outcomes, *self._predictors, *self._offsets], {*frame.names}
         self._columns = {e: columns_in(e, columns) for e in (*expressions, *named)}
 
-    def learn(self, given: RowArguments, likelihood: Likelihood) -> RowArguments:
-        """Fix the encoding on the training rows, and read them."""
+    def learn(
+        self,
+        given: RowArguments,
+        likelihood: Likelihood,
+        check_size: Callable[[int], None] | None = None,
+    ) -> RowArguments:
+        """Fix the encoding on the training rows, and read them.
+
+        `check_size` sees the number of coefficients before any column or name is made.
+        """
         values, columns, kept, *_ = found = self._evaluate(given, True, self._named)
         typed = {name for e in (*self._outcomes, *self._predictors) for name in taken_as_typed(e)}
         for name in sorted(typed & columns.keys()):
@@ -97,6 +105,10 @@ class Encoding:
             for name, value in values.items()
             if isinstance(value, Labels) and name in (*self._predictors, *self._outcomes)
         }
+        if check_size is not None:
+            widths = [sum(b.width(values, self._levels) for b in part) for part in self._blocks]
+            has_thresholds = not likelihood._has_intercept
+            check_size((max(widths) - has_thresholds) * likelihood._num_predictors)
         intercepts = {any(not block.factors for block in blocks) for blocks in self._blocks}
         if len(intercepts) > 1:
             raise ValueError("Either every part of a formula with `|` has an intercept, or none.")

@@ -85,6 +85,13 @@ class TermBlock(NamedTuple):
     scale: float
     term: tuple[str, ...]
 
+    def width(self, values: Mapping[str, Any], levels: Mapping[str, Levels]) -> int:
+        """The number of columns."""
+        return math.prod(
+            len(levels[name].codings[reduced].names if name in levels else values[name])
+            for name, reduced in self.factors
+        )
+
 
 def find_blocks(terms: Sequence[Term], values: Mapping[str, Value]) -> list[TermBlock]:
     """Let formulaic choose a full-rank coding of the terms, on two stand-in rows."""

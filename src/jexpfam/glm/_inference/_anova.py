@@ -208,7 +208,7 @@ def _tolerance(*fits: Fit) -> float:
 def _differences(a: Fit, b: Fit) -> Iterator[tuple[str, Any]]:
     """Signs that two fits differ in their rows or response, each with the members that show it."""
     kinds = [
-        (r.name, r.link, r.estimate_dispersion, r.predictor_shape, r._auxiliary_names)
+        (r.name, r.link, r.estimate_dispersion, r.predictor_shape, r._auxiliary.names)
         for r in (a.response, b.response)
     ]
     yield f"different responses, {a.response} and {b.response}", kinds[0] != kinds[1]

@@ -13,17 +13,15 @@ from jexpfam.glm._inference._estimates import Internals
 from jexpfam.glm._inference._identification import divergent_parameters
 from jexpfam.glm._responses import _calculus
 from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._row import MOST_CANCELLED
 from jexpfam.glm._solving._basis import null_basis
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Objective, Specification, attach_derivatives
 from jexpfam.glm._solving._solver import Optimum, solve_null
-from jexpfam.glm._solving._survey import Totals
+from jexpfam.glm._solving._survey import Totals, is_pooled
 from jexpfam.numerics._backend import HOST, backend_of
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._static import bind
-
-# How much larger than a difference its terms may be.
-_MOST_CANCELLED = 1e3
 
 
 class Described(NamedTuple):
@@ -40,7 +38,7 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
     xp, count, penalty = backend.xp, totals.observations, spec.penalty
     objective = Objective(source, spec, totals.weight, optimum.free)
     point = attach_derivatives(objective, optimum.point)
-    point = point.replace(holds_auxiliary=likelihood._conditions_on_auxiliary)
+    point = point.replace(holds_auxiliary=likelihood._auxiliary.is_held)
     size = len(point.vector)
     objective = objective._replace(free=penalty.active(point, optimum.free[:size]))
     measured = measure(objective, totals, point)
@@ -100,7 +98,9 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
         if point.auxiliary is not None:
             known = holds & (optimum.free & ~divergent)[point.gamma.size :]
             errors = _covariance.auxiliary_errors(objective, point, inverse.root, filling)
-            errors = xp.where(known, errors * likelihood._auxiliary_slopes(), np.nan)
+            errors = xp.where(
+                known, errors * likelihood._auxiliary.slopes(likelihood._args[-1]), np.nan
+            )
             fields["auxiliary_std_errors"] = errors.reshape(fields["auxiliary"].shape)
 
     route = xp.int32(2 * (backend is not HOST) + (point.basis.kind == "lazy"))
@@ -168,20 +168,15 @@ def measure(objective: Objective, totals: Totals, point: Iterate) -> Measured:
     )
 
 
-def is_pooled(batch: Batch, totals: Totals) -> bool:
-    """Whether the best intercept alone is `totals.start.pooled`."""
-    are_alike = batch.offset is None and not any(batch.likelihood._per_row)
-    return are_alike and totals.start.pooled is not None and not batch.likelihood._candidates
-
-
 def null_deviance_from_losses(batch: Batch, totals: Totals, fitted: _calculus.Measures) -> Any:
     """A family's deviance is twice its loss plus a constant. NaN where that would lose digits."""
     if not is_pooled(batch, totals):
         return np.nan * totals.weight
-    losses: Any = totals.weight * totals.start.least_loss, fitted.loss
+    start: Any = totals.start
+    losses: Any = totals.weight * start.least_loss, fitted.loss
     deviance = fitted.deviance + 2 * (losses[0] - losses[1])
     terms = abs(losses[0]) + abs(losses[1]) + totals.weight
-    return np.where(terms < _MOST_CANCELLED * deviance, deviance, np.nan)
+    return np.where(terms < MOST_CANCELLED * deviance, deviance, np.nan)
 
 
 def as_measured(
@@ -246,13 +241,12 @@ def first_row_has_deviance(batch: Batch) -> Largest:
 
 def _null_point(objective: Objective, totals: Totals, fitted: Iterate) -> Iterate:
     """The null model: the intercept if there is one, and the offset."""
-    source, pooled, gamma = objective.source, totals.start.pooled, fitted.gamma
+    source, gamma = objective.source, fitted.gamma
     zero = fitted.replace(basis=null_basis(gamma), gamma=source.backend.xp.zeros_like(gamma[:1]))
     if not zero.num_auxiliary and not objective.spec.coefficients.intercept:
         return zero
-    batch = source.batch
-    if pooled is not None and batch.offset is None and not any(batch.likelihood._per_row):
-        return zero.replace(gamma=pooled[None])
+    if is_pooled(source.batch, totals):
+        return zero.replace(gamma=totals.start.pooled[None])  # type: ignore[index]
     return solve_null(source, objective.spec, totals, zero)
 
 

@@ -136,11 +136,11 @@ def _auxiliary_facts(fit: Estimates) -> list[tuple[str, str]]:
         return []
     values = np.asarray(fit.auxiliary).ravel()
     errors = np.asarray(values * np.nan if fit.covariance is None else fit.auxiliary_std_errors)
-    facts, names, encoding = [], fit.response._auxiliary_names, fit._schema.encoding
+    facts, names, encoding = [], fit.response._auxiliary.names, fit._schema.encoding
     if fit.response._is_ordered and encoding is not None and encoding.classes is not None:
         names = tuple(f"{low}|{high}" for low, high in itertools.pairwise(encoding.classes))
     for name, value, error in zip(names, values, errors.flat, strict=True):
-        detail = fit.response._limit_note if math.isinf(value) else ""
+        detail = fit.response._auxiliary.limit_note if math.isinf(value) else ""
         detail += "" if math.isnan(error) else f", std. error {number(error, 5)}"
         facts.append((name, f"{number(value)} (estimated{detail})"))
     return facts

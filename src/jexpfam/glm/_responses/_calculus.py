@@ -48,7 +48,9 @@ def predictions(likelihood: Likelihood, z: Array, y: Array) -> tuple[Array, Arra
 
 def extend(likelihood: Likelihood, z: Array) -> Array:
     """The predictors, followed by any auxiliary parameters."""
-    return jnp.concatenate([z, likelihood._auxiliary]) if likelihood._candidates else z
+    if not likelihood._auxiliary:
+        return z
+    return jnp.concatenate([z, likelihood._auxiliary.to_vector(likelihood._args[-1])])
 
 
 def split(likelihood: Likelihood, values: Array) -> tuple[Likelihood, Array]:

@@ -1,9 +1,8 @@
-"""One row's likelihood, which is all that the solver and the inference know of a response."""
+"""A response as users declare it, and how it reads their data."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +11,14 @@ from jax import Array
 
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._rows import check_finite, refuse_rows
+from jexpfam.glm._responses._auxiliary import Auxiliary
 from jexpfam.glm._responses._links import Link
+from jexpfam.glm._responses._row import RowModel, Start
 from jexpfam.numerics._arrays import Data, Shape, are_equal, as_numbers
-from jexpfam.numerics.tracing._static import Origin, Structure, origin
+from jexpfam.numerics.tracing._static import Structure, origin
 
 
-class Start(NamedTuple):
-    """What the pooled rows say about the predictor. Each array has shape `(K,)`."""
-
-    valid: Array  # a predictor at which the loss is finite
-    pooled: Array | None  # the best one for all rows, if that has a formula
-    fisher: Array | None  # `(K, K)`, if the predictors may not all be identified
-    least_loss: Array | None = None  # the mean loss at `pooled`
-    # The first two derivatives of `E[y]` at `valid`, if `y` is the statistic of one predictor.
-    slopes: Array | None = None
-
-
-class Likelihood:
+class Likelihood(RowModel):
     """A response from the log density of one row. It is taken wherever a `Response` is.
 
     Each function is written for one row, in JAX: `z` has `predictor_shape`, and `y` is one row of
@@ -59,50 +49,18 @@ class Likelihood:
     """
 
     name: str
-    predictor_shape: Shape
     link: Link | None = None
-    estimate_dispersion = False
 
-    # The traced values, such as `trials`, and how many axes each has for one row. A further leading
-    # axis runs over the rows.
-    _args: tuple[Any, ...]
-    _arg_ndims: tuple[int, ...]
-    _structure: Structure
     _functions: dict[str, Callable[..., Array]]
-    # The shape of one row's `y`; None until a fit has seen one.
-    _event_shape: Shape | None = None
     _predictor_names: tuple[str, ...] | None = None
-    _auxiliary_names: tuple[str, ...] = ()
-    _auxiliary_range = ranges.FINITE
-    # False if auxiliary parameters take the intercept's place, and enter only as `auxiliary − z`.
-    _has_intercept = True
     # What each of several predictors gets of an offset that is one number for each row.
     _offset_shares: tuple[float, ...] | None = None
     # Whether `y` indexes classes whose order matters.
     _is_ordered = False
-    # Said in a summary of an auxiliary parameter that is infinite.
-    _limit_note = ""
-    # Whether the observed information is the expected one.
-    _is_canonical = False
-    # Whether a step must be bounded by `_step_limit`.
-    _has_poles = False
-    # False if rows are to be computed in float64 when the fit is traced in float32.
-    _single_precision = True
-    # Whether `_log_prob` is a density. With an estimated dispersion it is none.
-    _has_density = True
-    # `(y, φ)` to `log p(y)` at a mean of `y`, where an estimated dispersion has a density.
-    _saturated_log_density: Callable[..., Array] | None = None
     # Whether the first of `_args` is an overdispersion, which the variance of tests rests on.
     _has_theta = False
     # The degrees of freedom of a variance that is held fixed, but was estimated beforehand.
     _dispersion_df: Any = None
-    # Whether a saturated model exists. None leaves that to `_has_saturated_model`.
-    _has_deviance: bool | None = False
-    # Values of the auxiliary vector to start from. With several, the first is a limiting model,
-    # such as the Poisson for `θ`. That is fitted first, and is kept unless another value beats it.
-    _candidates: tuple[tuple[float, ...], ...] = ()
-    # Whether the deviance and the covariance take the auxiliary vector as known, as R does with θ.
-    _conditions_on_auxiliary = False
 
     def __init__(
         self,
@@ -147,33 +105,16 @@ class Likelihood:
             "_functions": functions,
             "_first_predictor": start,
             "_arg_ndims": (1,) * bool(first),
-            "_candidates": (first,) * bool(first),
+            "_auxiliary": Auxiliary(
+                labels["auxiliary_names"] or tuple(f"auxiliary {i}" for i in range(len(first))),
+                (first,) * bool(first),
+            ),
             "_has_deviance": deviance is not None,
             "_predictor_names": labels["predictor_names"],
-            "_auxiliary_names": labels["auxiliary_names"]
-            or tuple(f"auxiliary {index}" for index in range(len(first))),
         }
         call = origin("glm.Likelihood", name=name, **functions, **options, **labels)
         args = (np.full(len(first), np.nan),) * bool(first)
         vars(self).update(fields, _args=args, _structure=Structure(call, fields))
-
-    def _made_by(self, call: Origin, **fields: Any) -> Self:
-        """Record the public call that made this, by which it is then compared and stored."""
-        structure = Structure(call, {**self._structure.fields, **fields})
-        return self.tree_unflatten((structure, self._event_shape), self._args)
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node_class(cls)
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
-        return self._args, (self._structure, self._event_shape)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, args: Sequence[Any]) -> Self:
-        likelihood = object.__new__(cls)
-        fields = {"_structure": static[0], "_event_shape": static[1], "_args": tuple(args)}
-        vars(likelihood).update(static[0].fields, **fields)
-        return likelihood
 
     def __repr__(self) -> str:
         return f"Likelihood({self._title})"
@@ -188,31 +129,6 @@ class Likelihood:
     def __hash__(self) -> int:
         return hash(self.name)
 
-    # Its traced values.
-
-    def _with_args(self, args: Sequence[Any]) -> Self:
-        return self.tree_unflatten((self._structure, self._event_shape), args)
-
-    @functools.cached_property
-    def _per_row(self) -> tuple[bool, ...]:
-        """Which of `_args` have an axis of rows."""
-        return tuple(np.ndim(a) > ndim for a, ndim in zip(self._args, self._arg_ndims, strict=True))
-
-    def _map_row_args(self, function: Callable[[Any], Any]) -> Self:
-        if not any(self._per_row):
-            return self
-        pairs = zip(self._args, self._per_row, strict=True)
-        return self._with_args([function(arg) if per_row else arg for arg, per_row in pairs])
-
-    @functools.cached_property
-    def _num_predictors(self) -> int:
-        return math.prod(self.predictor_shape)
-
-    @functools.cached_property
-    def _row_entries(self) -> int:
-        """The number of entries in one row's Hessian."""
-        return (self._num_predictors + sum(map(len, self._candidates[:1]))) ** 2
-
     @property
     def _has_information(self) -> bool:
         """Whether the expected information is known."""
@@ -220,23 +136,11 @@ class Likelihood:
 
     @property
     def _allows_firth(self) -> bool:
-        return self._has_information and not self.estimate_dispersion and not self._candidates
+        return self._has_information and not self.estimate_dispersion and not self._auxiliary
 
     @property
-    def _auxiliary(self) -> Array:
-        """The auxiliary vector, as the solver moves it."""
-        return self._args[-1]
-
-    def _with_auxiliary(self, values: Array) -> Self:
-        return self._with_last_arg(values)
-
-    def _with_last_arg(self, values: Any) -> Self:
-        """Set the auxiliary parameters as users see them, such as `θ` and not `log θ`."""
-        return self._with_args([*self._args[:-1], values])
-
-    def _auxiliary_slopes(self) -> Array | float:
-        """The derivative of the last of `_args`, which users see, in `_auxiliary`."""
-        return 1.0
+    def _has_intercept(self) -> bool:
+        return not self._auxiliary.are_thresholds
 
     # Checks of data, outside `jit`.
 
@@ -276,27 +180,19 @@ class Likelihood:
     def _explain_no_start(self) -> None:
         """Raise if the declaration is why no valid coefficients were found."""
 
-    def _can_fit(self, summed: Array) -> Any:
-        """Whether valid rows with this sum of `_statistic` identify the auxiliary parameters."""
-        return True
-
-    def _explain_no_fit(self) -> None:
-        """Raise with the reason, for rows that are valid but fail `_can_fit`."""
-
     def _needs_row_args(self, kind: str) -> bool:
         """Whether this kind of prediction reads per-row `_args`. Raises for a kind it lacks."""
         if kind == "natural_params" or (kind == "response" and "mean" not in self._functions):
             raise ValueError(f'{self} has no {kind!r}. Give it a `mean`, or use `kind="linear"`.')
         return False
 
-    # One row, traced. `z` has shape `(K,)`.
+    # One row, from the declared functions.
 
     def _call(self, role: str, z: Array, *y: Array) -> Array:
         value = self._functions[role](z.reshape(self.predictor_shape), *y, *self._args)
         return jnp.asarray(value, z.dtype)
 
     def _log_prob(self, z: Array, y: Array) -> Array:
-        """`log p(y | z)` at dispersion 1, for a valid `y`."""
         value = self._call("log_prob", z, y)
         if value.size != 1:
             raise ValueError(
@@ -304,11 +200,6 @@ class Likelihood:
                 f"for `z` of shape {self.predictor_shape} and `y` of shape {y.shape}."
             )
         return value.reshape(())
-
-    def _loss(self, z: Array, y: Array) -> tuple[Array, Array]:
-        """`−log p` up to a constant, and the magnitude of its terms, which bounds its rounding."""
-        value = -self._log_prob(z, y)
-        return value, 1 + jnp.abs(value)
 
     def _information(self, z: Array, y: Array, residual: Array) -> Array | None:
         """The expected Hessian of the loss, whose gradient is `residual`; `None` if unknown."""
@@ -326,14 +217,6 @@ class Likelihood:
         """The prediction on the scale of the response; NaN for a `z` that the model rules out."""
         return self._call("mean", z) if "mean" in self._functions else z[0] * jnp.nan
 
-    def _moments(self, z: Array, y: Array) -> tuple[Array, Array] | None:
-        """`y − E[y]` and `Var[y]`, if the Pearson residual is not the standardised score."""
-        return None
-
-    def _natural_params(self, z: Array) -> Array:
-        """Parameters that rise with the mean and are NaN where `z` is ruled out."""
-        return z.reshape(self.predictor_shape)
-
     def _is_valid(self, y: Array) -> Array:
         """Whether `y` can enter a fit."""
         valid = jnp.all(jnp.isfinite(y))
@@ -341,31 +224,10 @@ class Likelihood:
             valid &= jnp.all(self._functions["is_valid"](y))
         return valid
 
-    def _is_informative(self, y: Array) -> Array:
-        """False for a row whose `_args` leave nothing to chance, such as zero trials."""
-        return jnp.asarray(True)
-
-    def _is_on_limit(self, z: Array, size: Array, y: Array) -> Array:
-        """Whether `z`, a sum of terms of magnitude `size`, is within rounding of being invalid."""
-        return jnp.asarray(False)
-
-    def _has_saturated_model(self, y: Array) -> Array:
-        raise NotImplementedError
-
-    def _step_limit(self, z: Array, change: Array, y: Array) -> Array:
-        raise NotImplementedError
-
-    def _statistic(self, y: Array) -> Array:
-        """What `_start` takes the mean of."""
-        return y
-
     def _start(self, mean: Array) -> Start:
         first = vars(self)["_first_predictor"]
         z = jnp.asarray(first(mean) if callable(first) else first, mean.real.dtype)
         return Start(jnp.broadcast_to(z.reshape(-1), (self._num_predictors,)), None, None)
-
-
-jax.tree_util.register_pytree_node_class(Likelihood)
 
 
 def _finite_vector(name: str, value: Data) -> tuple[float, ...]:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core.inputs._ranges import require_size
+from jexpfam.glm._responses._auxiliary import Auxiliary
 from jexpfam.glm._responses._catalogue import binomial
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._links import LinkLike, as_link, link_origin, to_linear
@@ -51,30 +52,35 @@ def ordinal(num_classes: int, link: LinkLike = "logit") -> Likelihood:
     with jax.ensure_compile_time_eval():
         lowest = float(to_linear(link, jnp.asarray(1 / (size + 1))))
         highest = float(to_linear(link, jnp.asarray(size / (size + 1))))
+    first = tuple(np.linspace(lowest, highest, size + 1)[1:-1].tolist())
+    thresholds = _Thresholds(tuple(f"{k}|{k + 1}" for k in range(size - 1)), (first,))
+    call = origin("glm.ordinal", num_classes=size, link=link_origin(link))
     return _Ordinal(
         log_prob,
         mean=probabilities,
-        auxiliary=np.linspace(lowest, highest, size + 1)[1:-1],
+        auxiliary=first,
         deviance=lambda *row: -2 * log_prob(*row),
         is_valid=lambda y: (y >= 0) & (y < size) & (y % 1 == 0),
         name="ordinal",
-        auxiliary_names=[f"{k}|{k + 1}" for k in range(size - 1)],
-    )._made_by(origin("glm.ordinal", num_classes=size, link=link_origin(link)), link=link)
+    )._made_by(call, link=link, _auxiliary=thresholds)
 
 
 class _Ordinal(Likelihood):
-    _has_intercept = False
     _is_ordered = True
     _event_shape = ()
 
     def _statistic(self, y: Array) -> Array:
-        return (y == jnp.arange(len(self._candidates[0]) + 1)).astype(y.dtype)
+        return (y == jnp.arange(len(self._auxiliary) + 1)).astype(y.dtype)
 
-    def _can_fit(self, summed: Array) -> Array:
-        return (summed > 0).all()
 
-    def _explain_no_fit(self) -> NoReturn:
+class _Thresholds(Auxiliary):
+    are_thresholds = True
+
+    def can_fit(self, statistic: Array) -> Array:
+        return (statistic > 0).all()
+
+    def explain_no_fit(self) -> NoReturn:
         raise ValueError(
-            f"One of the {len(self._candidates[0]) + 1} classes has no rows, so a threshold has no "
-            "estimate. Number the classes that occur from 0, and lower `num_classes`."
+            f"One of the {len(self) + 1} classes has no rows, so a threshold has no estimate. "
+            "Number the classes that occur from 0, and lower `num_classes`."
         )

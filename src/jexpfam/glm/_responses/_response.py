@@ -19,8 +19,9 @@ from jexpfam.core.solvers._domain import interior_point, require_interior_point,
 from jexpfam.core.solvers._moment_matching import match_moments
 from jexpfam.core.solvers._partition import Partition
 from jexpfam.glm._responses import _links
-from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._links import Link, LinkLike, as_link, link_origin
+from jexpfam.glm._responses._row import MOST_CANCELLED, Start
 from jexpfam.numerics._arrays import Data, Shape, epsilon, nan_unless, result_type
 from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics._linalg import inner, total, two_derivatives
@@ -355,8 +356,11 @@ class Response(Likelihood):
         may_be_redundant = self.link is None and self._num_predictors > 1
         fisher = unbatched.fisher(family, reference) if may_be_redundant else None
         valid = self._valid_near(*jax.lax.stop_gradient((fitted, reference)))
-        loss = unbatched.partition(family, pooled) - total(pooled * mean)
-        return Start(valid, self._linear(pooled), fisher, loss, self._mean_slopes(valid))
+        z, terms = self._linear(pooled), (unbatched.partition(family, pooled), total(pooled * mean))
+        loss = terms[0] - terms[1]
+        is_precise = jnp.abs(terms[0]) < MOST_CANCELLED * (jnp.abs(loss) + 1)
+        loss = nan_unless(is_precise & jnp.all(jnp.isfinite(z)), loss)
+        return Start(valid, z, fisher, loss, self._mean_slopes(valid))
 
     def _mean_slopes(self, z: Array) -> Array | None:
         if self.predictor_shape or self._formulas.mean is None or not _links.is_named(self.link):

@@ -1,6 +1,6 @@
 """The negative binomial with its `θ` as an auxiliary parameter."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core.inputs import _ranges as ranges
+from jexpfam.glm._responses._auxiliary import Auxiliary
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._links import as_link
 from jexpfam.glm._responses._response import Response
@@ -17,29 +18,29 @@ from jexpfam.numerics.special._gamma import digamma, gamma_excess
 
 # Stands for `log θ = inf`, the Poisson limit.
 _LIMIT = 80.0
+# The likelihood need not be unimodal in `θ`, so all these are tried before the limit is kept.
+_CANDIDATES = _LIMIT, -6.0, -3.0, -1.0, 0.5, 2.0, 4.0, 7.0, 11.0, 16.0
+
+
+class _LogTheta(Auxiliary):
+    allowed = ranges.Range("positive", lambda theta: theta > 0)
+    limit_note = ", the Poisson limit"
+
+    def to_vector(self, value: Array) -> Array:
+        return jnp.minimum(jnp.log(value), _LIMIT)[None]
+
+    def from_vector(self, vector: Array) -> Array:
+        xp = backend_of(vector).xp
+        return xp.where(vector[0] >= _LIMIT, np.inf, xp.exp(xp.minimum(vector[0], _LIMIT)))
+
+    def slopes(self, value: Array) -> Array:
+        return value
 
 
 class EstimatedTheta(Response):
     """A negative binomial whose `θ` is fitted. The solver works on `log θ`."""
 
-    _auxiliary_names = ("Theta",)
-    _auxiliary_range = ranges.Range("positive", lambda theta: theta > 0)
-    _limit_note = ", the Poisson limit"
-    # The likelihood need not be unimodal in `θ`, so all these are tried before the limit is kept.
-    _candidates = tuple((v,) for v in (_LIMIT, -6.0, -3.0, -1.0, 0.5, 2.0, 4.0, 7.0, 11.0, 16.0))
-    _conditions_on_auxiliary = True
-
-    @property
-    def _auxiliary(self) -> Array:
-        return jnp.minimum(jnp.log(self._args[0]), _LIMIT)[None]
-
-    def _with_auxiliary(self, values: Array) -> Self:
-        xp = backend_of(values).xp
-        theta = xp.where(values[0] >= _LIMIT, np.inf, xp.exp(xp.minimum(values[0], _LIMIT)))
-        return self._with_args([theta])
-
-    def _auxiliary_slopes(self) -> Array:
-        return self._args[0]
+    _auxiliary = _LogTheta(("Theta",), tuple((value,) for value in _CANDIDATES), is_held=True)
 
     def _log_prob(self, z: Array, y: Array) -> Array:
         still, *row = jax.lax.stop_gradient((self, z, y))

@@ -1,5 +1,6 @@
 """Counts with more zeros than their family allows."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,8 +10,10 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
-from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.glm._responses._auxiliary import Auxiliary
+from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import Response, as_likelihood
+from jexpfam.glm._responses._row import Start
 from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics.special._elementary import logit, sigmoid, softplus
 
@@ -54,9 +57,6 @@ class _ZeroInflated(Likelihood):
 
     # Its fixed quantities, any θ and its valid observations are those of the counts.
     link, _args, _arg_ndims = map(_of_counts, ("link", "_args", "_arg_ndims"))
-    _candidates, _limit_note = map(_of_counts, ("_candidates", "_limit_note"))
-    _auxiliary, _auxiliary_slopes = map(_of_counts, ("_auxiliary", "_auxiliary_slopes"))
-    _auxiliary_names, _auxiliary_range = map(_of_counts, ("_auxiliary_names", "_auxiliary_range"))
     _is_valid, _is_informative = map(_of_counts, ("_is_valid", "_is_informative"))
     _explain_invalid, _needs_row_args = map(_of_counts, ("_explain_invalid", "_needs_row_args"))
 
@@ -73,11 +73,12 @@ class _ZeroInflated(Likelihood):
     def name(self) -> str:  # type: ignore[override]
         return f"zero-inflated {self.counts.name}"
 
+    @property
+    def _auxiliary(self) -> Auxiliary:  # type: ignore[override]
+        return dataclasses.replace(self.counts._auxiliary, is_held=False)
+
     def _with_args(self, args: Sequence[Any]) -> Self:
         return self.tree_unflatten(None, [self.counts._with_args(args)])
-
-    def _with_auxiliary(self, values: Array) -> Self:
-        return self.tree_unflatten(None, [self.counts._with_auxiliary(values)])
 
     def _with_trials(self, trials: Any) -> Self:
         return self.tree_unflatten(None, [self.counts._with_trials(trials)])

@@ -155,7 +155,9 @@ class View:
     def gram(self, weights: Array) -> Array:
         """`Σ weights · x xᵀ` in the basis, summed in the precision of `weights`: `(P, P)`."""
         lazy, dtype = self._lazy, self.batch.y.real.dtype
-        gram = self.design._gram(weights, lazy and lazy.centre).astype(dtype, copy=False)
+        gram = self.design._gram(weights, None if lazy is None else lazy.centre).astype(
+            dtype, copy=False
+        )
         if lazy is not None:
             return lazy.mix(lazy.mix(gram, transpose=True).T, transpose=True)
         scale = self.backend.xp.where(np.arange(len(gram)) == 0, self._one, 1)

@@ -6,7 +6,7 @@ rank and a finite optimum then so have all rows, and if the steps shrink fast do
 then rounding has not interfered. Anything else goes to the safe path.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -16,23 +16,23 @@ from jexpfam.glm._data._sources import Source
 from jexpfam.glm._responses._calculus import loss_and_residual
 from jexpfam.glm._solving._basis import View
 from jexpfam.glm._solving._factor import factorize
-from jexpfam.glm._solving._iterate import Terms
 from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.glm._solving._solver import Optimum, solve
 from jexpfam.glm._solving._survey import Totals, survey
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
-from jexpfam.numerics._sizes import (
-    MIN_SAMPLE_ROWS,
-    START_ROWS_PER_COEFFICIENT,
-)
+from jexpfam.numerics._sizes import MIN_SAMPLE_ROWS, START_ROWS_PER_COEFFICIENT
 from jexpfam.numerics.solvers import _newton
 from jexpfam.numerics.solvers._status import Status, first_status
 
 _MAX_STEPS = 12
-# The error that may be left in a coefficient of the basis, and the most that a step may gain
-# beside the one before it.
-_LEFT, _SHRINKING = 1e-8, 0.04
+# The error that may be left in a coefficient of the basis. Passes over few columns are cheap, so
+# below this many it is smaller in proportion.
+_LEFT, _FEW_COEFFICIENTS = 1e-8, 50
+# The most that a step may gain beside the one before it.
+_SHRINKING = 0.04
+# The condition number up to which a float32 Hessian can steer.
+_MOST_CONDITION = 1e5
 # Primes, so that a stride does not fall in step with the period of a panel.
 _STRIDES = (5, 7, 11, 17, 23, 37, 47, 59, 83, 127, 179, 251, 359, 509, 719, 1021, 2039, 4093)
 
@@ -42,6 +42,7 @@ class _Steering(NamedTuple):
     vector: Array
     gradient: Array
     decrement: Array
+    factor: Array  # of `decrement` to the one before it
     steps: Array
 
     def corrected(self, vector: Array, gradient: Array) -> Array:
@@ -77,16 +78,15 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
     first = solve(few, spec.replace(shares_basis=True, max_steps=30), survey(few))
     start = first.point.replace(basis=first.point.basis.of_kind("lazy"))
 
-    def rough_terms(rows: Source, vector: Array) -> Terms:
+    def rough_terms(rows: Source, vector: Array) -> Any:
         objective = Objective(rows, spec, _weight(rows), first.free)
         return objective.terms(start.moved_to(vector), "rough")
 
     def slope_on(rows: Source, vector: Array) -> tuple[Array, Array]:
         point, weight = start.moved_to(vector), _weight(rows)
         loss, sums = rows.total(_summed_slope, point.beta, point.auxiliary)
-        gradient = point.flat(
-            point.basis.pull_back(point.coefficients(sums)), sums[point.gamma.size :]
-        )
+        of_gamma = point.basis.pull_back(point.coefficients(sums))
+        gradient = point.flat(of_gamma, sums[of_gamma.size :])
         value, pull = spec.penalty.ridge(point)
         return loss / weight + value, xp.where(first.free, gradient / weight + pull, 0)
 
@@ -102,9 +102,10 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
         dispersion = fifth.squared_residuals / fifth.curvature
         unit = dispersion if has_dispersion else xp.minimum(dispersion, 1)
         step, decrement = newton_step(hessian := before.corrected(vector, at.gradient))
-        # The steps shrink by a steady factor, which tells what this one will leave.
-        factor = decrement / before.decrement
-        is_spent = factor * decrement < len(vector) * _LEFT**2 * unit
+        # The gains shrink by a fairly steady factor, which tells what this step will leave.
+        factor = xp.where(before.steps > 0, decrement / before.decrement, 0)
+        left = _LEFT * min(len(vector) / _FEW_COEFFICIENTS, 1)
+        is_spent = xp.maximum(factor, before.factor) * decrement < len(vector) * left**2 * unit
         is_spent |= decrement < (300 * eps) ** 2 * unit
         done = (before.steps > 1) & (factor < _SHRINKING) & is_spent
 
@@ -112,23 +113,26 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
             hessian = rough_terms(source, vector).expected
             return hessian, *newton_step(hessian)
 
-        is_slow = (before.steps > 0) & ~(factor < _SHRINKING)
+        is_slow = ~(factor < _SHRINKING)
         hessian, step, decrement = backend.cond(
             is_slow, renewed, lambda: (hessian, step, decrement)
         )
-        steering = _Steering(hessian, vector, at.gradient, decrement, before.steps + 1)
+        steering = _Steering(hessian, vector, at.gradient, decrement, factor, before.steps + 1)
         return _newton.Step(step, -decrement, xp.ones_like(decrement), done, steering)
 
     # The first of these steps brings the Hessian of the second close to the optimum's.
     assert first.hessians is not None
-    gradient = slope_on(sample(_STRIDES[2]), start.vector)[1]
+    gradient = xp.nan_to_num(slope_on(sample(_STRIDES[2]), start.vector)[1])
     vector = start.vector - factorize(first.hessians[1], first.free).solve(gradient)
     fifth = rough_terms(sample(_STRIDES[0]), vector)
-    vector = vector - factorize(fifth.expected, first.free).solve(fifth.gradient)
+    # In a panel of period five, such as weekdays, the fifth may lack whole columns.
+    factor = factorize(fifth.expected, first.free)
+    is_whole = factor.condition() < _MOST_CONDITION
+    hessian = xp.where(is_whole, fifth.expected, first.hessians[1])
+    vector = vector - xp.where(is_whole, factor.solve(fifth.gradient), 0)
     vector = xp.where(_is_promising(first, spec) & totals.is_valid, vector, np.nan)
-    steering = _Steering(
-        fifth.expected, vector, fifth.gradient, xp.zeros_like(totals.weight), xp.int32(0)
-    )
+    zero = xp.zeros_like(totals.weight)
+    steering = _Steering(hessian, vector, gradient, zero, zero, xp.int32(0))
     max_steps = xp.minimum(_MAX_STEPS, spec.max_steps)
     solution = _newton.minimize(evaluate, propose, vector, steering, max_steps, backend)
     status = first_status((~solution.step.done | solution.blocked, Status.MAX_STEPS), xp=xp)

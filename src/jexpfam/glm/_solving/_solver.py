@@ -137,7 +137,11 @@ def solve(
     `initial` spares finding the `fixed_basis` again. If `spec.shares_basis`, an optimum that is
     `ill_conditioned` may be unfinished.
     """
-    backend, weight, candidates = source.backend, totals.weight, source.batch.likelihood._candidates
+    backend, weight, candidates = (
+        source.backend,
+        totals.weight,
+        source.batch.likelihood._auxiliary.candidates,
+    )
     xp, possible = backend.xp, spec.coefficients.free & ~_redundant(spec, totals)
     target = xp.where(totals.is_valid, totals.start.valid, np.nan)
     initial = initial or (scale_columns if spec.reweights else fixed_basis)(source, spec, weight)
@@ -228,7 +232,7 @@ def _best_candidate(objective: Objective, point: Iterate) -> tuple[Iterate, Arra
     def value_at(auxiliary: Array) -> Array:
         return xp.stack(objective.value(point.replace(auxiliary=auxiliary)))
 
-    candidates = xp.asarray(likelihood._candidates, point.gamma.dtype)
+    candidates = xp.asarray(likelihood._auxiliary.candidates, point.gamma.dtype)
     values, sizes = backend.map(value_at, candidates).T
     beaten = values.min() < values[0] - 16 * epsilon(values) * sizes[0]
     best = candidates[xp.where(beaten, values.argmin(), 0)]

@@ -8,7 +8,8 @@ from jax import Array
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._responses._calculus import observed
-from jexpfam.glm._responses._likelihood import Likelihood, Start
+from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._row import Start
 from jexpfam.numerics._backend import backend_of
 
 
@@ -23,7 +24,7 @@ class Totals(NamedTuple):
 
 def first_auxiliary(likelihood: Likelihood, like: Array) -> Array | None:
     """Where the auxiliary parameters start, if there are any."""
-    candidates = likelihood._candidates
+    candidates = likelihood._auxiliary.candidates
     return backend_of(like).xp.asarray(candidates[0], like.real.dtype) if candidates else None
 
 
@@ -36,7 +37,9 @@ def totals_from(batch: Batch, sums: tuple[Array, ...]) -> Totals:
     """From the `row_totals` of all rows."""
     (weight, count, bad, statistic, *args), batch = sums, _unfitted(batch)
     xp, likelihood = batch.backend.xp, batch.likelihood
-    is_valid = (bad == 0) & (weight > 0) & xp.isfinite(weight) & likelihood._can_fit(statistic)
+    is_valid = (
+        (bad == 0) & (weight > 0) & xp.isfinite(weight) & likelihood._auxiliary.can_fit(statistic)
+    )
     for faults in (~xp.isfinite(statistic), *map(xp.isnan, args)):
         is_valid &= ~faults.reshape(-1, *weight.shape).any(axis=0)
     for arg, per_row in zip(likelihood._args, likelihood._per_row, strict=True):
@@ -62,6 +65,12 @@ def row_totals(batch: Batch) -> tuple[Array, ...]:
     # The first two do not depend on `y`. Summed apart, they stay unbatched under `vmap` over it.
     counts = map(batch.add_up, (weights, batch.repeats(), bad.astype(weights.dtype)))
     return *counts, *batch.sum(statistic, *args)
+
+
+def is_pooled(batch: Batch, totals: Totals) -> bool:
+    """Whether the best intercept alone is `totals.start.pooled`."""
+    are_alike = batch.offset is None and not any(batch.likelihood._per_row)
+    return are_alike and totals.start.pooled is not None and not batch.likelihood._auxiliary
 
 
 def _unfitted(batch: Batch) -> Batch:

@@ -14,9 +14,14 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 Pure = Callable[..., Any]
 Scope = Callable[[], AbstractContextManager[Any]]
 
-# For programs that only the host runs: wide vectors speed up `exp` and `log` by a third, and
-# LLVM's higher levels add compile time but no speed.
-HOST_COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+
+def jit_for_host(function: Pure) -> Pure:
+    """`jax.jit` with a static first argument, for a program that Python calls on a CPU.
+
+    Wide vectors speed up `exp` and `log` by a third, and LLVM's higher levels only compile longer.
+    """
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+    return jax.jit(function, static_argnums=0, compiler_options=options)
 
 
 def is_concrete(*trees: Any) -> bool:

@@ -1,0 +1,93 @@
+"""The numbers of a `Fit` from the direct path, for one response or along an axis of several."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._inference import _statistics
+from jexpfam.glm._inference._estimates import Internals
+from jexpfam.glm._inference._statistics import Described, Measured
+from jexpfam.glm._responses._calculus import Measures
+from jexpfam.glm._solving._direct import Found, Problem
+from jexpfam.glm._solving._frame import on_rows, predictor
+from jexpfam.glm._solving._iterate import Iterate
+from jexpfam.glm._solving._objective import Specification
+from jexpfam.numerics._backend import HOST, nan_where_it_fails
+from jexpfam.numerics.solvers._status import Status
+from jexpfam.numerics.tracing._static import bind
+
+
+def describe_direct(
+    problem: Problem, spec: Specification, found: Found, null: Any
+) -> tuple[Described, Any]:
+    """What `describe` gives for fits that converged, and which of them are still certified."""
+    (zero, _, _, free, ridge), coefficients = problem.frame, spec.coefficients
+    weight, count, lead = problem.totals.weight, problem.totals.observations, found.num_steps.shape
+    measured, rank = _measure(problem, found, null), free.sum()
+    is_certified = found.is_certified & ~measured.is_on_limit
+    if spec.cov_type is not None or ridge is not None:
+        share = np.full(lead, 1.0 * (spec.cov_type != "observed"))
+        lower = HOST.cholesky(problem.terms(found.vectors, share, free).hessian)
+        root = nan_where_it_fails(np.linalg.inv, lower.mT) * free
+        is_certified &= np.isfinite(root).all(axis=(-2, -1))
+        if ridge is not None:
+            rank = rank - weight * (root * (ridge @ root)).sum(axis=(-2, -1))
+
+    fields = _statistics.criteria(problem.batch.likelihood, measured, count, rank)
+    aliased: Any = coefficients.free & ~zero.coefficients(free)
+    index = coefficients.flat_index
+    params = np.where(index < 0, 0, _rows_for_beta(zero, found.vectors[..., None])[..., index, 0])
+    fields |= dict.fromkeys(("covariance", "auxiliary", "auxiliary_std_errors"))
+    fields["params"] = params.reshape(*lead, *coefficients.params_shape)
+    fields |= {"num_observations": count, "num_steps": found.num_steps}
+    covariance = None
+    if spec.cov_type is not None:
+        root = root * np.sqrt(fields["dispersion"])[..., None, None]
+        covariance = root @ root.mT
+        root = np.where(aliased.reshape(-1, 1), np.nan, _rows_for_beta(zero, root))
+        fields["covariance"] = coefficients.covariance_of_params(root @ root.mT)
+
+    flags = {
+        "aliased": coefficients.to_params(aliased, padding=False),
+        "divergent": np.zeros(coefficients.params_shape, bool),
+        "is_penalized": spec.penalty.restrained(coefficients.shape).any(),
+        "status": np.int32(Status.CONVERGED),
+    }
+    shared: Any = flags, zero.basis, free, spec.penalty, np.int32(0), np.False_
+    if lead:
+        shared = jax.tree.map(lambda v: np.broadcast_to(v, lead + np.shape(v)), shared)
+    flags, basis, free, penalty, route, ill_conditioned = shared
+    point = Iterate(basis, found.vectors.reshape(*lead, *coefficients.shape))
+    internals = Internals(point, free, covariance, None, penalty, route)
+    return Described(fields | flags, internals, ill_conditioned), is_certified
+
+
+def _rows_for_beta(point: Iterate, matrices: Any) -> Any:
+    rows = matrices.swapaxes(0, -2)
+    return point.rows_for_beta(rows.reshape(len(rows), -1)).reshape(rows.shape).swapaxes(0, -2)
+
+
+def _summed_measures(batch: Batch, vectors: Array, with_deviance: bool) -> Measures:
+    rows = _statistics.measures_at(batch, predictor(batch, vectors), vectors[..., 0], with_deviance)
+    # Fused into their sums, these terms are slower to compile and to run.
+    return _statistics.sum_measures(batch, batch.backend.unfused(rows))
+
+
+def _measure(problem: Problem, found: Found, null: Any) -> Measured:
+    batch, likelihood, count = problem.batch, problem.batch.likelihood, problem.totals.observations
+    if (has_deviance := likelihood._has_deviance) is None:
+        has_deviance = bool(on_rows(_statistics.first_row_has_deviance, batch).value)
+    sums = functools.partial(on_rows, bind(_summed_measures, with_deviance=has_deviance), batch)
+    fitted, null_deviance = sums(found.vectors), count * np.nan
+    if has_deviance:
+        if problem.frame.free[0]:
+            null_deviance = _statistics.null_deviance_from_losses(batch, problem.totals, fitted)
+        if (found.is_certified & np.isnan(null_deviance)).any():
+            null_deviance = sums(null).deviance
+    return _statistics.as_measured(
+        likelihood, fitted, null_deviance, count, lambda f, *rest: on_rows(f, batch, *rest)
+    )
