@@ -104,6 +104,24 @@ def test_separation_by_rows_of_almost_no_weight_is_not_certified(weight):
         assert not glm.fit(glm.poisson(), X, y, weights=np.where(rare, weight, 1)).converged
 
 
+def test_complete_separation_is_found_after_a_change_of_basis():
+    X = np.c_[np.random.default_rng(0).normal(size=12), np.arange(12) % 2]
+    response = glm.binomial("cloglog", trials=[1, 1, 0, 0, 2, 1, 3, 1, 1, 3, 0, 1])
+    y = np.isin(np.arange(12), (8, 9))
+    with pytest.warns(jef.ConvergenceWarning):
+        statuses = glm.fit(response, X, y).status, *glm.fit_many(response, X, [y, y]).status
+    assert set(statuses) == {jef.Status.BOUNDARY}
+
+
+@pytest.mark.filterwarnings("ignore::jexpfam.ConvergenceWarning")
+def test_an_optimum_that_only_rounding_makes_is_not_converged():
+    rng = np.random.default_rng(0)
+    group, y = np.arange(12) % 2, rng.gamma(2, size=12)
+    for scale in (1e-8, 1e-14, 1e-20):
+        fit = glm.fit(glm.gamma(), group[:, None], y * scale**group)
+        assert fit.converged == np.isclose(fit.params[0], 1 / y[::2].mean(), 1e-6)
+
+
 def test_the_null_deviance_keeps_its_digits_where_the_losses_cancel():
     x, failures, trials = np.arange(N)[:, None] % 2, np.arange(N) % 5 + 90.0, 1e10
     fits = [glm.fit(glm.binomial(trials=trials), x, y) for y in (failures, trials - failures)]

@@ -56,6 +56,16 @@ def test_the_fast_path_and_what_it_must_hand_over(route):
         glm.fit(glm.poisson(), X, y)
 
 
+def test_the_fast_path_ignores_junk_in_a_row_of_weight_zero(route):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60_000, 2))
+    y = rng.poisson(np.exp(1 + X[:, 0] / 3))
+    X[:2] = [[np.nan, 0], [1, np.inf]]
+    fit = glm.fit(glm.poisson(), X, y, weights=np.arange(60_000) > 1)
+    assert_matches(fit, poisson_oracle(X[2:], y[2:]))
+    assert fit.route == f"{route}, from a sample"
+
+
 @pytest.mark.parametrize("period", [5, 11])
 def test_a_panel_in_step_with_a_sample_stays_on_the_fast_path(period):
     rng = np.random.default_rng(0)

@@ -201,18 +201,22 @@ def _host_with_entry(array: Any, index: Any, value: Any) -> Any:
 
 def _host_gram(columns: Any, weights: Any, centre: Any) -> Any:
     width = columns.shape[1]
-    if len(weights) > (size := max(HOST_GRAM_ENTRIES // max(width, 1), 16 * width)):
+    if len(weights) > 2 * (size := max(HOST_GRAM_ENTRIES // max(width, 1), 16 * width)):
         pieces = (slice(start, start + size) for start in range(0, len(weights), size))
         return sum(_host_gram(columns[rows], weights[rows], centre) for rows in pieces)
-    # With few columns the rows are innermost, so that NumPy's loops are long.
-    rows = np.empty((1 + width, len(weights)), weights.dtype, "C" if width < 16 else "F")
-    rows[0] = 1
-    np.subtract(columns.T, 0 if centre is None else centre[:, None], out=rows[1:])
-    if weights.min() < 0:
-        return (rows * weights) @ rows.T
-    # NumPy sees the product of a matrix with its own transpose, and does half the work.
-    rows *= np.sqrt(weights)
-    return rows @ rows.T
+    if centre is not None:
+        columns = np.subtract(columns, centre, out=np.empty_like(columns, weights.dtype))
+    columns = columns.astype(weights.dtype, copy=False)
+    gram = np.empty((width + 1,) * 2, weights.dtype)
+    gram[0, 0] = weights.sum()
+    gram[0, 1:] = gram[1:, 0] = weights @ columns
+    if weights.min() >= 0:
+        # NumPy sees the product of a matrix with its own transpose, and does half the work.
+        scaled = columns * np.sqrt(weights)[:, None]
+        gram[1:, 1:] = scaled.T @ scaled
+    else:
+        gram[1:, 1:] = (columns.T * weights) @ columns
+    return gram
 
 
 def _host_sum_by(values: Any, groups: Any, count: int) -> Any:

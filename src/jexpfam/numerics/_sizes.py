@@ -121,7 +121,7 @@ MIN_COMPILED_ENTRIES = 1 << 21
 # A chunk of responses gives up on its last ones when they are no more than one in this many.
 RESPONSES_PER_STRAGGLER = 10
 # Responses on the safe path, beyond which fitting them in turn takes longer than compiling.
-MAX_FITS_IN_TURN = 600
+MAX_FITS_IN_TURN = 250
 
 # Samples of rows that stand for all of them.
 

@@ -31,8 +31,9 @@ def advice_for(likelihood: Likelihood) -> dict[Status, str]:
             "look the same: enable x64."
         ),
         Status.MAX_STEPS: (
-            "Raise `max_steps`, or add a small `l2`. In a traced float32 fit, rounding may have "
-            "spoiled the answer or its covariance: centre the columns, or enable x64."
+            "Raise `max_steps`, or add a small `l2`. Rounding may also have spoiled the answer or "
+            "its covariance, if some rows have next to no information: use a link such as `log` "
+            "or `logit`. In a traced float32 fit, centre the columns or enable x64."
         ),
         Status.NON_FINITE: (
             "No coefficients were found for which every row's mean is valid under this link. "

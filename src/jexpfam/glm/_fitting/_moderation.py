@@ -64,11 +64,8 @@ def moderated_theta(
     # A θ for each response compiles the same kernel that the user's next `fit_many` will need.
     rough = negative_binomial(ModeratedTheta.of(*np.full((2, len(Y), 1), 10.0)))
     batch, schema = read_responses(rough, X, Y, intercept, None, None, offset)
-    spec, profiles = (
-        read_specification(rough, schema, cov_type=None),
-        np.empty((len(Y), len(_NODES))),
-    )
-    is_valid, num_rows = np.empty(len(Y), bool), batch.design.shape[0]
+    spec, num_rows = read_specification(rough, schema, cov_type=None), batch.design.shape[0]
+    profiles, is_valid = np.empty((len(Y), len(_NODES))), np.empty(len(Y), bool)
     with host_precision():
         batch = on_host(batch.replace(design=batch.design._on_host()._rows(slice(None))))
         for rows, problem in Chunks(batch, spec).of(np.arange(len(Y))):

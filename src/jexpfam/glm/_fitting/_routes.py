@@ -31,15 +31,16 @@ from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
 
 
-def fit_batch(batch: Batch, spec: Specification) -> tuple[Runner, Described]:
+def fit_batch(batch: Batch, spec: Specification, directly: bool = True) -> tuple[Runner, Described]:
     """Fit one response, on the host or traced, whichever the data call for."""
     spec = spec.replace(differentiable=not is_eager(batch, spec))
     # Dense columns are aliased from left to right, which is wrong if a formula orders them anew.
     may_expand = spec.mixes_columns and spec.coefficients.order is None
     run = runner_for(batch, spec, prepare=conditioned if may_expand else for_fitting)
+    directly = directly and isinstance(run, OnHost) and _is_plain(batch, spec)
     if has_shortcut(run.batch, spec):
         described = _from_a_sample(run, spec)
-    elif isinstance(run, OnHost) and _is_plain(batch, spec) and (found := run(fit_directly, spec)):
+    elif directly and (found := run(fit_directly, spec)):
         return run, found
     else:
         described = run(fit_safely, spec)
@@ -91,7 +92,7 @@ def _each_safely(many: Batch, spec: Specification) -> Described:
         fits = jax.device_get(fit_traced(_with_dense_columns(many), spec))
         internals = dataclasses.replace(fits.internals, route=np.zeros_like(fits.internals.route))
         return fits._replace(internals=internals)  # in float64 and NumPy's, it counts as the host's
-    fits = [fit_batch(member(many, i), spec)[1] for i in range(len(many.y))]
+    fits = [fit_batch(member(many, i), spec, directly=False)[1] for i in range(len(many.y))]
     # Some may have had their factors expanded.
     num_dense = max(len(fit.internals.point.basis.centre) for fit in fits)
 

@@ -113,11 +113,10 @@ class View:
         self._one = None if basis is None or kind == "lazy" else basis.transform.ravel()[0]
         if kind == "null":
             design = Dense(self.backend.xp.zeros((len(batch.y), 0), batch.y.real.dtype))
-        elif kind == "exact":
-            if (used := batch.used) is not None:
-                design = design._without_junk(used)
-            if basis is not None:
-                design = self._transformed(design, basis)
+        elif kind != "applied" and (used := batch.used) is not None:
+            design = design._without_junk(used)
+        if kind == "exact" and basis is not None:
+            design = self._transformed(design, basis)
         self.design: Design = design
 
     def _transformed(self, design: Design, basis: Basis) -> Design:

@@ -125,11 +125,11 @@ class Progress(NamedTuple):
     was_regular: Array
 
     @classmethod
-    def at_start(cls, vector: Array, was_regular: Any) -> "Progress":
+    def at_start(cls, vector: Array, earlier: "Descent") -> "Progress":
         xp = backend_of(vector).xp
         unknown, no = xp.full((), np.nan, vector.dtype), xp.asarray(False)
-        flags = no, no, no, no, no, no, no | was_regular
-        return cls(unknown, unknown, xp.full_like(vector, np.nan), *flags)
+        flags = no, no, no, no, no, no, earlier.was_regular
+        return cls(earlier.first_dispersion, unknown, xp.full_like(vector, np.nan), *flags)
 
 
 def unit_of_gain(dispersion: Array, first: Array, least: float, likelihood: Likelihood) -> Array:
@@ -217,6 +217,7 @@ class Descent(NamedTuple):
     needs_basis: Array
     ill_conditioned: Array
     was_regular: Array
+    first_dispersion: Array  # which a later descent keeps, as its own may have run off to 0
     hessians: tuple[Array, Array] | None
 
     @classmethod
@@ -225,7 +226,8 @@ class Descent(NamedTuple):
         zero, no = xp.int32(0), xp.asarray(False)
         is_wide, shape = objective.spec.coefficients.is_wide, (len(vector),) * 2
         hessians = None if is_wide else (xp.zeros(shape, vector.dtype),) * 2
-        return cls(vector, xp.zeros((), vector.dtype), zero, zero, no, no, no, hessians)
+        unknown = xp.full((), np.nan, vector.dtype)
+        return cls(vector, unknown, zero, zero, no, no, no, unknown, hessians)
 
 
 def descend(
@@ -249,10 +251,8 @@ def descend(
 
     def evaluate(vector: Array) -> _newton.Point:
         point = start.moved_to(vector)
-        terms, (value, slope) = (
-            objective.terms(point, None if is_wide else "both"),
-            penalty.nonsmooth(point),
-        )
+        terms = objective.terms(point, None if is_wide else "both")
+        value, slope = penalty.nonsmooth(point)
         rounding = 8 * eps * (terms.size + value)
         return _newton.Point(terms.value + value, rounding, terms.gradient + slope, terms)
 
@@ -283,7 +283,7 @@ def descend(
         return _newton.Step(step, -decrement, max_size, done, (progress, hessians))
 
     earlier = earlier or Descent.at_start(objective, start.vector)
-    memory = Progress.at_start(start.vector, earlier.was_regular), earlier.hessians
+    memory = Progress.at_start(start.vector, earlier), earlier.hessians
     solution = _newton.minimize(evaluate, propose, start.vector, memory, max_steps, source.backend)
     progress, hessians = solution.step.memory
     needs_basis = progress.ill_conditioned & may_rebase
@@ -297,6 +297,7 @@ def descend(
         needs_basis,
         progress.ill_conditioned,
         progress.was_regular,
+        progress.first_dispersion,
         hessians,
     )
 

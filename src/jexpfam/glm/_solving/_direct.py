@@ -129,10 +129,11 @@ class Problem:
     ) -> Found:
         """Take Newton's steps in the `free` parameters, until only so many `stragglers` go on."""
         likelihood, weight = self.batch.likelihood, self.totals.weight
-        running, before = self.totals.is_valid, lambda: np.nan
+        running, before = self.totals.is_valid, lambda: np.nan  # the last pass's pivots
+        # `tried` replaces `vectors` if its value is under the `ceiling`. It promises this `gain`.
         tried = vectors = start
         ceiling = gain = np.full(weight.shape, math.inf)
-        is_certified = was_full = running & False
+        is_certified = was_full = np.zeros(weight.shape, bool)
         num_steps, first = np.zeros(weight.shape, np.int32), None
         if first_step is not None:
             tried, ceiling, num_steps = start + first_step[0], first_step[1], num_steps + 1

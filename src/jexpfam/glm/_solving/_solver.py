@@ -10,7 +10,7 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._responses import _calculus
-from jexpfam.glm._solving._basis import View
+from jexpfam.glm._solving._basis import Basis, View
 from jexpfam.glm._solving._descent import Descent, descend
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Objective, Specification, attach_derivatives
@@ -23,6 +23,7 @@ from jexpfam.glm._solving._orthogonalize import (
 from jexpfam.glm._solving._penalty import Penalty
 from jexpfam.glm._solving._survey import Totals, first_auxiliary
 from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._status import Status
 
 _MAX_CORRECTIONS = 100
@@ -118,6 +119,7 @@ class _Round(NamedTuple):
     descent: Descent
     moves_auxiliary: Array
     num_bases: Array
+    first_scales: Array  # the diagonal of the first basis
     running: Array
 
 
@@ -169,7 +171,7 @@ def solve(
         )
 
     def one_round(state: _Round) -> _Round:
-        point, descent, moves_auxiliary, num_bases, _ = state
+        point, descent, moves_auxiliary, num_bases, first_scales, _ = state
         if spec.reweights:
             is_first: Any = num_bases == 0
             if isinstance(is_first, np.bool_):  # known now, so `is True` can skip needless work
@@ -177,6 +179,7 @@ def solve(
             renews = descent.needs_basis | is_first
             point = backend.cond(renews, lambda: prepare(point, is_first), lambda: point)
             num_bases = num_bases + renews
+            first_scales = xp.where(is_first, backend.diagonal(point.basis.transform), first_scales)
         objective = objective_at(point, moves_auxiliary)
         steps_left = spec.max_steps - descent.num_steps
         may_rebase = spec.reweights and num_bases < _MAX_BASES
@@ -192,14 +195,15 @@ def solve(
                 lambda: (point, xp.asarray(False)),
             )
             moves_auxiliary, running = moves_auxiliary | beaten, running | beaten
-        return _Round(point, descent, moves_auxiliary, num_bases, running)
+        return _Round(point, descent, moves_auxiliary, num_bases, first_scales, running)
 
     gamma = xp.zeros(possible.shape, weight.dtype)
     point = Iterate(initial.basis, gamma, first_auxiliary(source.batch.likelihood, weight))
     if not spec.reweights:
         point = prepare(point, True)  # outside the loop, so that fits under `vmap` share a basis
     descent = Descent.at_start(objective_at(point, False), point.vector)
-    state = _Round(point, descent, xp.asarray(len(candidates) == 1), xp.int32(0), xp.asarray(True))
+    moves_auxiliary, no_scales = xp.asarray(len(candidates) == 1), xp.zeros_like(initial.sizes)
+    state = _Round(point, descent, moves_auxiliary, xp.int32(0), no_scales, xp.asarray(True))
     if spec.reweights or len(candidates) > 1:
         state = backend.while_loop(lambda state: state.running, one_round, state)
     else:
@@ -210,9 +214,23 @@ def solve(
     if not spec.penalty.is_convex:
         descent = _from_second_start(*_applied(objective, point), totals.observations, descent)
     is_valid = totals.is_valid & xp.isfinite(initial.sizes).all()
-    status = xp.where(is_valid, descent.status, np.int32(Status.INVALID_DATA))
+    status = descent.status
+    if spec.reweights:
+        is_spoiled = _is_overstretched(point.basis, state.first_scales) & (
+            status == Status.CONVERGED.value
+        )
+        status = xp.where(is_spoiled, np.int32(Status.MAX_STEPS), status)
+    status = xp.where(is_valid, status, np.int32(Status.INVALID_DATA))
     found = point.moved_to(descent.vector), objective.free, status, descent.num_steps
     return Optimum(*found, descent.hessians, descent.ill_conditioned)
+
+
+def _is_overstretched(basis: Basis, first_scales: Array) -> Array:
+    """Whether the Fisher weights differ so widely that rounding the basis hides the optimum."""
+    backend = backend_of(first_scales)
+    stretch = abs(backend.diagonal(basis.transform) / first_scales)
+    least = backend.xp.where(stretch > 0, stretch, np.inf).min()
+    return (stretch * epsilon(stretch) ** (2 / 3) > least).any()
 
 
 def _applied(objective: Objective, point: Iterate) -> tuple[Objective, Iterate]:
