@@ -56,6 +56,21 @@ def test_the_fast_path_and_what_it_must_hand_over(route):
         glm.fit(glm.poisson(), X, y)
 
 
+@pytest.mark.parametrize("level", [0, 7])  # counts that are tallied, and ones too large for that
+def test_the_fast_path_measures_a_weighted_fit_with_an_offset(level):
+    rng = np.random.default_rng(0)
+    X, offset = rng.normal(size=(60_000, 2)), rng.normal(level, 0.3, 60_000)
+    y, repeats = rng.poisson(np.exp(offset + X[:, 0] / 3)), rng.integers(1, 4, 60_000)
+    fit = glm.fit(glm.poisson(), X, y, frequencies=repeats, offset=offset)
+    assert_matches(fit, poisson_oracle(X, y, freq_weights=repeats, offset=offset))
+    ridge = glm.fit(glm.poisson(), X, y, offset=offset, l2=0.5)
+    mean = ridge.predict(X, offset=offset)
+    np.testing.assert_allclose(
+        ridge.log_likelihood, scipy.stats.poisson.logpmf(y, mean).sum(), 1e-11
+    )
+    assert fit.route == ridge.route == "host, from a sample"
+
+
 def test_the_fast_path_ignores_junk_in_a_row_of_weight_zero(route):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(60_000, 2))

@@ -20,9 +20,9 @@ from jexpfam.glm._fitting._advice import advice_for, warn_if_rounded
 from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._formula import read_formula
 from jexpfam.glm._inference._estimates import HasCoefficients
+from jexpfam.glm._inference._measures import summed_measures
 from jexpfam.glm._inference._new_rows import RowArguments, Schema
 from jexpfam.glm._inference._predict import explain_non_finite, predict_rows
-from jexpfam.glm._inference._statistics import summed_measures
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import as_likelihood
 from jexpfam.glm._solving._basis import View, column_scales

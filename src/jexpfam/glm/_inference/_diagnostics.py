@@ -12,9 +12,9 @@ from jexpfam.glm._data._running import runner_for_fitted
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._inference._covariance import invert_information
 from jexpfam.glm._inference._estimates import Internals
+from jexpfam.glm._inference._measures import row_measures
 from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._inference._statistics import row_measures
 from jexpfam.glm._inference._training import read_again, require_one_fit, require_training_rows
 from jexpfam.glm._responses._calculus import derivatives, pearson_square, predictions
 from jexpfam.glm._responses._likelihood import Likelihood

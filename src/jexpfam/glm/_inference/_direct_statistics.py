@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._inference import _statistics
+from jexpfam.glm._inference import _measures
 from jexpfam.glm._inference._estimates import Internals
-from jexpfam.glm._inference._statistics import Described, Measured
+from jexpfam.glm._inference._statistics import Described
 from jexpfam.glm._responses._calculus import Measures
 from jexpfam.glm._solving._direct import Found, Problem
 from jexpfam.glm._solving._frame import on_rows, predictor
@@ -37,7 +37,7 @@ def describe_direct(
         if ridge is not None:
             rank = rank - weight * (root * (ridge @ root)).sum(axis=(-2, -1))
 
-    fields = _statistics.criteria(problem.batch.likelihood, measured, count, rank)
+    fields = _measures.criteria(problem.batch.likelihood, measured, count, rank)
     aliased: Any = coefficients.free & ~zero.coefficients(free)
     index = coefficients.flat_index
     params = np.where(index < 0, 0, _rows_for_beta(zero, found.vectors[..., None])[..., index, 0])
@@ -72,22 +72,22 @@ def _rows_for_beta(point: Iterate, matrices: Any) -> Any:
 
 
 def _summed_measures(batch: Batch, vectors: Array, with_deviance: bool) -> Measures:
-    rows = _statistics.measures_at(batch, predictor(batch, vectors), vectors[..., 0], with_deviance)
+    rows = _measures.measures_at(batch, predictor(batch, vectors), vectors[..., 0], with_deviance)
     # Fused into their sums, these terms are slower to compile and to run.
-    return _statistics.sum_measures(batch, batch.backend.unfused(rows))
+    return _measures.sum_measures(batch, batch.backend.unfused(rows))
 
 
-def _measure(problem: Problem, found: Found, null: Any) -> Measured:
+def _measure(problem: Problem, found: Found, null: Any) -> _measures.Measured:
     batch, likelihood, count = problem.batch, problem.batch.likelihood, problem.totals.observations
     if (has_deviance := likelihood._has_deviance) is None:
-        has_deviance = bool(on_rows(_statistics.first_row_has_deviance, batch).value)
+        has_deviance = bool(on_rows(_measures.first_row_has_deviance, batch).value)
     sums = functools.partial(on_rows, bind(_summed_measures, with_deviance=has_deviance), batch)
     fitted, null_deviance = sums(found.vectors), count * np.nan
     if has_deviance:
         if problem.frame.free[0]:
-            null_deviance = _statistics.null_deviance_from_losses(batch, problem.totals, fitted)
+            null_deviance = _measures.null_deviance_from_losses(batch, problem.totals, fitted)
         if (found.is_certified & np.isnan(null_deviance)).any():
             null_deviance = sums(null).deviance
-    return _statistics.as_measured(
+    return _measures.as_measured(
         likelihood, fitted, null_deviance, count, lambda f, *rest: on_rows(f, batch, *rest)
     )

@@ -7,9 +7,9 @@ import numpy as np
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._inputs import explain_invalid, read_batch
 from jexpfam.glm._data._running import OnHost, sum_rows
+from jexpfam.glm._inference._measures import summed_measures
 from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
-from jexpfam.glm._inference._statistics import summed_measures
 from jexpfam.numerics._sizes import MAX_DENSE_COEFFICIENTS
 from jexpfam.numerics.tracing._static import bind
 

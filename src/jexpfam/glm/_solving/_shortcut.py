@@ -137,7 +137,9 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
     solution = _newton.minimize(evaluate, propose, vector, steering, max_steps, backend)
     status = first_status((~solution.step.done | solution.blocked, Status.MAX_STEPS), xp=xp)
     point = start.moved_to(solution.x + solution.step.direction)
-    optimum = Optimum(point, first.free, status, solution.num_steps + 1, None, xp.asarray(False))
+    loss = solution.value + solution.step.slope / 2 - spec.penalty.ridge(point)[0]
+    found = point, first.free, status, solution.num_steps + 1
+    optimum = Optimum(*found, None, xp.asarray(False), loss)
     return backend.stop_gradient(optimum)
 
 

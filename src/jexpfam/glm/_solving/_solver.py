@@ -112,6 +112,7 @@ class Optimum(NamedTuple):
     num_steps: Array
     hessians: tuple[Array, Array] | None  # of the objective, at the last two points
     ill_conditioned: Array
+    loss: Array | None = None  # the mean, where a pass to find it again would be costly
 
 
 class _Round(NamedTuple):
