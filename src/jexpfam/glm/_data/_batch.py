@@ -1,6 +1,6 @@
 """Rows of a GLM, and functions of one row applied to all of them.
 
-On the host, those functions are all that is ever compiled.
+On the host, a fit compiles only those functions.
 """
 
 import dataclasses

@@ -16,7 +16,7 @@ MOST_CANCELLED = 1e3
 
 
 class Start(NamedTuple):
-    """What the pooled rows say about the predictor. Each array has shape `(K,)`."""
+    """What the pooled rows say about the predictor, which has shape `(K,)`."""
 
     valid: Array  # a predictor at which the loss is finite
     pooled: Array | None  # the best one for all rows, if that has a formula
