@@ -33,6 +33,8 @@ _LEFT, _FEW_COEFFICIENTS = 1e-8, 50
 _SHRINKING = 0.04
 # The condition number up to which a float32 Hessian can steer.
 _MOST_CONDITION = 1e5
+# The error of a gradient that float32 may have, in units of its rounding.
+_MOST_ROUNDINGS = 100
 # Primes, so that a stride does not fall in step with the period of a panel.
 _STRIDES = (5, 7, 11, 17, 23, 37, 47, 59, 83, 127, 179, 251, 359, 509, 719, 1021, 2039, 4093)
 
@@ -161,12 +163,17 @@ def _is_promising(sample: Optimum, spec: Specification) -> Array:
     basis, backend = sample.point.basis, backend_of(sample.status)
     promising = (sample.status == Status.CONVERGED.value) & ~sample.ill_conditioned
     promising &= ~basis.aliased[1:].any() & sample.free[sample.point.gamma.size :].all()
-    if spec.cov_type is None or not len(basis.centre):
+    if not len(basis.centre):
         return promising
-    # This path forms the covariance from the raw columns, which squares their condition number.
-    transform = basis.transform[1:, 1:]
+    # This path sums the raw columns. Their distance from 0 multiplies the rounding of a gradient.
+    transform, eps = basis.transform[1:, 1:], epsilon(basis.centre)
+    distance = backend.matmul(abs(basis.centre), abs(transform))
+    promising &= (distance * eps < max(_LEFT, _MOST_ROUNDINGS * eps)).all()
+    if spec.cov_type is None:
+        return promising
+    # For the covariance, it also squares their condition number.
     inverse = backend.solve_triangular(
         transform, backend.xp.eye(len(transform), dtype=transform.dtype)
     )
     inflation = (transform**2).sum(axis=1) * (inverse**2).sum(axis=0)
-    return promising & (inflation < epsilon(transform) ** -0.4).all()
+    return promising & (inflation < eps**-0.4).all()
