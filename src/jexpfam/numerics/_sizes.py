@@ -62,7 +62,7 @@ TILE_BYTES = 8 << 20
 # Compile time grows with the number of tiles.
 MAX_TILES = 32
 # Rows times responses that `fit_many` fits together on the host, enough to amortise Python.
-HOST_RESPONSE_ENTRIES = 1 << 18
+HOST_RESPONSE_ENTRIES = 1 << 19
 # The same when it is traced.
 RESPONSE_CHUNK_ENTRIES = 1 << 15
 # Units whose states make the columns of a Boltzmann family's table of logits.

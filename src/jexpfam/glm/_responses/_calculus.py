@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.glm._responses._row import Start
 from jexpfam.numerics._arrays import nan_unless
 from jexpfam.numerics._backend import TRACED
 from jexpfam.numerics._linalg import generalized_inverse, total, two_derivatives
@@ -44,6 +45,12 @@ def observed(likelihood: Likelihood, y: Array) -> tuple[Array, Array]:
 def predictions(likelihood: Likelihood, z: Array, y: Array) -> tuple[Array, Array]:
     """The mean and the natural parameters."""
     return likelihood._mean(z), likelihood._natural_params(z)
+
+
+def start(likelihood: Likelihood, mean: Array, *, with_slopes: bool) -> Start:
+    """What the `mean` statistic says. The slopes take long to trace, and few fits need them."""
+    found = likelihood._start(mean)
+    return found._replace(slopes=likelihood._mean_slopes(found.valid)) if with_slopes else found
 
 
 def extend(likelihood: Likelihood, z: Array) -> Array:

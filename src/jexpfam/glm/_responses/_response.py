@@ -360,7 +360,7 @@ class Response(Likelihood):
         loss = terms[0] - terms[1]
         is_precise = jnp.abs(terms[0]) < MOST_CANCELLED * (jnp.abs(loss) + 1)
         loss = nan_unless(is_precise & jnp.all(jnp.isfinite(z)), loss)
-        return Start(valid, z, fisher, loss, self._mean_slopes(valid))
+        return Start(valid, z, fisher, loss)
 
     def _mean_slopes(self, z: Array) -> Array | None:
         if self.predictor_shape or self._formulas.mean is None or not _links.is_named(self.link):

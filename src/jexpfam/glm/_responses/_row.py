@@ -22,8 +22,7 @@ class Start(NamedTuple):
     pooled: Array | None  # the best one for all rows, if that has a formula
     fisher: Array | None  # `(K, K)`, if the predictors may not all be identified
     least_loss: Array | None = None  # the mean loss at `pooled`; NaN if it is not precise
-    # The first two derivatives of `E[y]` at `valid`, if `y` is the statistic of one predictor.
-    slopes: Array | None = None
+    slopes: Array | None = None  # `_mean_slopes` at `valid`, if they were asked for
 
 
 class RowModel(HasArgs):
@@ -64,6 +63,10 @@ class RowModel(HasArgs):
 
     def _moments(self, z: Array, y: Array) -> tuple[Array, Array] | None:
         """`y − E[y]` and `Var[y]`, if the Pearson residual is not the standardised score."""
+        return None
+
+    def _mean_slopes(self, z: Array) -> Array | None:
+        """The first two derivatives of `E[y]`, if `y` is the statistic of one predictor."""
         return None
 
     def _natural_params(self, z: Array) -> Array:

@@ -53,7 +53,7 @@ class Problem:
     def __init__(self, batch: Batch, frame: Frame, compiles: bool = False) -> None:
         self.batch, self.frame = jax.device_put(batch) if compiles else batch, frame
         sums, self._moments = on_rows(_frame.first_sums, self.batch)
-        self.totals: Any = totals_from(batch, sums)
+        self.totals: Any = totals_from(batch, sums, with_slopes=True)
         self._is_intercept = np.arange(len(frame.free)) < frame.zero.gamma.shape[1]
 
     def solve(self, spec: Specification, stragglers: int = 0) -> tuple[Found, Any]:
@@ -115,7 +115,7 @@ class Problem:
     def _first_step(self) -> tuple[Any, Any] | None:
         """The step from the pooled fit, which needs no pass, and the loss that it must beat."""
         (weight, *_, start), free = self.totals, self.frame.free
-        if start.slopes is None:
+        if start.slopes is None or start.least_loss is None:
             return None
         step = self._moments.reshape(*weight.shape, -1) / (weight * start.slopes[0])[..., None]
         step = np.where(free & ~self._is_intercept & np.isfinite(step), step, 0)

@@ -7,10 +7,12 @@ from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._sources import Source
-from jexpfam.glm._responses._calculus import observed
+from jexpfam.glm._responses._calculus import observed, start
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._row import Start
-from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics._backend import HOST, backend_of
+from jexpfam.numerics._sizes import MIN_SAMPLE_ROWS
+from jexpfam.numerics.tracing._static import bind
 
 
 class Totals(NamedTuple):
@@ -30,10 +32,12 @@ def first_auxiliary(likelihood: Likelihood, like: Array) -> Array | None:
 
 def survey(source: Source) -> Totals:
     """One pass over everything but the design."""
-    return totals_from(source.batch, source.total(row_totals, light=True))
+    # With the slopes, a small fit reuses what the direct path compiled.
+    is_small = source.backend is HOST and len(source.batch.y) < MIN_SAMPLE_ROWS
+    return totals_from(source.batch, source.total(row_totals, light=True), with_slopes=is_small)
 
 
-def totals_from(batch: Batch, sums: tuple[Array, ...]) -> Totals:
+def totals_from(batch: Batch, sums: tuple[Array, ...], with_slopes: bool) -> Totals:
     """From the `row_totals` of all rows."""
     (weight, count, bad, statistic, *args), batch = sums, _unfitted(batch)
     xp, likelihood = batch.backend.xp, batch.likelihood
@@ -45,7 +49,8 @@ def totals_from(batch: Batch, sums: tuple[Array, ...]) -> Totals:
     for arg, per_row in zip(likelihood._args, likelihood._per_row, strict=True):
         is_valid &= per_row or ~xp.isnan(arg).any()
     mean, *args = (v / weight[(None,) * (v.ndim - weight.ndim)] for v in (statistic, *args))
-    return Totals(weight, count, is_valid, batch.once(type(likelihood)._start, mean, args))
+    found = batch.once(bind(start, with_slopes=with_slopes), mean, args)
+    return Totals(weight, count, is_valid, found)
 
 
 def row_totals(batch: Batch) -> tuple[Array, ...]:
