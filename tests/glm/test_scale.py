@@ -81,7 +81,7 @@ def test_the_fast_path_ignores_junk_in_a_row_of_weight_zero(route):
     assert fit.route == f"{route}, from a sample"
 
 
-@pytest.mark.parametrize("period", [5, 11])
+@pytest.mark.parametrize("period", [3, 5, 11])
 def test_a_panel_in_step_with_a_sample_stays_on_the_fast_path(period):
     rng = np.random.default_rng(0)
     X = np.c_[rng.normal(size=80_000), np.eye(period)[np.arange(80_000) % period, 1:]]

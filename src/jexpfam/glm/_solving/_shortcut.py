@@ -1,6 +1,6 @@
 """The fast path for many rows: few passes over the data, and a certificate or nothing.
 
-A strided sample is fitted on the safe path, which gives a start and a basis. A fifth of the rows
+A strided sample is fitted on the safe path, which gives a start and a basis. A third of the rows
 improves the start, and its float32 Hessian then steers the steps on all. If the sample has full
 rank and a finite optimum then so have all rows, and if the steps shrink fast down to the tolerance
 then rounding has not interfered. Anything else goes to the safe path.
@@ -28,7 +28,7 @@ from jexpfam.numerics.solvers._status import Status, first_status
 _MAX_STEPS = 12
 # The error that may be left in a coefficient of the basis. Passes over few columns are cheap, so
 # below this many it is smaller in proportion.
-_LEFT, _FEW_COEFFICIENTS = 1e-8, 50
+_LEFT, _FEW_COEFFICIENTS = 3e-9, 50
 # The most that a step may gain beside the one before it.
 _SHRINKING = 0.04
 # The condition number up to which a float32 Hessian can steer.
@@ -37,6 +37,8 @@ _MOST_CONDITION = 1e5
 _MOST_ROUNDINGS = 100
 # Primes, so that a stride does not fall in step with the period of a panel.
 _STRIDES = (5, 7, 11, 17, 23, 37, 47, 59, 83, 127, 179, 251, 359, 509, 719, 1021, 2039, 4093)
+# Those of the two steps between the sample and all rows. The second forms the Hessian.
+_GRADIENT_STRIDE, _STEERING_STRIDE = 11, 3
 
 
 class _Steering(NamedTuple):
@@ -94,14 +96,14 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
 
     def evaluate(vector: Array) -> _newton.Point:
         value, gradient = slope_on(source, vector)
-        return _newton.Point(value, 8 * eps * fifth.size, gradient)
+        return _newton.Point(value, 8 * eps * third.size, gradient)
 
     def propose(vector: Array, at: _newton.Point, before: _Steering) -> _newton.Step:
         def newton_step(hessian: Array) -> tuple[Array, Array]:
             step = -factorize(hessian, first.free).solve(at.gradient)
             return step, -(step * at.gradient).sum()
 
-        dispersion = fifth.squared_residuals / fifth.curvature
+        dispersion = third.squared_residuals / third.curvature
         unit = dispersion if has_dispersion else xp.minimum(dispersion, 1)
         step, decrement = newton_step(hessian := before.corrected(vector, at.gradient))
         # The gains shrink by a fairly steady factor, which tells what this step will leave.
@@ -124,14 +126,14 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
 
     # The first of these steps brings the Hessian of the second close to the optimum's.
     assert first.hessians is not None
-    gradient = xp.nan_to_num(slope_on(sample(_STRIDES[2]), start.vector)[1])
+    gradient = xp.nan_to_num(slope_on(sample(_GRADIENT_STRIDE), start.vector)[1])
     vector = start.vector - factorize(first.hessians[1], first.free).solve(gradient)
-    fifth = rough_terms(sample(_STRIDES[0]), vector)
-    # In a panel of period five, such as weekdays, the fifth may lack whole columns.
-    factor = factorize(fifth.expected, first.free)
+    third = rough_terms(sample(_STEERING_STRIDE), vector)
+    # In a panel of that period, such as three shifts, the third may lack whole columns.
+    factor = factorize(third.expected, first.free)
     is_whole = factor.condition() < _MOST_CONDITION
-    hessian = xp.where(is_whole, fifth.expected, first.hessians[1])
-    vector = vector - xp.where(is_whole, factor.solve(fifth.gradient), 0)
+    hessian = xp.where(is_whole, third.expected, first.hessians[1])
+    vector = vector - xp.where(is_whole, factor.solve(third.gradient), 0)
     vector = xp.where(_is_promising(first, spec) & totals.is_valid, vector, np.nan)
     zero = xp.zeros_like(totals.weight)
     steering = _Steering(hessian, vector, gradient, zero, zero, xp.int32(0))
