@@ -93,7 +93,7 @@ def derivatives(likelihood: Likelihood, z: Array, y: Array) -> Derivatives:
 
 
 def loss_and_residual(likelihood: Likelihood, z: Array, y: Array) -> tuple[Array, Array]:
-    """The loss and its gradient alone, which halves the time of a pass that needs no more."""
+    """The loss and its gradient alone, for a pass that needs no Hessian."""
     row = derivatives(likelihood, z, y)
     return row.loss, row.residual
 
