@@ -205,17 +205,20 @@ def _host_gram(columns: Any, weights: Any, centre: Any) -> Any:
         pieces = (slice(start, start + size) for start in range(0, len(weights), size))
         return sum(_host_gram(columns[rows], weights[rows], centre) for rows in pieces)
     if centre is not None:
-        columns = np.subtract(columns, centre, out=np.empty_like(columns, weights.dtype))
-    columns = columns.astype(weights.dtype, copy=False)
+        # Rows that lie apart in memory are gathered fastest by a plain copy.
+        columns = columns.copy(order="K")
+        columns -= centre
     gram = np.empty((width + 1,) * 2, weights.dtype)
-    gram[0, 0] = weights.sum()
-    gram[0, 1:] = gram[1:, 0] = weights @ columns
     if weights.min() >= 0:
         # NumPy sees the product of a matrix with its own transpose, and does half the work.
-        scaled = columns * np.sqrt(weights)[:, None]
-        gram[1:, 1:] = scaled.T @ scaled
+        ones = np.sqrt(weights)
+        left = right = columns.astype(weights.dtype, copy=centre is None)
+        left *= ones[:, None]
     else:
-        gram[1:, 1:] = (columns.T * weights) @ columns
+        ones, right = weights, columns.astype(weights.dtype, copy=False)
+        left = right * weights[:, None]
+    gram[0, 0], gram[1:, 1:] = weights.sum(), left.T @ right
+    gram[0, 1:] = gram[1:, 0] = ones @ right
     return gram
 
 

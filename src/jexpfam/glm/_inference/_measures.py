@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._data._sources import Largest, Source
+from jexpfam.glm._data._sources import Largest
 from jexpfam.glm._responses import _calculus
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._row import MOST_CANCELLED
@@ -17,7 +17,6 @@ from jexpfam.glm._solving._objective import Objective
 from jexpfam.glm._solving._solver import solve_null
 from jexpfam.glm._solving._survey import Totals, is_pooled
 from jexpfam.numerics._backend import HOST, backend_of
-from jexpfam.numerics._sizes import KERNEL_ROWS
 from jexpfam.numerics.tracing._static import bind
 
 
@@ -68,7 +67,7 @@ def measure(objective: Objective, totals: Totals, point: Iterate, loss: Any) -> 
                 return own.deviance, null_deviance
         return own.deviance, sums(_null_point(objective, totals, point), True).deviance
 
-    fitted = _measures_from_loss(source, totals, loss) or sums(point, bool(known))
+    fitted = _measures_from_loss(totals, loss) or sums(point, bool(known))
     if known is None:
         may_have = source.total(first_row_has_deviance, light=True).value
         deviance, null_deviance = backend.cond(may_have, deviances, lambda: (nan, nan))
@@ -79,33 +78,21 @@ def measure(objective: Objective, totals: Totals, point: Iterate, loss: Any) -> 
     )
 
 
-def _measures_from_loss(source: Source, totals: Totals, loss: Any) -> _calculus.Measures | None:
+def _measures_from_loss(totals: Totals, loss: Any) -> _calculus.Measures | None:
     """They differ from the loss by terms in `y` alone, which for small counts need no pass."""
-    likelihood = source.batch.likelihood
-    needs_rows = likelihood.estimate_dispersion or likelihood._auxiliary or any(likelihood._per_row)
-    is_family = (
-        likelihood._is_canonical and likelihood._has_deviance and not likelihood._event_shape
-    )
-    if loss is None or source.backend is not HOST or needs_rows or not is_family:
+    if loss is None or (tally := totals.tally) is None:
         return None
-    frequencies, num_others = source.total(_tally)
-    if num_others:
+    likelihood = tally.likelihood
+    needs_rows = likelihood.estimate_dispersion or likelihood._auxiliary
+    if needs_rows or not (likelihood._is_canonical and likelihood._has_deviance):
         return None
-    y: Any = np.arange(len(frequencies), dtype=float)
-    table = Batch(likelihood, source.batch.design, y, frequencies=frequencies)
-    z = np.repeat(totals.start.valid[:, None], len(y), axis=1)
-    pooled: Any = sum_measures(table, measures_at(table, z, z[0, 0], True))  # type: ignore[arg-type]
+    z = np.repeat(totals.start.valid[:, None], len(tally.y), axis=1)
+    pooled: Any = sum_measures(tally, measures_at(tally, z, z[0, 0], True))  # type: ignore[arg-type]
     gain = pooled.loss - (loss := loss * totals.weight)
     deviance = pooled.deviance - 2 * gain
     if not abs(pooled.loss) + abs(loss) + totals.weight < MOST_CANCELLED * deviance:
         return None
     return pooled._replace(deviance=deviance, log_prob=pooled.log_prob + gain, loss=loss)
-
-
-def _tally(batch: Batch) -> tuple[Any, Any]:
-    """The weight of each small count, and the number of rows that hold something else."""
-    counts = np.asarray(batch.y.real).astype(np.intp).clip(0, KERNEL_ROWS[0] - 1)
-    return 1.0 * np.bincount(counts, batch.row_weights, KERNEL_ROWS[0]), (counts != batch.y).sum()
 
 
 def null_deviance_from_losses(batch: Batch, totals: Totals, fitted: _calculus.Measures) -> Any:

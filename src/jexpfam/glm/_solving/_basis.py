@@ -128,9 +128,9 @@ class View:
         centred, transform = design._dense() - basis.centre[None], basis.transform
         if transform.ndim == 1:
             return design._with_dense(centred * transform[None, 1:])
-        return design._with_dense(
-            self.backend.matmul(centred, transform[1:, 1:]) + transform[:1, 1:]
-        )
+        columns = self.backend.matmul(centred, transform[1:, 1:])
+        columns += transform[:1, 1:]
+        return design._with_dense(columns)
 
     def _times_one(self, values: Array) -> Array:
         return values if self._one is None else self._one * values

@@ -28,6 +28,8 @@ _CG_TOLERANCE = 1e-3
 # Changes in the log determinant of the Hessian that count as none, and as a drift.
 _SETTLED = 0.01
 DRIFTING = 0.1
+# A gain is lost in the rounding of a step's predictors if it is within this many times of it.
+_ROUNDINGS = 100
 
 
 class Direction(NamedTuple):
@@ -113,6 +115,7 @@ class Progress(NamedTuple):
     """What is known after proposing a step."""
 
     first_dispersion: Array
+    unit: Array
     decrement: Array  # the squared length of the step in the Hessian's metric
     log_determinant: Array
     drifting: Array
@@ -129,7 +132,7 @@ class Progress(NamedTuple):
         xp = backend_of(vector).xp
         unknown, no = xp.full((), np.nan, vector.dtype), xp.asarray(False)
         flags = no, no, no, no, no, no, earlier.was_regular
-        return cls(earlier.first_dispersion, unknown, xp.full_like(vector, np.nan), *flags)
+        return cls(earlier.first_dispersion, unknown, unknown, xp.full_like(vector, np.nan), *flags)
 
 
 def unit_of_gain(dispersion: Array, first: Array, least: float, likelihood: Likelihood) -> Array:
@@ -141,15 +144,21 @@ def unit_of_gain(dispersion: Array, first: Array, least: float, likelihood: Like
 
 
 def scales_at(
-    terms: Terms, before: Progress, count: Array, power: float, likelihood: Likelihood
+    terms: Terms, before: Progress, count: Array, power: float, likelihood: Likelihood, move: Array
 ) -> Scales:
-    """The tolerances for `count` observations. A gain of `eps ** power` units ends the search."""
+    """The tolerances for `count` observations. A gain of `eps ** power` units ends the search.
+
+    `move` is the step's change of the predictors. Under a link with heavy tails it grows without
+    bound on the boundary, until its rounding would make a false optimum.
+    """
     xp, eps = backend_of(terms.value).xp, epsilon(terms.gradient)
     dispersion = terms.squared_residuals / terms.curvature
     dispersion = xp.where((dispersion >= 0) & (dispersion < np.inf), dispersion, 1)
     first = xp.where(xp.isnan(before.first_dispersion), dispersion, before.first_dispersion)
     unit = unit_of_gain(dispersion, first, eps**power, likelihood)
-    return Scales(first, unit, eps**power * unit, eps**0.75 * unit / xp.sqrt(count))
+    lost = _ROUNDINGS * eps * move * xp.sqrt(terms.squared_residuals)
+    negligible = xp.fmin(xp.fmax(lost, eps**0.75 * unit), eps**0.4 * unit) / xp.sqrt(count)
+    return Scales(first, unit, eps**power * unit, negligible)
 
 
 def assess(
@@ -174,6 +183,7 @@ def assess(
     running_off |= has_vanished & is_negligible
     return Progress(
         scales.first_dispersion,
+        scales.unit,
         decrement,
         direction.log_determinant,
         drifting,
@@ -237,10 +247,12 @@ def descend(
     max_steps: Array | int,
     may_rebase: Any = False,
     earlier: Descent | None = None,
+    stretch: Any = 1,
 ) -> Descent:
     """Minimise from `start`, on `count` observations, going on from an `earlier` descent.
 
     With `may_rebase` the caller can change the basis, so an ill-conditioned Hessian ends the run.
+    `stretch` is the most that a unit step moves the predictors in this basis.
     """
     source, penalty, eps = objective.source, objective.spec.penalty, epsilon(start.gamma)
     xp, likelihood = source.backend.xp, source.batch.likelihood
@@ -258,15 +270,15 @@ def descend(
 
     def propose(vector: Array, at: _newton.Point, memory: tuple[Progress, Any]) -> _newton.Step:
         point, terms, (before, hessians) = start.moved_to(vector), at.extra, memory
-        scales = scales_at(terms, before, count, power, likelihood)
         is_first = xp.isnan(before.decrement)
         if is_wide:
             direction = wide_direction(objective, point, terms)
         else:
-            last_gain = xp.where(before.drifting, 1, before.decrement / scales.unit)
+            last_gain = xp.where(before.drifting, 1, before.decrement / before.unit)
             direction = dense_direction(objective, point, terms, last_gain, before.log_determinant)
             hessians = xp.where(is_first, terms.expected, hessians[1]), terms.expected
         step = direction.step
+        scales = scales_at(terms, before, count, power, likelihood, stretch * abs(step).max())
         decrement = -(terms.gradient * step).sum() - penalty.nonsmooth_change(point, step)
         may_run_off = _may_run_off(objective, point, step)
         left = xp.maximum(decrement, penalty.least_gain(point, terms, objective.free))

@@ -114,7 +114,7 @@ class Problem:
 
     def _first_step(self) -> tuple[Any, Any] | None:
         """The step from the pooled fit, which needs no pass, and the loss that it must beat."""
-        (weight, *_, start), free = self.totals, self.frame.free
+        weight, start, free = self.totals.weight, self.totals.start, self.frame.free
         if start.slopes is None or start.least_loss is None:
             return None
         step = self._moments.reshape(*weight.shape, -1) / (weight * start.slopes[0])[..., None]

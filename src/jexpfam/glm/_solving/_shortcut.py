@@ -6,6 +6,7 @@ rank and a finite optimum then so have all rows, and if the steps shrink fast do
 then rounding has not interfered. Anything else goes to the safe path.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,10 +36,10 @@ _SHRINKING = 0.04
 _MOST_CONDITION = 1e5
 # The error of a gradient that float32 may have, in units of its rounding.
 _MOST_ROUNDINGS = 100
-# Primes, so that a stride does not fall in step with the period of a panel.
-_STRIDES = (5, 7, 11, 17, 23, 37, 47, 59, 83, 127, 179, 251, 359, 509, 719, 1021, 2039, 4093)
-# Those of the two steps between the sample and all rows. The second forms the Hessian.
+# The strides of two steps between the sample and all rows. The second forms the Hessian.
 _GRADIENT_STRIDE, _STEERING_STRIDE = 11, 3
+# A sample of more than one row in this many would save no time.
+_LEAST_STRIDE = 5
 
 
 class _Steering(NamedTuple):
@@ -65,8 +66,10 @@ def has_shortcut(batch: Batch, spec: Specification) -> bool:
 
 
 def _stride(batch: Batch, spec: Specification) -> int:
+    """The sample's, or 0. It is a prime, so as not to fall in step with the period of a panel."""
     wanted = max(MIN_SAMPLE_ROWS, START_ROWS_PER_COEFFICIENT * spec.coefficients.free.size)
-    return max((stride for stride in _STRIDES if stride * wanted <= len(batch.y)), default=0)
+    strides = range(len(batch.y) // wanted, _LEAST_STRIDE - 1, -1)
+    return next((n for n in strides if all(n % k for k in range(2, math.isqrt(n) + 1))), 0)
 
 
 def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum:

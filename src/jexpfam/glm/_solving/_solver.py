@@ -184,9 +184,9 @@ def solve(
         objective = objective_at(point, moves_auxiliary)
         steps_left = spec.max_steps - descent.num_steps
         may_rebase = spec.reweights and num_bases < _MAX_BASES
-        descent = descend(
-            *_applied(objective, point), totals.observations, steps_left, may_rebase, descent
-        )
+        stretch = _stretch(point.basis, first_scales).max() if spec.reweights else 1
+        limits = totals.observations, steps_left, may_rebase
+        descent = descend(*_applied(objective, point), *limits, descent, stretch)
         point, running = point.moved_to(descent.vector), descent.needs_basis
         if len(candidates) > 1:
             chooses = ~moves_auxiliary & ~running & xp.isfinite(descent.value)
@@ -217,20 +217,23 @@ def solve(
     is_valid = totals.is_valid & xp.isfinite(initial.sizes).all()
     status = descent.status
     if spec.reweights:
-        is_spoiled = _is_overstretched(point.basis, state.first_scales) & (
-            status == Status.CONVERGED.value
-        )
+        is_spoiled = _is_overstretched(_stretch(point.basis, state.first_scales))
+        is_spoiled &= status == Status.CONVERGED.value
         status = xp.where(is_spoiled, np.int32(Status.MAX_STEPS), status)
     status = xp.where(is_valid, status, np.int32(Status.INVALID_DATA))
     found = point.moved_to(descent.vector), objective.free, status, descent.num_steps
     return Optimum(*found, descent.hessians, descent.ill_conditioned)
 
 
-def _is_overstretched(basis: Basis, first_scales: Array) -> Array:
-    """Whether the Fisher weights differ so widely that rounding the basis hides the optimum."""
+def _stretch(basis: Basis, first_scales: Array) -> Array:
+    """How much longer each column is than in the first basis; 0 for an aliased one."""
     backend = backend_of(first_scales)
-    stretch = abs(backend.diagonal(basis.transform) / first_scales)
-    least = backend.xp.where(stretch > 0, stretch, np.inf).min()
+    return abs(backend.diagonal(basis.transform) / backend.xp.where(first_scales, first_scales, 1))
+
+
+def _is_overstretched(stretch: Array) -> Array:
+    """Whether the Fisher weights differ so widely that rounding the basis hides the optimum."""
+    least = backend_of(stretch).xp.where(stretch > 0, stretch, np.inf).min()
     return (stretch * epsilon(stretch) ** (2 / 3) > least).any()
 
 

@@ -1,8 +1,9 @@
 """The first pass of a fit: are the rows valid, and where should the search start?"""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jexpfam.glm._data._batch import Batch
@@ -22,6 +23,7 @@ class Totals(NamedTuple):
     observations: Array  # the sum of frequencies over the rows of nonzero weight
     is_valid: Array
     start: Start
+    tally: Batch | None = None  # each value of `y` once, for many rows of small counts
 
 
 def first_auxiliary(likelihood: Likelihood, like: Array) -> Array | None:
@@ -32,9 +34,30 @@ def first_auxiliary(likelihood: Likelihood, like: Array) -> Array | None:
 
 def survey(source: Source) -> Totals:
     """One pass over everything but the design."""
+    batch, is_host = source.batch, source.backend is HOST
+    is_small = len(batch.y) < MIN_SAMPLE_ROWS
+    tally = _tally(source) if is_host and not is_small else None
+    if tally is not None and batch.row_weights is None and batch.offset is None:
+        sums = row_totals(tally)
+    else:
+        sums = source.total(row_totals, light=True)
     # With the slopes, a small fit reuses what the direct path compiled.
-    is_small = source.backend is HOST and len(source.batch.y) < MIN_SAMPLE_ROWS
-    return totals_from(source.batch, source.total(row_totals, light=True), with_slopes=is_small)
+    return totals_from(batch, sums, with_slopes=is_host and is_small)._replace(tally=tally)
+
+
+def _tally(source: Source) -> Batch | None:
+    """The counts up to 255, each with the weight of its rows; `None` if `y` holds anything else."""
+    batch, counts = source.batch, np.arange(256.0)
+
+    def of_block(rows: Any) -> tuple[Any, int]:
+        codes = rows.y.real.astype(np.uint8)
+        return np.bincount(codes, rows.row_weights, len(counts)), np.count_nonzero(codes != rows.y)
+
+    if batch.y.ndim > 1 or any(batch.likelihood._per_row) or batch.y[0] not in counts:
+        return None
+    frequencies, num_others = source.total(of_block)
+    tally: Any = batch.likelihood, batch.design, counts, None, 1.0 * frequencies
+    return None if num_others else Batch(*tally)
 
 
 def totals_from(batch: Batch, sums: tuple[Array, ...], with_slopes: bool) -> Totals:
