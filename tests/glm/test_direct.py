@@ -58,8 +58,9 @@ def problems(draw, count):
 def assert_same(fit, expected):
     for name in ("status", "aliased", "divergent"):
         assert_array_equal(getattr(fit, name), getattr(expected, name), name)
-    if expected.converged:
-        assert np.all(abs(fit.params - expected.params) < 1e-7 * expected.std_errors)
+    if expected.converged or expected.divergent.any():
+        gaps = abs(fit.params - expected.params) / expected.std_errors
+        assert np.all(gaps[~expected.divergent] < 1e-7)
         for name in ("std_errors", "deviance", "null_deviance", "bic", "dispersion", "df_residual"):
             assert_allclose(getattr(fit, name), getattr(expected, name), 2e-7, err_msg=name)
 
@@ -93,6 +94,20 @@ def test_compiled_passes_agree_with_numpy(monkeypatch, response, draw):
     fits = glm.fit_many(response, X, Y, **options)
     for i in range(len(Y)):
         assert_same(fits[i], expected[i])
+
+
+@pytest.mark.filterwarnings("ignore::jexpfam.ConvergenceWarning")
+@pytest.mark.parametrize("depths", [None, np.array([1, 2, 3, 1, 2, 3])])
+def test_groups_of_zeros_in_many_responses_need_no_single_fit(monkeypatch, depths):
+    monkeypatch.delattr(_routes, "_each_safely")
+    Y = np.array([[1, 4, 1, 0, 0, 0], [0, 0, 0, 2, 0, 1], [0] * 6, [1, 0, 2, 3, 3, 0]])
+    offset, depth = (None, 3) if depths is None else (np.log(depths), 6)
+    fits = glm.fit_many(glm.poisson(), np.arange(6)[:, None] >= 3, Y, offset=offset)
+    assert fits.status.tolist() == [jef.Status.BOUNDARY] * 3 + [jef.Status.CONVERGED]
+    assert fits.divergent[[0, 1, 3]].tolist() == [[False, True], [True, True], [False, False]]
+    assert_allclose(fits.params[0, 0], np.log(6 / depth), atol=1e-10)
+    assert_allclose(fits.std_errors[0], [6**-0.5, np.nan], 1e-8)
+    assert_allclose([fits.deviance[2], fits.null_deviance[2]], 0, atol=1e-9)
 
 
 @pytest.mark.parametrize("weight", [1, 1e-6, 1e-14])

@@ -40,6 +40,7 @@ def has_recession_direction(X, y):
         ("logit", float),
         ("logit", np.float32),
         pytest.param("cloglog", float, marks=pytest.mark.slow),
+        pytest.param("cauchit", float, marks=pytest.mark.slow),
     ],
 )
 def test_separation_is_reported_exactly_when_linear_programming_finds_it(link, dtype, route):
@@ -57,6 +58,13 @@ def test_separation_is_reported_exactly_when_linear_programming_finds_it(link, d
             assert status == expected, (X.tolist(), y.tolist(), weights)
             seen.add(expected)
     assert len(seen) == 2
+
+
+def test_heavy_tails_do_not_hide_separation():
+    rng = np.random.default_rng(1)
+    X = np.c_[rng.normal(size=40), np.arange(40) % 2 + 3, np.arange(40) < 7]
+    for y in (rng.random((12, 40)) < 0.3) * (1 - X[:, 2]):
+        assert status_of(glm.binomial("cauchit"), X, y) == Status.BOUNDARY
 
 
 def test_a_group_of_zero_counts_is_on_the_boundary_along_any_direction():

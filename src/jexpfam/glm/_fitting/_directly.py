@@ -13,7 +13,7 @@ from jexpfam.glm._data._sources import Source
 from jexpfam.glm._data._stack import Stack, has_own_weights, member, select
 from jexpfam.glm._inference._direct_statistics import describe_direct
 from jexpfam.glm._inference._statistics import Described
-from jexpfam.glm._solving._direct import Problem
+from jexpfam.glm._solving._direct import PATIENT, Patience, Problem
 from jexpfam.glm._solving._frame import Frame
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.numerics._sizes import (
@@ -31,7 +31,7 @@ def fit_directly(source: Source, spec: Specification) -> Described | None:
     if spec.coefficients.order is not None and frame.zero.basis.aliased[1:].any():
         return None
     problem = Problem(batch.replace(design=frame.design), frame)
-    found, null = problem.solve(spec)
+    found, null = problem.solve(spec, Patience())
     if not found.is_certified:
         return None
     described, is_certified = describe_direct(problem, spec, found, null)
@@ -43,9 +43,9 @@ def fit_many_directly(many: Batch, spec: Specification) -> tuple[Described, np.n
     chunks = Chunks(many, spec)
     tables: list[np.ndarray] = []
 
-    def fill(chosen: np.ndarray, stragglers: int) -> tuple[Described, np.ndarray]:
+    def fill(chosen: np.ndarray, patience: Patience) -> tuple[Described, np.ndarray]:
         for rows, problem in chunks.of(chosen):
-            found = describe_direct(problem, spec, *problem.solve(spec, stragglers))
+            found = describe_direct(problem, spec, *problem.solve(spec, patience))
             results, structure = jax.tree.flatten(found)
             tables[:] = tables or [np.empty((len(many.y), *v.shape[1:]), v.dtype) for v in results]
             for table, values in zip(tables, results, strict=True):
@@ -53,11 +53,11 @@ def fit_many_directly(many: Batch, spec: Specification) -> tuple[Described, np.n
         return jax.tree.unflatten(structure, tables)
 
     # Fitting the slowest of each chunk again together costs less than making all wait for them.
-    stragglers = chunks.size // RESPONSES_PER_STRAGGLER * (len(many.y) > chunks.size)
-    fits, is_certified = fill(np.arange(len(many.y)), stragglers)
-    if stragglers and not is_certified.all():
-        return fill(np.flatnonzero(~is_certified), 0)
-    return fits, is_certified
+    stragglers = chunks.size // RESPONSES_PER_STRAGGLER
+    fits, is_certified = fill(np.arange(len(many.y)), Patience(stragglers))
+    if is_certified.all():
+        return fits, is_certified
+    return fill(np.flatnonzero(~is_certified), PATIENT)
 
 
 class Chunks:

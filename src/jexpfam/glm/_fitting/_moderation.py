@@ -13,7 +13,7 @@ from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._many import read_responses
 from jexpfam.glm._responses._catalogue import negative_binomial
 from jexpfam.glm._responses._moderated import ModeratedTheta
-from jexpfam.glm._solving._direct import Problem
+from jexpfam.glm._solving._direct import Patience, Problem
 from jexpfam.glm._solving._frame import predictor
 from jexpfam.numerics._arrays import Data
 from jexpfam.numerics._backend import HOST, host_precision, nan_where_it_fails
@@ -111,7 +111,7 @@ def _profiles(problem: Problem) -> tuple[Any, Any]:
     batch, free = jax.device_get(problem.batch), problem.frame.free
     columns, y = batch.design._dense()[:, free], batch.y.reshape(-1, batch.design.shape[0])
     # The means need only be near their best, so a response on the boundary needs no safe path.
-    z = predictor(batch, problem.descend(problem.start(), free, _ROUGH_STEPS).vectors)
+    z = predictor(batch, problem.descend(problem.start(), free, _ROUGH_STEPS, Patience()).vectors)
     # In a group of all zeros the mean tends to 0. Without a floor the determinant would be noise.
     mean, (first, second, index) = np.exp(np.maximum(z, -18)).reshape(y.shape), triangle(free.sum())
     products = columns[:, first] * columns[:, second]

@@ -10,52 +10,66 @@ from jax import Array
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._inference import _measures
 from jexpfam.glm._inference._estimates import Internals
+from jexpfam.glm._inference._identification import GROWTH
 from jexpfam.glm._inference._statistics import Described
 from jexpfam.glm._responses._calculus import Measures
 from jexpfam.glm._solving._direct import Found, Problem
 from jexpfam.glm._solving._frame import on_rows, predictor
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Specification
-from jexpfam.numerics._backend import HOST, nan_where_it_fails
+from jexpfam.numerics._backend import HOST, nan_where_it_fails, solve_definite
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._static import bind
+
+# On the boundary: what is added to the information's diagonal, as on the safe path, and the share
+# of a column's information below which a pivot is mostly rounding.
+_LIFT, _LOST = np.finfo(float).eps ** (2 / 3), 1e-14
 
 
 def describe_direct(
     problem: Problem, spec: Specification, found: Found, null: Any
 ) -> tuple[Described, Any]:
-    """What `describe` gives for fits that converged, and which of them are still certified."""
+    """What `describe` gives for fits that converged or ran off, and which of them are certified."""
     (zero, _, _, free, ridge), coefficients = problem.frame, spec.coefficients
     weight, count, lead = problem.totals.weight, problem.totals.observations, found.num_steps.shape
     measured, rank = _measure(problem, found, null), free.sum()
-    is_certified = found.is_certified & ~measured.is_on_limit
+    divergent = _divergent(problem, found)
+    runs_off = divergent.any(axis=-1)
+    is_certified = (found.is_certified | runs_off) & ~measured.is_on_limit
     if spec.cov_type is not None or ridge is not None:
         share = np.full(lead, 1.0 * (spec.cov_type != "observed"))
-        lower = HOST.cholesky(problem.terms(found.vectors, share, free).hessian)
-        root = nan_where_it_fails(np.linalg.inv, lower.mT) * free
+        hessian = problem.terms(found.vectors, share, free).hessian
+        if np.count_nonzero(runs_off):
+            hessian = hessian * (1 + _LIFT * runs_off[..., None, None] * np.eye(len(free)))
+        root = _inverse_root(hessian, free)
         is_certified &= np.isfinite(root).all(axis=(-2, -1))
         if ridge is not None:
             rank = rank - weight * (root * (ridge @ root)).sum(axis=(-2, -1))
 
     fields = _measures.criteria(problem.batch.likelihood, measured, count, rank)
     aliased: Any = coefficients.free & ~zero.coefficients(free)
-    index = coefficients.flat_index
-    params = np.where(index < 0, 0, _rows_for_beta(zero, found.vectors[..., None])[..., index, 0])
+    index, shape = coefficients.flat_index, (*lead, *coefficients.params_shape)
+    beta = _rows_for_beta(zero, found.vectors[..., None])[..., 0]
     fields |= dict.fromkeys(("covariance", "auxiliary", "auxiliary_std_errors"))
-    fields["params"] = params.reshape(*lead, *coefficients.params_shape)
-    fields |= {"num_observations": count, "num_steps": found.num_steps}
+    fields |= {
+        "params": np.where(index < 0, 0, beta[..., index]).reshape(shape),
+        "divergent": (divergent[..., index] & (index >= 0)).reshape(shape),
+        "status": np.int32(np.where(runs_off, Status.BOUNDARY.value, Status.CONVERGED.value)),
+        "num_observations": count,
+        "num_steps": found.num_steps,
+    }
     covariance = None
     if spec.cov_type is not None:
         root = root * np.sqrt(fields["dispersion"])[..., None, None]
         covariance = root @ root.mT
-        root = np.where(aliased.reshape(-1, 1), np.nan, _rows_for_beta(zero, root))
+        root = np.where(
+            (aliased.ravel() | divergent)[..., None], np.nan, _rows_for_beta(zero, root)
+        )
         fields["covariance"] = coefficients.covariance_of_params(root @ root.mT)
 
     flags = {
         "aliased": coefficients.to_params(aliased, padding=False),
-        "divergent": np.zeros(coefficients.params_shape, bool),
         "is_penalized": spec.penalty.restrained(coefficients.shape).any(),
-        "status": np.int32(Status.CONVERGED),
     }
     shared: Any = flags, zero.basis, free, spec.penalty, np.int32(0), np.False_
     if lead:
@@ -64,6 +78,26 @@ def describe_direct(
     point = Iterate(basis, found.vectors.reshape(*lead, *coefficients.shape))
     internals = Internals(point, free, covariance, None, penalty, route)
     return Described(fields | flags, internals, ill_conditioned), is_certified
+
+
+def _inverse_root(hessian: Any, free: Any) -> Any:
+    return nan_where_it_fails(np.linalg.inv, HOST.cholesky(hessian).mT) * free
+
+
+def _divergent(problem: Problem, found: Found) -> Any:
+    """The entries of `beta` whose variance still grows, in fits whose gains have faded."""
+    zero, _, _, free, ridge = problem.frame
+    if ridge is not None or not np.count_nonzero(found.has_faded):
+        return np.zeros(found.vectors.shape, bool)
+    observed = np.zeros(found.num_steps.shape)
+    at = problem.terms(found.vectors, observed, free)
+    step, _ = solve_definite(at.hessian, -at.gradient)
+    hessians = at.hessian, problem.terms(found.vectors + step, observed, free).hessian
+    roots = [_inverse_root(hessian, free) for hessian in hessians]
+    before, after = ((_rows_for_beta(zero, root) ** 2).sum(axis=-1) for root in roots)
+    inflation = (roots[1] ** 2).sum(axis=-1) * hessians[1].diagonal(0, -2, -1)
+    is_resolved = found.has_faded & (inflation * _LOST < 1).all(axis=-1)
+    return is_resolved[..., None] & free & (after > GROWTH * before)
 
 
 def _rows_for_beta(point: Iterate, matrices: Any) -> Any:
@@ -86,7 +120,7 @@ def _measure(problem: Problem, found: Found, null: Any) -> _measures.Measured:
     if has_deviance:
         if problem.frame.free[0]:
             null_deviance = _measures.null_deviance_from_losses(batch, problem.totals, fitted)
-        if (found.is_certified & np.isnan(null_deviance)).any():
+        if ((found.is_certified | found.has_faded) & np.isnan(null_deviance)).any():
             null_deviance = sums(null).deviance
     return _measures.as_measured(
         likelihood, fitted, null_deviance, count, lambda f, *rest: on_rows(f, batch, *rest)

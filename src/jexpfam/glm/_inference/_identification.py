@@ -32,7 +32,7 @@ from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
-_GROWTH = 1.03
+GROWTH = 1.03
 # A probe is built to move a predictor by about 1. Less than these counts as no movement: the first
 # for aliased coefficients, and the second for divergent ones.
 _ROUNDING, _LEAK = 1e-5, 1e-3
@@ -67,7 +67,7 @@ def divergent_parameters(likelihood: Likelihood, optimum: Optimum, runs_off: Arr
             [xp.stack(hessians), lifts[:, None].astype(hessians[0].dtype)], axis=1
         )
         before, after = backend.map(variances, packed)
-        return free & ~(after <= _GROWTH * before) & runs_off
+        return free & ~(after <= GROWTH * before) & runs_off
 
     return backend.cond_any(runs_off, still_growing, lambda: none)
 

@@ -2,7 +2,8 @@
 
 One response or a whole `Stack` of them takes its steps together, on the design of a `Frame`. A fit
 is certified if a full step led to a negligible gain and left a well-conditioned Hessian unchanged,
-which rules out separation. Nothing is repaired here: any other fit goes to the safe path.
+which rules out separation. A patient search also follows a separated fit until its gains fade.
+Nothing is repaired here: any other fit goes to the safe path.
 """
 
 import math
@@ -20,7 +21,7 @@ from jexpfam.glm._solving._survey import is_pooled, totals_from
 from jexpfam.numerics._backend import solve_definite
 from jexpfam.numerics._packing import triangle
 
-_MAX_PASSES = 40
+_MAX_PASSES = 60
 # Gains, in the units of `unit_of_gain`: one that ends the search as on the safe path, one that is
 # not worth a further pass, and one below which Newton's method must be converging fast.
 _CONVERGED, _NEGLIGIBLE, _NEAR = np.finfo(float).eps ** 0.75, 1e-19, 1e-4
@@ -28,6 +29,17 @@ _CONVERGED, _NEGLIGIBLE, _NEAR = np.finfo(float).eps ** 0.75, 1e-19, 1e-4
 _SETTLED = 0.02
 # A relative rise of the objective that is put down to rounding.
 _ROUNDING = 1e-13
+
+
+class Patience(NamedTuple):
+    """When a search gives up on a response."""
+
+    stragglers: int = 0  # once no more than so many go on
+    slowest: float = 1 / 8  # if a small gain exceeds this share of the last
+
+
+# On the way to the boundary, each gain is about 1/e of the last.
+PATIENT = Patience(slowest=0.6)
 
 
 class Terms(NamedTuple):
@@ -45,6 +57,7 @@ class Found(NamedTuple):
     vectors: Any
     num_steps: Any
     is_certified: Any
+    has_faded: Any  # not certified, though two full steps in a row gained next to nothing
 
 
 class Problem:
@@ -56,7 +69,7 @@ class Problem:
         self.totals: Any = totals_from(batch, sums, with_slopes=True)
         self._is_intercept = np.arange(len(frame.free)) < frame.zero.gamma.shape[1]
 
-    def solve(self, spec: Specification, stragglers: int = 0) -> tuple[Found, Any]:
+    def solve(self, spec: Specification, patience: Patience) -> tuple[Found, Any]:
         """The model, and the vectors of the null model. It is certified only if both are."""
         start, free, first_step, has_null = self.start(), self.frame.free, None, True
         if not free[0] or self.batch.likelihood._has_deviance is False:
@@ -64,16 +77,17 @@ class Problem:
         elif is_pooled(self.batch, self.totals):
             null, first_step = self._with_intercept(self.totals.start.pooled), self._first_step()
         else:
-            null, _, has_null = self.descend(start, self._is_intercept, _MAX_PASSES, stragglers)
-            start = null
+            found = self.descend(start, self._is_intercept, _MAX_PASSES, patience)
+            start = null = found.vectors
+            has_null = found.is_certified | found.has_faded
         if spec.init is not None:
             init = free * self.frame.zero.basis.contract(spec.init).ravel()
             both = np.broadcast_to(init, start.shape), start
             given, default = (self.terms(v, 0 * self.totals.weight, free).value for v in both)
             is_better = given <= np.fmin(default, np.inf)
             start, first_step = np.where(is_better[..., None], *both), None
-        found = self.descend(start, free, spec.max_steps, stragglers, first_step)
-        return found._replace(is_certified=found.is_certified & has_null), null
+        found = self.descend(start, free, spec.max_steps, patience, first_step)
+        return Found(*found[:2], found.is_certified & has_null, found.has_faded & has_null), null
 
     def terms(self, vectors: Any, share: Any, free: Any) -> Terms:
         """The Hessian has this `share` of the expected information, and the rest observed."""
@@ -122,18 +136,19 @@ class Problem:
         # Spreading the predictor moves the mean of a curved link. Taking that back saves a step.
         shift = np.vecdot(step, step) * start.slopes[1] / (2 * start.slopes[0])
         step[..., 0] = np.where(abs(shift) < 1, -shift, 0)
-        return step, weight * (start.least_loss + _ROUNDING * (abs(start.least_loss) + 1))
+        ceiling = weight * (start.least_loss + _ROUNDING * (abs(start.least_loss) + 1))
+        return step * np.isfinite(ceiling)[..., None], np.fmin(ceiling, np.inf)
 
     def descend(
-        self, start: Any, free: Any, max_steps: Any, stragglers: int = 0, first_step: Any = None
+        self, start: Any, free: Any, max_steps: Any, patience: Patience, first_step: Any = None
     ) -> Found:
-        """Take Newton's steps in the `free` parameters, until only so many `stragglers` go on."""
+        """Take Newton's steps in the `free` parameters."""
         likelihood, weight = self.batch.likelihood, self.totals.weight
         running, before = self.totals.is_valid, lambda: np.nan  # the last pass's pivots
         # `tried` replaces `vectors` if its value is under the `ceiling`. It promises this `gain`.
         tried = vectors = start
         ceiling = gain = np.full(weight.shape, math.inf)
-        is_certified = was_full = np.zeros(weight.shape, bool)
+        is_certified = has_faded = was_full = np.zeros(weight.shape, bool)
         num_steps, first = np.zeros(weight.shape, np.int32), None
         if first_step is not None:
             tried, ceiling, num_steps = start + first_step[0], first_step[1], num_steps + 1
@@ -147,9 +162,12 @@ class Problem:
             is_spent = (left <= _CONVERGED) | ((left**3 <= _NEGLIGIBLE * gain**2) & (gain < _NEAR))
             if np.count_nonzero(ends := moves & was_full & is_spent):
                 is_certified = is_certified | (ends & _has_settled(at.hessian, pivots(), before()))
-            is_fast = (left <= gain / 8) | ((gain > _NEAR) & (left > 0))
+                is_faint = np.maximum(left, gain) * self.totals.observations**0.5 <= _CONVERGED
+                has_faded = has_faded | (ends & is_faint & ~is_certified)
+                running = running & ~is_certified & ~has_faded
+            is_fast = (left <= gain * patience.slowest) | ((gain > _NEAR) & (left > 0))
             goes_on = (moves & is_fast & (num_steps < max_steps)) | (~moves & (ceiling < math.inf))
-            running, was_full, before = running & goes_on & ~is_certified, moves, pivots
+            running, was_full, before = running & goes_on, moves, pivots
             if likelihood._has_poles:
                 overshoot = np.maximum(on_rows(_frame.overshoot, self.batch, tried, step), 1)
                 step, was_full = step / overshoot[..., None], moves & (overshoot == 1)
@@ -160,10 +178,10 @@ class Problem:
                 new = (np.where(moves, a.T, b.T).T for a, b in zip(new, old, strict=True))
             vectors, tried, ceiling, gain = new
             num_steps = num_steps + (moves & running)
-            if np.count_nonzero(running) <= stragglers:
+            if np.count_nonzero(running) <= patience.stragglers:
                 break
         best = np.where(is_certified[..., None], tried, vectors)
-        return Found(best, num_steps, is_certified)
+        return Found(best, num_steps, is_certified, has_faded)
 
 
 def _has_settled(hessian: Any, pivots: Any, before: Any) -> Any:

@@ -90,7 +90,7 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
         return objective.terms(start.moved_to(vector), "rough")
 
     def slope_on(rows: Source, vector: Array) -> tuple[Array, Array]:
-        point, weight = start.moved_to(vector), _weight(rows)
+        point, weight = start.moved_to(vector), totals.weight if rows is source else _weight(rows)
         loss, sums = rows.total(_summed_slope, point.beta, point.auxiliary)
         of_gamma = point.basis.pull_back(point.coefficients(sums))
         gradient = point.flat(of_gamma, sums[of_gamma.size :])

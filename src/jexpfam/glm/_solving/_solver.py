@@ -140,11 +140,8 @@ def solve(
     `initial` spares finding the `fixed_basis` again. If `spec.shares_basis`, an optimum that is
     `ill_conditioned` may be unfinished.
     """
-    backend, weight, candidates = (
-        source.backend,
-        totals.weight,
-        source.batch.likelihood._auxiliary.candidates,
-    )
+    backend, weight, count = source.backend, totals.weight, totals.observations
+    candidates = source.batch.likelihood._auxiliary.candidates
     xp, possible = backend.xp, spec.coefficients.free & ~_redundant(spec, totals)
     target = xp.where(totals.is_valid, totals.start.valid, np.nan)
     initial = initial or (scale_columns if spec.reweights else fixed_basis)(source, spec, weight)
@@ -185,8 +182,9 @@ def solve(
         steps_left = spec.max_steps - descent.num_steps
         may_rebase = spec.reweights and num_bases < _MAX_BASES
         stretch = _stretch(point.basis, first_scales).max() if spec.reweights else 1
-        limits = totals.observations, steps_left, may_rebase
-        descent = descend(*_applied(objective, point), *limits, descent, stretch)
+        descent = descend(
+            *_applied(objective, point), count, steps_left, may_rebase, descent, stretch
+        )
         point, running = point.moved_to(descent.vector), descent.needs_basis
         if len(candidates) > 1:
             chooses = ~moves_auxiliary & ~running & xp.isfinite(descent.value)
@@ -213,7 +211,7 @@ def solve(
     point, descent = state.point, state.descent
     objective = objective_at(point, state.moves_auxiliary)
     if not spec.penalty.is_convex:
-        descent = _from_second_start(*_applied(objective, point), totals.observations, descent)
+        descent = _from_second_start(*_applied(objective, point), count, descent)
     is_valid = totals.is_valid & xp.isfinite(initial.sizes).all()
     status = descent.status
     if spec.reweights:

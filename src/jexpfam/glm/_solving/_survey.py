@@ -49,7 +49,7 @@ def _tally(source: Source) -> Batch | None:
     """The counts up to 255, each with the weight of its rows; `None` if `y` holds anything else."""
     batch, counts = source.batch, np.arange(256.0)
 
-    def of_block(rows: Any) -> tuple[Any, int]:
+    def of_block(rows: Any) -> tuple[Any, Any]:
         codes = rows.y.real.astype(np.uint8)
         return np.bincount(codes, rows.row_weights, len(counts)), np.count_nonzero(codes != rows.y)
 
