@@ -110,6 +110,22 @@ def test_groups_of_zeros_in_many_responses_need_no_single_fit(monkeypatch, depth
     assert_allclose([fits.deviance[2], fits.null_deviance[2]], 0, atol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_separated_member_has_the_diagnostics_and_effects_of_a_single_fit():
+    X = np.c_[np.arange(8) // 4, np.arange(8) // 4, [0, 1, 2, 4, 1, 0, 3, 2]]
+    y = np.array([0, 0, 0, 0, 2, 1, 5, 2])
+    member, single = glm.fit_many(glm.poisson(), X, [y + 1, y])[1], glm.fit(glm.poisson(), X, y)
+    assert member.status == jef.Status.BOUNDARY
+    leverages = [glm.diagnostics(fit, X, y).leverage for fit in (member, single)]
+    assert_allclose(*leverages, atol=1e-3)
+    assert_allclose(leverages[0].sum(), 3, atol=1e-3)
+    intervals = [fit.predict_interval(X[4:]) for fit in (member, single)]
+    assert_allclose(*intervals, 1e-6)
+    errors = [glm.marginal_effects(fit, X).std_errors for fit in (member, single)]
+    assert np.isnan(errors[0][0])
+    assert_allclose(errors[0][2], errors[1][2], 1e-6)
+
+
 @pytest.mark.parametrize("weight", [1, 1e-6, 1e-14])
 def test_separation_by_rows_of_almost_no_weight_is_not_certified(weight):
     rng = np.random.default_rng(0)

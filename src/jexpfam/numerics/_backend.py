@@ -211,14 +211,13 @@ def _host_gram(columns: Any, weights: Any, centre: Any) -> Any:
     gram = np.empty((width + 1,) * 2, weights.dtype)
     if weights.min() >= 0:
         # NumPy sees the product of a matrix with its own transpose, and does half the work.
-        ones = np.sqrt(weights)
-        left = right = columns.astype(weights.dtype, copy=centre is None)
-        left *= ones[:, None]
+        factors, scaled = np.sqrt(weights), columns.astype(weights.dtype, copy=centre is None)
+        scaled *= factors[:, None]
+        edge, gram[1:, 1:] = factors @ scaled, scaled.T @ scaled
     else:
-        ones, right = weights, columns.astype(weights.dtype, copy=False)
-        left = right * weights[:, None]
-    gram[0, 0], gram[1:, 1:] = weights.sum(), left.T @ right
-    gram[0, 1:] = gram[1:, 0] = ones @ right
+        columns = columns.astype(weights.dtype, copy=False)
+        edge, gram[1:, 1:] = weights @ columns, (columns.T * weights) @ columns
+    gram[0, 0], gram[0, 1:], gram[1:, 0] = weights.sum(), edge, edge
     return gram
 
 

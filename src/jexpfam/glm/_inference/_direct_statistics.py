@@ -21,9 +21,8 @@ from jexpfam.numerics._backend import HOST, nan_where_it_fails, solve_definite
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.tracing._static import bind
 
-# On the boundary: what is added to the information's diagonal, as on the safe path, and the share
-# of a column's information below which a pivot is mostly rounding.
-_LIFT, _LOST = np.finfo(float).eps ** (2 / 3), 1e-14
+# The share of a column's information below which a pivot is mostly rounding.
+_LOST = 1e-14
 
 
 def describe_direct(
@@ -38,10 +37,7 @@ def describe_direct(
     is_certified = (found.is_certified | runs_off) & ~measured.is_on_limit
     if spec.cov_type is not None or ridge is not None:
         share = np.full(lead, 1.0 * (spec.cov_type != "observed"))
-        hessian = problem.terms(found.vectors, share, free).hessian
-        if np.count_nonzero(runs_off):
-            hessian = hessian * (1 + _LIFT * runs_off[..., None, None] * np.eye(len(free)))
-        root = _inverse_root(hessian, free)
+        root = _inverse_root(problem.terms(found.vectors, share, free).hessian, free)
         is_certified &= np.isfinite(root).all(axis=(-2, -1))
         if ridge is not None:
             rank = rank - weight * (root * (ridge @ root)).sum(axis=(-2, -1))
@@ -60,12 +56,10 @@ def describe_direct(
     }
     covariance = None
     if spec.cov_type is not None:
-        root = root * np.sqrt(fields["dispersion"])[..., None, None]
-        covariance = root @ root.mT
-        root = np.where(
-            (aliased.ravel() | divergent)[..., None], np.nan, _rows_for_beta(zero, root)
-        )
-        fields["covariance"] = coefficients.covariance_of_params(root @ root.mT)
+        dispersion, missing = fields["dispersion"][..., None, None], aliased.ravel() | divergent
+        of_beta = np.where(missing[..., None], np.nan, _rows_for_beta(zero, root))
+        fields["covariance"] = coefficients.covariance_of_params(dispersion * of_beta @ of_beta.mT)
+        covariance = dispersion * root @ root.mT
 
     flags = {
         "aliased": coefficients.to_params(aliased, padding=False),
@@ -76,6 +70,10 @@ def describe_direct(
         shared = jax.tree.map(lambda v: np.broadcast_to(v, lead + np.shape(v)), shared)
     flags, basis, free, penalty, route, ill_conditioned = shared
     point = Iterate(basis, found.vectors.reshape(*lead, *coefficients.shape))
+    if covariance is not None and np.count_nonzero(chosen := runs_off & is_certified):
+        # Huge variances would round the finite ones away, so these fits get a basis of their own.
+        point = _whitened(point, chosen, root[chosen])
+        covariance[chosen] = dispersion[chosen] * np.diag(problem.frame.free)
     internals = Internals(point, free, covariance, None, penalty, route)
     return Described(fields | flags, internals, ill_conditioned), is_certified
 
@@ -84,10 +82,22 @@ def _inverse_root(hessian: Any, free: Any) -> Any:
     return nan_where_it_fails(np.linalg.inv, HOST.cholesky(hessian).mT) * free
 
 
+def _whitened(point: Iterate, chosen: Any, roots: Any) -> Iterate:
+    """The `chosen` fits in bases in which their information is the identity."""
+    transform, gamma = np.array(point.basis.transform), np.array(point.gamma)
+    transform[chosen] = transform[chosen] @ roots
+    is_held = ~roots.any(axis=-1, keepdims=True)
+    gamma[chosen] = np.linalg.solve(roots + is_held * np.eye(roots.shape[-1]), gamma[chosen])
+    return point.replace(basis=point.basis.replace(transform=transform), gamma=gamma)
+
+
 def _divergent(problem: Problem, found: Found) -> Any:
-    """The entries of `beta` whose variance still grows, in fits whose gains have faded."""
+    """The entries of `beta` whose variance still grows, in fits whose gains have faded.
+
+    Fits with a penalty or several predictors are left to the safe path.
+    """
     zero, _, _, free, ridge = problem.frame
-    if ridge is not None or not np.count_nonzero(found.has_faded):
+    if ridge is not None or zero.gamma.shape[1] > 1 or not np.count_nonzero(found.has_faded):
         return np.zeros(found.vectors.shape, bool)
     observed = np.zeros(found.num_steps.shape)
     at = problem.terms(found.vectors, observed, free)

@@ -17,7 +17,7 @@ from jexpfam.glm._data._inputs import read_design
 from jexpfam.glm._data._running import OnHost
 from jexpfam.glm._data._sources import HostRows, Source
 from jexpfam.glm._inference._anova import has_maximum
-from jexpfam.glm._inference._identification import movements, probe_of
+from jexpfam.glm._inference._identification import movements, probe_of, with_rough_probe
 from jexpfam.glm._inference._new_rows import Change, RowArguments
 from jexpfam.glm._inference._predict import runner_for_new_rows, with_blank_outcomes
 from jexpfam.glm._inference._result import Fit
@@ -90,6 +90,7 @@ def marginal_effects(
     require_one_fit(fit, "marginal_effects")
     if not is_concrete(fit.status) or not has_maximum(fit):
         raise ValueError("`marginal_effects` takes a fit that has converged, outside `jit`.")
+    fit = with_rough_probe(fit)
     given, encoding = RowArguments(X, frequencies=frequencies, offset=offset), fit._schema.encoding
     if encoding is None:
         base = fit._schema.read(fit.response, given)
@@ -120,7 +121,7 @@ def marginal_effects(
                     f"glm.marginal_effects: the {what} of {', '.join(np.array(names)[void])} are "
                     f"NaN. They depend on {kind} coefficients, which the data do not identify."
                 )
-        df = np.asarray(fit._test_df, float)
+        df: Any = np.asarray(fit._test_df, float)
         p_values = np.asarray(two_sided_tail(estimate / errors, df + 0 * estimate))
     outcomes = range(estimate[0].size if estimate.ndim > 1 else 0)
     classes = (encoding and encoding.classes) or ()

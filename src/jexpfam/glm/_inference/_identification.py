@@ -97,6 +97,16 @@ def with_probes(fit: Any, run: Runner) -> Any:
     return dataclasses.replace(fit, _schema=schema) if probes else fit
 
 
+def with_rough_probe(fit: Any) -> Any:
+    """For a fit that lacks a probe of its divergent coefficients, one that moves each of them."""
+    divergent = np.asarray(fit.divergent)
+    if "divergent" in fit._schema.probes or not divergent.any():
+        return fit
+    probe = divergent * _generic(divergent.size).reshape(divergent.shape) / _LEAK
+    schema = dataclasses.replace(fit._schema, probes=fit._schema.probes | {"divergent": probe})
+    return dataclasses.replace(fit, _schema=schema)
+
+
 def _find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
     """A probe for each kind of fault, shaped like `params`. It moves a row at fault by over 1."""
     coefficients = fit._schema.coefficients

@@ -98,6 +98,6 @@ def describe(source: Source, spec: Specification, totals: Totals, optimum: Optim
 
     route = xp.int32(2 * (backend is not HOST) + (point.basis.kind == "lazy"))
     # Later calls pass raw rows, as an exact basis expects. Every route must return the same kind.
-    point = point.replace(basis=point.basis.of_kind("exact"))
+    point = point.replace(basis=point.basis.replace(kind="exact"))
     internals = Internals(point, objective.free, covariance, clusters, penalty, route)
     return Described(fields, internals, optimum.ill_conditioned)

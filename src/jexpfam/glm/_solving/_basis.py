@@ -5,7 +5,7 @@ not the model has one. `beta` is in the user's coordinates and `gamma` in those 
 vector holds them row by row, and then any auxiliary parameters.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from jax import Array
@@ -40,8 +40,8 @@ class Basis:
     aliased: Array
     kind: Kind = static(default="exact")
 
-    def of_kind(self, kind: Kind) -> "Basis":
-        return Basis(self.centre, self.transform, self.aliased, kind)
+    def replace(self, **fields: Any) -> "Basis":
+        return Basis(**(vars(self) | fields))
 
     def mix(self, values: Array, transpose: bool = False) -> Array:
         """Multiply by `transform`, with no centring."""

@@ -28,8 +28,9 @@ _CG_TOLERANCE = 1e-3
 # Changes in the log determinant of the Hessian that count as none, and as a drift.
 _SETTLED = 0.01
 DRIFTING = 0.1
-# A gain is lost in the rounding of a step's predictors if it is within this many times of it.
-_ROUNDINGS = 100
+# A gain is lost in the rounding of a step's predictors if it is within this many times of it. But
+# one above this power of `eps` always counts, since a finite optimum may also lie far away.
+_ROUNDINGS, _SUBSTANTIAL = 100, 0.4
 
 
 class Direction(NamedTuple):
@@ -157,8 +158,8 @@ def scales_at(
     first = xp.where(xp.isnan(before.first_dispersion), dispersion, before.first_dispersion)
     unit = unit_of_gain(dispersion, first, eps**power, likelihood)
     lost = _ROUNDINGS * eps * move * xp.sqrt(terms.squared_residuals)
-    negligible = xp.fmin(xp.fmax(lost, eps**0.75 * unit), eps**0.4 * unit) / xp.sqrt(count)
-    return Scales(first, unit, eps**power * unit, negligible)
+    negligible = xp.fmin(xp.fmax(lost, eps**0.75 * unit), eps**_SUBSTANTIAL * unit)
+    return Scales(first, unit, eps**power * unit, negligible / xp.sqrt(count))
 
 
 def assess(

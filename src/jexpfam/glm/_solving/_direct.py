@@ -87,7 +87,8 @@ class Problem:
             is_better = given <= np.fmin(default, np.inf)
             start, first_step = np.where(is_better[..., None], *both), None
         found = self.descend(start, free, spec.max_steps, patience, first_step)
-        return Found(*found[:2], found.is_certified & has_null, found.has_faded & has_null), null
+        is_certified, has_faded = found.is_certified & has_null, found.has_faded & has_null
+        return found._replace(is_certified=is_certified, has_faded=has_faded), null
 
     def terms(self, vectors: Any, share: Any, free: Any) -> Terms:
         """The Hessian has this `share` of the expected information, and the rest observed."""
@@ -137,6 +138,7 @@ class Problem:
         shift = np.vecdot(step, step) * start.slopes[1] / (2 * start.slopes[0])
         step[..., 0] = np.where(abs(shift) < 1, -shift, 0)
         ceiling = weight * (start.least_loss + _ROUNDING * (abs(start.least_loss) + 1))
+        # Where that loss is unknown, as for all zeros, the search begins at the start itself.
         return step * np.isfinite(ceiling)[..., None], np.fmin(ceiling, np.inf)
 
     def descend(

@@ -83,7 +83,7 @@ def try_shortcut(source: Source, spec: Specification, totals: Totals) -> Optimum
 
     few = sample(_stride(source.batch, spec))
     first = solve(few, spec.replace(shares_basis=True, max_steps=30), survey(few))
-    start = first.point.replace(basis=first.point.basis.of_kind("lazy"))
+    start = first.point.replace(basis=first.point.basis.replace(kind="lazy"))
 
     def rough_terms(rows: Source, vector: Array) -> Any:
         objective = Objective(rows, spec, _weight(rows), first.free)

@@ -241,7 +241,7 @@ def _applied(objective: Objective, point: Iterate) -> tuple[Objective, Iterate]:
     source = objective.source.transformed(basis.transform, lambda rows: View(rows, basis).design)
     if source is None:
         return objective, point
-    return objective._replace(source=source), point.replace(basis=basis.of_kind("applied"))
+    return objective._replace(source=source), point.replace(basis=basis.replace(kind="applied"))
 
 
 def _best_candidate(objective: Objective, point: Iterate) -> tuple[Iterate, Array]:

@@ -47,7 +47,7 @@ def survey(source: Source) -> Totals:
 
 def _tally(source: Source) -> Batch | None:
     """The counts up to 255, each with the weight of its rows; `None` if `y` holds anything else."""
-    batch, counts = source.batch, np.arange(256.0)
+    batch, counts = source.batch, HOST.xp.arange(256.0)
 
     def of_block(rows: Any) -> tuple[Any, Any]:
         codes = rows.y.real.astype(np.uint8)
@@ -56,8 +56,8 @@ def _tally(source: Source) -> Batch | None:
     if batch.y.ndim > 1 or any(batch.likelihood._per_row) or batch.y[0] not in counts:
         return None
     frequencies, num_others = source.total(of_block)
-    tally: Any = batch.likelihood, batch.design, counts, None, 1.0 * frequencies
-    return None if num_others else Batch(*tally)
+    tally = Batch(batch.likelihood, batch.design, counts, frequencies=1.0 * frequencies)
+    return None if num_others else tally
 
 
 def totals_from(batch: Batch, sums: tuple[Array, ...], with_slopes: bool) -> Totals:
