@@ -110,6 +110,13 @@ def test_groups_of_zeros_in_many_responses_need_no_single_fit(monkeypatch, depth
     assert_allclose([fits.deviance[2], fits.null_deviance[2]], 0, atol=1e-9)
 
 
+def test_a_start_at_the_optimum_needs_no_single_fit(monkeypatch):
+    monkeypatch.delattr(_routes, "_each_safely")
+    Y, response = np.random.default_rng(0).poisson(4, (200, 6)), glm.negative_binomial(2.0)
+    fits = glm.fit_many(response, np.empty((6, 0)), Y, offset=np.log([1, 2, 3, 1, 2, 3]))
+    assert fits.converged.all()
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_separated_member_has_the_diagnostics_and_effects_of_a_single_fit():
     X = np.c_[np.arange(8) // 4, np.arange(8) // 4, [0, 1, 2, 4, 1, 0, 3, 2]]

@@ -71,6 +71,19 @@ def test_the_fast_path_measures_a_weighted_fit_with_an_offset(level):
     assert fit.route == ridge.route == "host, from a sample"
 
 
+@pytest.mark.parametrize("odd", [255, 256, 2.5, -1, np.nan])
+def test_one_odd_count_among_many_is_not_lost_in_their_tally(odd):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(60_000, 1)), 1.0 * rng.poisson(3, 60_000)
+    y[40_001] = odd
+    if odd in (255, 256):
+        expected = sm.GLM(y, sm.add_constant(X), sm.families.Poisson()).fit(tol=1e-13)
+        assert_matches(glm.fit(glm.poisson(), X, y), expected)
+    else:
+        with pytest.raises(ValueError, match="40001"):
+            glm.fit(glm.poisson(), X, y)
+
+
 def test_the_fast_path_ignores_junk_in_a_row_of_weight_zero(route):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(60_000, 2))
@@ -120,6 +133,17 @@ def test_codes_and_sparse_matrices_match_the_expanded_design(factors):
         fit = glm.fit(glm.poisson(), X, y)
         assert_matches(fit, expected)
         np.testing.assert_allclose(fit.predict(X), expected.fittedvalues, rtol=1e-8)
+
+
+def test_factors_that_share_a_code_match_the_expanded_design():
+    rng, levels = np.random.default_rng(0), (3, 40, 2, 25, 4)
+    codes, y = [rng.integers(0, count, 900) for count in levels], rng.integers(0, 3, 900)
+    design = glm.design(None, list(zip(codes, levels, strict=True)))
+    X = np.hstack([np.eye(count)[each, 1:] for each, count in zip(codes, levels, strict=True)])
+    fit = glm.fit(glm.poisson(), design, y, cov_type="HC0")
+    assert_matches(fit, sm.GLM(y, sm.add_constant(X), sm.families.Poisson()).fit(cov_type="HC0"))
+    coded, dense = (glm.fit(glm.softmax(3), rows, y, l2=0.01) for rows in (design, X))
+    np.testing.assert_allclose(coded.predict(design), dense.predict(X), 1e-7)
 
 
 def test_nested_and_empty_levels_are_aliased_and_bad_codes_refused(factors):

@@ -53,10 +53,14 @@ PRODUCT_VECTOR_WEIGHT = 32
 # The rows for which a likelihood is compiled on the host. The first wastes little on a small fit,
 # and the second makes the cost of a call negligible.
 KERNEL_ROWS = (512, 32768)
+# Rows above which the second is used.
+MIN_LONG_ROWS = 8192
 # The rows for which a summary is compiled: few enough for a small fit, and worth a call.
 PIECE_ROWS = 4096
 # Entries of X that the host scales and multiplies at a time for a Gram matrix.
 HOST_GRAM_ENTRIES = 1 << 16
+# Combinations of the levels of several factors that the host looks up, or sums, by one code.
+MAX_JOINT_LEVELS = 4096
 # A tile of a prepared design, which is read in place and so can be larger than a block.
 TILE_BYTES = 8 << 20
 # Compile time grows with the number of tiles.

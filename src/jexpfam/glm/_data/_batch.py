@@ -18,7 +18,7 @@ from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._backend import HOST, Backend, backend_of
 from jexpfam.numerics._masking import without_junk
-from jexpfam.numerics._sizes import KERNEL_ROWS, MAX_STACKED_ROWS
+from jexpfam.numerics._sizes import KERNEL_ROWS, MAX_STACKED_ROWS, MIN_LONG_ROWS
 from jexpfam.numerics.tracing._double import is_float64, staged_in_double
 from jexpfam.numerics.tracing._jax_version import jit_for_host
 from jexpfam.numerics.tracing._static import pytree
@@ -172,8 +172,9 @@ def map_on_host(
     function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Any], y: Any
 ) -> Any:
     """`map_traced` for NumPy arrays. Chunks have one of two sizes, so few shapes compile."""
-    small, large = (max(n // (1 + likelihood._row_entries // 16), 4) for n in KERNEL_ROWS)
-    return _in_chunks(function, likelihood, columns, y, large if 4 * len(y) > large else small)
+    thinning = 1 + likelihood._row_entries // 16
+    size = max(KERNEL_ROWS[len(y) * thinning > MIN_LONG_ROWS] // thinning, 4)
+    return _in_chunks(function, likelihood, columns, y, size)
 
 
 def _in_chunks(

@@ -1,7 +1,9 @@
 """Designs that are mostly zeros: factors kept as codes, and sparse matrices."""
 
 import dataclasses
+import functools
 import itertools
+import math
 from typing import Any, Self
 
 import jax
@@ -12,6 +14,7 @@ from jax import Array
 from jexpfam.glm._data._layouts import Dense, Design, widened
 from jexpfam.numerics._backend import HOST, TRACED, backend_of
 from jexpfam.numerics._masking import without_junk
+from jexpfam.numerics._sizes import MAX_JOINT_LEVELS
 from jexpfam.numerics.tracing._static import pytree, static
 
 
@@ -31,19 +34,45 @@ class Coded(Design):
     def _num_dense(self) -> int:
         return self.columns.shape[1]
 
+    @functools.cached_property
+    def _groups(self) -> list[tuple[list[int], Array]]:
+        """Sets of factors, each with one code for all its levels, which spares passes over rows."""
+        if backend_of(*self.codes) is not HOST:  # a joint code could hide one that is out of range
+            return [([factor], codes) for factor, codes in enumerate(self.codes)]
+        most, groups = min(MAX_JOINT_LEVELS, self.shape[0]), []
+        left = sorted(range(len(self.levels)), key=self.levels.__getitem__, reverse=True)
+        while left:
+            members = [left.pop(0)]
+            joint, size = self.codes[members[0]], self.levels[members[0]]
+            while left and size * (count := self.levels[left[-1]]) <= most:
+                members.append(left.pop())
+                joint, size = joint * count + self.codes[members[-1]], size * count
+            groups.append((members, joint.astype(np.intp)))  # or NumPy would convert at each use
+        return groups
+
     def _matvec(self, coef: Array) -> Array:
-        start, backend = self._num_dense, backend_of(coef)
+        start, backend, tables = self._num_dense, backend_of(coef), []
         z = self.columns._matvec(coef[:start])
-        for count, codes in zip(self.levels, self.codes, strict=True):
-            effects = coef[start : start + count - 1].T
-            table = backend.xp.concatenate([backend.xp.zeros_like(coef[:1].T), effects], axis=1)
+        for count in self.levels:
+            effects, start = coef[start : start + count - 1].T, start + count - 1
+            tables.append(backend.xp.concatenate([backend.xp.zeros_like(coef[:1].T), effects], 1))
+        for (first, *others), codes in self._groups:
+            table = tables[first]
+            for factor in others:
+                table = (table[:, :, None] + tables[factor][:, None]).reshape(len(table), -1)
             # Under `jit` the codes are unchecked, and one that is out of range gives NaN.
-            z, start = z + backend.look_up(table, codes), start + count - 1
+            z = z + backend.look_up(table, codes)
         return z
 
     def _by_level(self, values: Array) -> list[Array]:
-        sum_by, factors = backend_of(values).sum_by, zip(self.codes, self.levels, strict=True)
-        return [sum_by(values, codes, count)[1:] for codes, count in factors]
+        found = {}
+        for members, codes in self._groups:
+            shape = [self.levels[factor] for factor in members]
+            cells = backend_of(values).sum_by(values, codes, math.prod(shape))
+            cells = cells.reshape(*shape, *values.shape[1:])
+            for axis, factor in enumerate(members):
+                found[factor] = cells.sum(tuple({*range(len(shape))} - {axis}))[1:]
+        return [found[factor] for factor in sorted(found)]
 
     def _rmatvec(self, values: Array) -> Array:
         if len(values) == 1:
@@ -84,9 +113,8 @@ class Coded(Design):
         return type(self)(self.columns._with_dense(columns), self.codes, self.levels)
 
     def _rows(self, rows: Any) -> Design:
-        # NumPy would convert narrower codes at each use.
-        dtype = np.intp if backend_of(self.codes[0]) is HOST else np.int32
-        codes = tuple(codes[rows].astype(dtype, copy=False) for codes in self.codes)
+        # `ravel` gathers strided codes, which are read many times.
+        codes = tuple(codes[rows].ravel().astype(np.int32, copy=False) for codes in self.codes)
         return Coded(self.columns._rows(rows), codes, self.levels)
 
     @property

@@ -19,6 +19,7 @@ from jexpfam.glm._solving._objective import Specification
 from jexpfam.numerics._sizes import (
     HOST_RESPONSE_ENTRIES,
     MIN_COMPILED_ENTRIES,
+    MIN_LONG_ROWS,
     RESPONSES_PER_STRAGGLER,
 )
 
@@ -72,6 +73,8 @@ class Chunks:
         entries = num_rows * many.likelihood._row_entries + len(self._frame.free) ** 2
         self.size = math.ceil(count / math.ceil(count * entries / HOST_RESPONSE_ENTRIES))
         self._compiles = count * num_rows >= MIN_COMPILED_ENTRIES
+        # Short chunks are filled up with repeats, as far as it takes to reuse what was compiled.
+        self._least = self.size if self._compiles else min(self.size, MIN_LONG_ROWS // num_rows + 1)
         if self._compiles:
             design, products = jax.device_put((self._frame.design, self._frame.products))
             self._frame = self._frame._replace(design=design, products=products)
@@ -80,7 +83,7 @@ class Chunks:
         """The `chosen` responses, and the indices of those in each chunk."""
         for start in range(0, len(chosen), self.size):
             rows: Any = chosen[start : start + self.size]
-            rows = np.resize(rows, self.size) if self._compiles else rows
+            rows = np.resize(rows, max(len(rows), self._least))
             if (np.diff(rows) == 1).all():  # which needs no copy
                 rows = slice(rows[0], rows[-1] + 1)
             stack = for_fitting(Stack.of(select(self._many, rows), self._frame.design))

@@ -154,7 +154,7 @@ class Problem:
         num_steps, first = np.zeros(weight.shape, np.int32), None
         if first_step is not None:
             tried, ceiling, num_steps = start + first_step[0], first_step[1], num_steps + 1
-        for _ in range(_MAX_PASSES):
+        for count in range(_MAX_PASSES):
             # As on the safe path, the observed information takes over as the gain falls.
             at = self.terms(tried, np.minimum(gain, 1) ** 0.5 / 2, free)
             first, (step, pivots) = first or at, solve_definite(at.hessian, -at.gradient)
@@ -165,9 +165,10 @@ class Problem:
             if np.count_nonzero(ends := moves & was_full & is_spent):
                 is_certified = is_certified | (ends & _has_settled(at.hessian, pivots(), before()))
                 is_faint = np.maximum(left, gain) * self.totals.observations**0.5 <= _CONVERGED
-                has_faded = has_faded | (ends & is_faint & ~is_certified)
+                # A start at the optimum is as faint, and only needs another pass to settle.
+                has_faded = has_faded | (ends & is_faint & ~is_certified & (count > 2))
                 running = running & ~is_certified & ~has_faded
-            is_fast = (left <= gain * patience.slowest) | ((gain > _NEAR) & (left > 0))
+            is_fast = is_spent | (left <= gain * patience.slowest) | ((gain > _NEAR) & (left > 0))
             goes_on = (moves & is_fast & (num_steps < max_steps)) | (~moves & (ceiling < math.inf))
             running, was_full, before = running & goes_on, moves, pivots
             if likelihood._has_poles:
