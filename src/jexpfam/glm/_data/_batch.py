@@ -181,8 +181,13 @@ def _in_chunks(
     function: Callable[..., Any], likelihood: Likelihood, columns: Sequence[Any], y: Any, size: int
 ) -> Any:
     def of_chunk(start: int) -> Any:
-        cut = functools.partial(_chunk, start=start, size=size)
-        chunks = [cut(column.T).T for column in columns]
+        def cut(values: Any, axis: int = 0) -> Any:
+            if start + size <= len(y):
+                return values[(slice(None),) * axis + (slice(start, start + size),)]
+            # The last chunk is filled up with copies of the last row.
+            return values.take(np.arange(start, start + size), axis, mode="clip")
+
+        chunks = [cut(column, column.ndim - 1) for column in columns]
         return _kernel(function, likelihood._map_row_args(cut), chunks, cut(y))
 
     if len(y) <= size:
@@ -191,16 +196,6 @@ def _in_chunks(
         chunks, (form, *_) = zip(*map(of_chunk, range(0, len(y), size)), strict=True)
         tables = [np.concatenate(parts, axis=1) for parts in zip(*chunks, strict=True)]
     return form.unstack([np.asarray(table)[:, : len(y)] for table in tables])
-
-
-def _chunk(values: Any, start: int, size: int) -> Any:
-    """`size` rows from `start` on, filled up with copies of the first."""
-    rows = values[start : start + size]
-    if len(rows) == size:
-        return rows
-    filled = np.empty((size, *rows.shape[1:]), rows.dtype)
-    filled[: len(rows)], filled[len(rows) :] = rows, rows[0]
-    return filled
 
 
 @jax.tree_util.register_static
@@ -213,12 +208,13 @@ class _Form:
 
     def unstack(self, tables: list[np.ndarray]) -> Any:
         """From one table of all results, or from one for each."""
-        if len(tables) < len(self.leaves):
-            tables = [tables[0][start:stop] for _, _, start, stop in self.leaves]
-        arrays = [
-            (table != 0 if is_flag else table).reshape(*shape, -1)
-            for table, (shape, is_flag, _, _) in zip(tables, self.leaves, strict=True)
-        ]
+        arrays = []
+        for number, (shape, is_flag, start, stop) in enumerate(self.leaves):
+            table, first = (tables[0], start) if len(tables) == 1 else (tables[number], 0)
+            array = (
+                table[first : first + stop - start].reshape(*shape, -1) if shape else table[first]
+            )
+            arrays.append(array != 0 if is_flag else array)
         return self.structure.unflatten(arrays)
 
 

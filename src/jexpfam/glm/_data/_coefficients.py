@@ -29,12 +29,12 @@ class CoefficientMap:
     order: tuple[int, ...] | None = None
     rounding: float = 0.0
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, int]:
         """`(P, K)`."""
         return 1 + sum(self.widths), math.prod(self.predictor_shape)
 
-    @property
+    @functools.cached_property
     def params_shape(self) -> Shape:
         return (self.intercept + max(self.widths), *self.predictor_shape)
 

@@ -1,6 +1,7 @@
 """Reading a GLM's arguments as users hold them, and saying what is wrong with them."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -37,6 +38,10 @@ from jexpfam.numerics.tracing._sharding import is_sharded
 _MAX_WAYS = 4
 
 
+# Fits of one shape share a map, so that its tables are built once.
+_shared_map = functools.lru_cache(64)(CoefficientMap)
+
+
 def read_design(likelihood: Likelihood, X: Any, intercept: bool) -> tuple[Design, CoefficientMap]:
     """One design, or a tuple with one for each predictor, which are set side by side."""
     if not isinstance(intercept, bool | np.bool_):
@@ -64,7 +69,7 @@ def read_design(likelihood: Likelihood, X: Any, intercept: bool) -> tuple[Design
         raise ValueError("`X` has no columns and `intercept` is False, so there is no model.")
     intercept = bool(intercept) and likelihood._has_intercept
     rounding = float(np.finfo(design._as_given._stored_dtype).eps)
-    return design, CoefficientMap(intercept, widths, likelihood.predictor_shape, None, rounding)
+    return design, _shared_map(intercept, widths, likelihood.predictor_shape, None, rounding)
 
 
 def offset_as_numbers(likelihood: Likelihood, offset: Data, num_rows: int) -> Any:

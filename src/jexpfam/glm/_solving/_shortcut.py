@@ -62,7 +62,7 @@ class _Steering(NamedTuple):
 def has_shortcut(batch: Batch, spec: Specification) -> bool:
     """Whether the fast path is worth a try."""
     applies = spec.mixes_columns and spec.penalty.is_convex and batch.design._can_sample
-    return applies and _stride(batch, spec) > 0
+    return len(batch.y) > MIN_SAMPLE_ROWS and applies and _stride(batch, spec) > 0
 
 
 def _stride(batch: Batch, spec: Specification) -> int:
