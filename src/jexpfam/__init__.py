@@ -1,6 +1,7 @@
 """Exponential families and GLMs on JAX, derived from three functions."""
 
-from jexpfam import bayes, energy, families, glm, mixture, optim, supports, testing
+from jexpfam import bayes, energy, families, glm, mixture, optim, supports, testing, variational
+from jexpfam.core._averaging import expectation
 from jexpfam.core._density import (
     in_domain,
     log_partition,
@@ -68,6 +69,7 @@ __all__ = [
     "dual_divergence",
     "energy",
     "entropy",
+    "expectation",
     "expected_log_loss",
     "families",
     "fisher_information",
@@ -113,4 +115,5 @@ __all__ = [
     "truncate",
     "unpack",
     "variance",
+    "variational",
 ]

@@ -141,6 +141,10 @@ class Factors(Protocol):
     """The independent parts of a product. `blanks` has a family for each run of equal ones."""
 
     blanks: list[Any]
+    runs: tuple[Any, ...]
+
+    def families(self, args: Sequence[Array]) -> list[Any]:
+        """`blanks`, with their own `args`."""
 
     def map(self, function: Function, args: Sequence[Array], *params: Array) -> list[Any]:
         """`function(factor, *its_params)`, stacked over each run of equal factors."""
@@ -148,14 +152,15 @@ class Factors(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """What the library's own constructors know of the `A` that they declare.
+    """What the library's own constructors know of the family that they declare.
 
     Attributes:
         conjugate: Its classical conjugate pair.
-        factors: The parts of which it is the sum.
-        edges: `(eta, *args)` to `(a, b)`, where it is finite only if `a @ η + b ≥ 0`.
-        num_args: How many of `args` it reads, from the first, if not all of them.
+        factors: The parts of which its `A` is the sum.
+        edges: `(eta, *args)` to `(a, b)`, where `A` is finite only if `a @ η + b ≥ 0`.
+        num_args: How many of `args` its `A` reads, from the first, if not all of them.
         layout: `(*args)` to the structure that its flat `η` stands for.
+        smooth_draws: Whether its sampler's continuous draws move with `η` and never jump.
     """
 
     conjugate: ConjugatePair | None = None
@@ -163,6 +168,7 @@ class Traits:
     edges: Function | None = None
     num_args: int | None = None
     layout: Function | None = None
+    smooth_draws: bool | None = None
 
 
 DEFINING = ("sufficient_statistic", "log_base_measure", "log_partition")
@@ -195,6 +201,8 @@ def still_valid(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
         valid["_traits"] = dataclasses.replace(valid["_traits"], factors=None)
     if changes.get("domain", fields["domain"]) != fields["domain"]:
         valid["unconstrained"] = None
+    if any(changes.get(name, valid[name]) != valid[name] for name in ("sampler", "support")):
+        valid["_traits"] = dataclasses.replace(valid["_traits"], smooth_draws=None)
     return valid | {"closed_forms": forms}
 
 

@@ -15,6 +15,7 @@ from jexpfam.core._density import log_prob
 from jexpfam.core._family import Family, require_family, with_args
 from jexpfam.core.inputs._batching import evaluate, has_nan, map_examples, warn_if_outside
 from jexpfam.core.inputs._rows import check_weights
+from jexpfam.core.solvers._feasibility import may_be_mean
 from jexpfam.numerics._arrays import (
     Data,
     Shape,
@@ -78,13 +79,27 @@ def expected_log_loss(
         weights: As for `log_loss`.
         axis: As for `log_loss`.
 
+    Raises:
+        ValueError: Outside `jit`, for a `mu` beyond the family's range. Inside, the loss is NaN.
+
     Examples:
         >>> import jexpfam as jef
         >>> float(jef.expected_log_loss(jef.families.bernoulli(), 0.0, [0.25, 0.9]))
         0.693147
     """
     require_family(family)
-    return _checked_loss(_soft_gain, family, eta, ("mu", mu, family.param_shape), weights, axis)
+    loss = _checked_loss(_soft_gain, family, eta, ("mu", mu, family.param_shape), weights, axis)
+    if (
+        is_eager(loss)
+        and has_nan(loss)
+        and not np.all(map_examples(may_be_mean, family, {"mu": mu}))
+    ):
+        raise ValueError(
+            f"`mu` holds a mean statistic that no member of the {family.name} family has. Scale "
+            "pixels to lie from 0 to 1, and class weights to sum to 1. For observations, use "
+            "`log_loss`."
+        )
+    return loss
 
 
 def _soft_gain(family: Family, eta: Array, mu: Array) -> Array:
@@ -101,7 +116,7 @@ def _expected_log_prob(family: Family, eta: Array, mu: Array) -> Array:
     if finite is not eta:
         certain = unbatched.mean_map(*jax.lax.stop_gradient((family, finite)))
         value = jnp.where(total((eta == jnp.inf) & (mu < certain)) > 0, -jnp.inf, value)
-    return nan_unless(unbatched.in_domain(family, eta), value)
+    return nan_unless(unbatched.in_domain(family, eta) & may_be_mean(family, mu), value)
 
 
 def _checked_loss(

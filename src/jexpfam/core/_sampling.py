@@ -12,7 +12,14 @@ from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._expectations import density_of
 from jexpfam.core._family import Family, require_family
 from jexpfam.core.inputs._arguments import explain_arguments
-from jexpfam.core.inputs._batching import broadcast_over, cast_args, has_nan, warn_if_outside
+from jexpfam.core.inputs._batching import (
+    arg_operands,
+    broadcast_over,
+    cast_args,
+    common_batch,
+    has_nan,
+    warn_if_outside,
+)
 from jexpfam.core.inputs._ranges import require_size
 from jexpfam.core.solvers._domain import interior_point
 from jexpfam.numerics import _count_variates as counts
@@ -124,12 +131,7 @@ def _has_marked_count(draws: Array) -> Array:
 def _sample(family: Family, key: Array, eta: Array, shape: Shape) -> Array:
     eta = cast(eta, float_dtype(eta))
     members = leading_shape("eta", eta, family.param_shape)
-    try:
-        shape += np.broadcast_shapes(members, family.batch_shape)
-    except ValueError:
-        raise ValueError(
-            f"The batch axes do not broadcast: `eta` {members}, `family.args` {family.batch_shape}."
-        ) from None
+    shape += common_batch({"eta": (eta, family.param_shape), **arg_operands(family)})
 
     def all_draws(key: Array, family: Family, eta: Array) -> Array:
         operands = {"eta": (eta, family.param_shape), "key": (variates.split(key, shape), ())}

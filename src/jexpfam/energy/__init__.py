@@ -1,7 +1,8 @@
-"""Models `p ∝ exp f_θ(x)` whose log partition is intractable, learned through Markov chains."""
+"""Models `p ∝ exp f_θ(x)` whose log partition is intractable, fitted without it."""
 
 from jexpfam.energy._annealing import AnnealingResult, annealed_importance_sampling
 from jexpfam.energy._learning import contrastive_loss, fit, log_likelihood_gradient, run_chains
+from jexpfam.energy._local_fit import LocalEstimate
 from jexpfam.energy._machines import (
     BoltzmannMachine,
     RestrictedBoltzmannMachine,
@@ -11,10 +12,13 @@ from jexpfam.energy._machines import (
     gibbs_kernel,
     sample,
 )
+from jexpfam.energy._pseudo_likelihood import pseudo_likelihood
+from jexpfam.energy._score_matching import score_matching
 
 __all__ = [
     "AnnealingResult",
     "BoltzmannMachine",
+    "LocalEstimate",
     "RestrictedBoltzmannMachine",
     "annealed_importance_sampling",
     "contrastive_loss",
@@ -24,6 +28,8 @@ __all__ = [
     "fit_rbm",
     "gibbs_kernel",
     "log_likelihood_gradient",
+    "pseudo_likelihood",
     "run_chains",
     "sample",
+    "score_matching",
 ]

@@ -111,9 +111,7 @@ def beta() -> Family:
         support=supports.interval(0.0, 1.0),
         domain=lambda eta: (eta[0] > 0) & (eta[1] > 0),
         interior_point=1.0,
-        sampler=lambda key, eta: jnp.minimum(
-            variates.dirichlet(key, eta)[0], 1 - jnp.finfo(eta.dtype).epsneg
-        ),
+        sampler=variates.beta,
         standard=Parameterization(
             lambda eta: {"concentration1": eta[0], "concentration0": eta[1]},
             lambda concentration1, concentration0: jnp.stack([concentration1, concentration0]),
@@ -179,8 +177,9 @@ def _break_stick(taken: Array, left: Array) -> Array:
 def _stick_draw(key: Array, eta: Array) -> Array:
     # Draws `z` and `1 − z` as a pair, since the subtraction loses its digits for a `z` near 1.
     pairs = eta.reshape(-1, 2)
-    shares = jax.vmap(variates.dirichlet)(variates.split(key, (len(pairs),)), pairs)
-    return variates.above_zero(_break_stick(*shares.T))
+    shares, logs = jax.vmap(variates.dirichlet_and_log)(variates.split(key, (len(pairs),)), pairs)
+    log_x = jnp.append(logs[:, 0], 0) + jnp.cumsum(jnp.pad(logs[:, 1], (1, 0)))
+    return variates.above_zero(_break_stick(*shares.T), log_x)
 
 
 def _stick_lengths(x: Array) -> Array:
@@ -235,7 +234,7 @@ def generalized_dirichlet(dim: int) -> Family:
     return revised(
         transform(
             product(*[beta()] * (dim - 1)),
-            lambda z: variates.above_zero(_break_stick(z, 1 - z)),
+            lambda z: jnp.maximum(_break_stick(z, 1 - z), jnp.finfo(z.dtype).tiny),
             lambda x: x[:-1] / _stick_lengths(x),
             log_det_jacobian=lambda x: -jnp.sum(jnp.log(_stick_lengths(x))),
             support=simplex(),

@@ -1,5 +1,6 @@
 """Pieces that several declarations share."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -81,7 +82,10 @@ def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P,
         if any(family.arg_ndims):  # a matrix argument sets the shape of the observation
             static["event_shape"] = family.event_shape
         call = origin(f"families.{name}", **static)
-        return keep_labels(made_by(call, family, name=name, single_precision=True), **given)
+        is_smooth = family._traits.smooth_draws is not False
+        traits = dataclasses.replace(family._traits, smooth_draws=is_smooth)
+        family = made_by(call, family, name=name, single_precision=True, _traits=traits)
+        return keep_labels(family, **given)
 
     # Loading a stored family calls this, and then puts the stored `args` in place of the stand-ins.
     @builds(f"families.{name}")

@@ -21,7 +21,7 @@ from jexpfam.families._common import (
     pole_at_zero,
     ratio_or_inf,
 )
-from jexpfam.families._gamma import gamma_draw, gamma_entropy, guess_gamma, log_density_of_log
+from jexpfam.families._gamma import gamma_entropy, guess_gamma, log_density_of_log
 from jexpfam.families._matrix import (
     free_to_wishart,
     guess_wishart,
@@ -73,7 +73,7 @@ def normal_gamma() -> Family:
 
     def draw(key: Array, eta: Array) -> Array:
         (loc, count, shape, rate), keys = parts(eta), jax.random.split(key)
-        precision = gamma_draw(keys[0], shape, rate)
+        precision = variates.gamma(keys[0], shape, rate)
         deviation = jax.lax.rsqrt(count) * jax.lax.rsqrt(precision)
         return jnp.stack([loc + deviation * variates.normal(keys[1], loc), precision])
 

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.core._family import Family
-from jexpfam.core._hooks import ClosedForms, Parameterization
+from jexpfam.core._hooks import ClosedForms, Parameterization, Traits
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports._constrained import Circle, sphere
 from jexpfam.families._common import ANY_ETA, factory, factory_from_dim_2
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._linalg import total
+from jexpfam.numerics.solvers._implicit import only_derivative
 from jexpfam.numerics.special._bessel import (
     log_sphere_area,
     log_sphere_mean,
@@ -76,7 +77,9 @@ def _draw(key: Array, eta: Array) -> Array:
         side = variates.normal(side_key, eta)
         for _ in range(2):  # rounding spoils one projection of noise that is almost parallel
             side = _polar(side - total(side * direction) * direction)[1]
-    return jnp.cos(angle) * direction + jnp.sin(angle) * side
+    x = jnp.cos(angle) * direction + jnp.sin(angle) * side
+    # At zero `η` has no direction to differentiate, and draws flow towards it along the sphere.
+    return x + jnp.where(kappa == 0, only_derivative(eta - total(eta * x) * x), 0) / (len(eta) - 1)
 
 
 @factory
@@ -99,6 +102,7 @@ def von_mises() -> Family:
         log_partition=_log_partition,
         support=Circle(),
         sampler=lambda key, eta: _angle(_draw(key, eta)),
+        _traits=Traits(smooth_draws=False),  # an angle jumps at ±π
         standard=Parameterization(
             lambda eta: {"loc": _angle(eta), "concentration": _polar(eta)[0]},
             lambda loc, concentration: concentration * _unit_vector(loc),

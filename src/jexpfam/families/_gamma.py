@@ -59,9 +59,10 @@ def gamma_entropy(shape: Array, rate: Array | float, power: float = 1.0) -> Arra
     return gamma_excess(shape) + (power - shape) * slope + power * log_of_ratio(shape, rate)
 
 
-def gamma_draw(key: Array, shape: Array, rate: Array | float) -> Array:
-    """One gamma draw, whose log is finite."""
-    return variates.above_zero(variates.gamma(key, shape) / rate)
+def _inverse_draw(key: Array, eta: Array) -> Array:
+    # Capped where the derivative of a mean of logs would underflow. That of 1/x would overflow.
+    x, limits = variates.gamma(key, eta[0], -eta[1]), jnp.finfo(eta.dtype)
+    return variates.above_zero(1 / jnp.maximum(x, limits.tiny / limits.eps), -jnp.log(x))
 
 
 def guess_shape(gap: Array) -> Array:
@@ -99,7 +100,7 @@ def gamma() -> Family:
         support=supports.positive(),
         domain=lambda eta: (eta[0] > 0) & (eta[1] < 0),
         interior_point=(1.0, -1.0),
-        sampler=lambda key, eta: gamma_draw(key, eta[0], -eta[1]),
+        sampler=lambda key, eta: variates.gamma(key, eta[0], -eta[1]),
         standard=Parameterization(
             lambda eta: {"concentration": eta[0], "rate": -eta[1]},
             lambda concentration, rate: jnp.stack([concentration, -rate]),
@@ -138,7 +139,7 @@ _GAMMA_KNOWN_SHAPE = Family(
     support=supports.positive(),
     domain=lambda eta, shape: eta < 0,
     interior_point=-1.0,
-    sampler=lambda key, eta, shape: gamma_draw(key, shape, -eta),
+    sampler=lambda key, eta, shape: variates.gamma(key, shape, -eta),
     standard=RATE,
     closed_forms=ClosedForms(
         from_mean=lambda mu, shape: natural_decay(shape, mu),
@@ -199,6 +200,7 @@ def inverse_gamma() -> Family:
             lambda h: ORDINARY_SHAPE * positive(h[1]) * jnp.stack([1, -positive(h[0])]),
             lambda eta: from_positive(jnp.stack([-eta[1] / eta[0], eta[0] / ORDINARY_SHAPE])),
         ),
+        sampler=_inverse_draw,
         entropy=lambda eta: gamma_entropy(eta[0], -eta[1], power=-1.0),
         mean=lambda eta: ratio_or_inf(-eta[1], eta[0] - 1),
         variance=lambda eta: ratio_or_inf((eta[1] / (eta[0] - 1)) ** 2, eta[0] - 2),
@@ -223,7 +225,7 @@ def chi_squared() -> Family:
         support=supports.positive(),
         domain=lambda eta: eta > 0,
         interior_point=1.0,
-        sampler=lambda key, eta: gamma_draw(key, eta, 0.5),
+        sampler=lambda key, eta: variates.gamma(key, eta, 0.5),
         standard=Parameterization(
             lambda eta: {"df": 2 * eta}, lambda df: df / 2, {"df": ranges.POSITIVE}
         ),

@@ -25,7 +25,7 @@ from jexpfam.families._common import (
     log_det,
     ratio_or_inf,
 )
-from jexpfam.families._gamma import gamma_draw, guess_shape, log_density_of_log
+from jexpfam.families._gamma import guess_shape, log_density_of_log
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._packing import pack, packed_identity, unpack
 from jexpfam.numerics.special import _bijections as bijections
@@ -76,7 +76,7 @@ def wishart_entropy(shape: Array, rate: Array, power: float) -> Array:
 def wishart_root(key: Array, shape: Array, rate: Array) -> Array:
     """The lower Cholesky factor of a Wishart draw."""
     diagonal_key, noise_key = jax.random.split(key)
-    diagonal = jnp.sqrt(gamma_draw(diagonal_key, shape - _halves(rate), 1.0))
+    diagonal = jnp.sqrt(variates.gamma(diagonal_key, shape - _halves(rate)))
     bartlett = jnp.diag(diagonal) + jnp.tril(variates.normal(noise_key, rate), -1) * math.sqrt(0.5)
     return solve_triangular(_upper_root(rate).T, bartlett, lower=True)
 

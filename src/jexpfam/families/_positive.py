@@ -47,7 +47,9 @@ def exponential() -> Family:
         log_base_measure=lambda x: 0.0,
         log_partition=lambda eta: -jnp.log(-eta),
         support=supports.positive(),
-        sampler=lambda key, eta: variates.above_zero(variates.exponential(key, eta) / -eta),
+        sampler=lambda key, eta: variates.above_zero(
+            variates.exponential(key, eta) / -eta, -jnp.log(-eta)
+        ),
         standard=RATE,
         closed_forms=ClosedForms(
             from_mean=lambda mu: natural_decay(1.0, mu),
@@ -169,7 +171,7 @@ def _weibull() -> Family:
     return revised(
         transform(
             exponential(),
-            lambda x, k: variates.above_zero(x ** (1 / k)),
+            lambda x, k: variates.above_zero(x ** (1 / k), jnp.log(x) / k),
             lambda x, k: x**k,
             args=(1.0,),
             log_det_jacobian=lambda x, k: jnp.log(k) + xlogy(k - 1, x),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.core._family import Family, revised, with_args
-from jexpfam.core._hooks import Bijection, ClosedForms, Frame, Parameterization
+from jexpfam.core._hooks import Bijection, ClosedForms, Frame, Parameterization, Traits
 from jexpfam.core.combinators._transform import transform
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.supports import _entrywise as supports
@@ -361,6 +361,7 @@ _BERNOULLI_NORMAL = Family(
         lambda eta, scale: jnp.append(_label_logit(eta, scale), scale**2 * eta[1:]),
     ),
     frame=Frame(lambda mu, scale: jnp.stack([0, mu[1] + mu[2]]), _labelled_shift),
+    _traits=Traits(smooth_draws=False),  # the value jumps with its label
 )
 
 

@@ -13,6 +13,12 @@ MAX_ENUMERATED = 1 << 16
 MAX_UNITS = 24
 # Unknowns whose Hessian is formed and factored: 128 MB in float64, and seconds of work.
 MAX_DENSE_COEFFICIENTS = 4096
+# Statistics of a fit with no log partition. An Ising model with all pairs of 127 spins has fewer.
+MAX_LOCAL_STATISTICS = 8192
+# Values of one entry that a pseudo-likelihood sums over.
+MAX_ENTRY_VALUES = 1024
+# Parameters of a variational fit that has a derivative; `ELBO_DRAWS` are too few for more.
+MAX_DIFFERENTIATED_APPROXIMATION = 1024
 # Parameters of a family whose covariance is formed when it is read: 4 GB in float32.
 MAX_COVARIANCE_SIZE = 1 << 15
 # Entries of a formula's dense columns, which is 16 GB in float64.
@@ -80,6 +86,8 @@ STATE_BLOCK_ROWS = 256
 
 # Statistics that a summary holds at once.
 SUMMARY_BLOCK_ENTRIES = 1 << 20
+# Draws at which a target is evaluated at once, since each may need scratch for every row of data.
+ELBO_BLOCK_DRAWS = 256
 # Columns of a matrix that are formed together, when each needs scratch for every row of data.
 COLUMNS_AT_ONCE = 32
 # Entries of X in a block on the host, where a basis or a Gram matrix makes a copy of it.
@@ -96,6 +104,10 @@ MAX_PARTIAL_SUMS = 1 << 20
 # Parameters up to which a fit outside `jit` takes Newton's steps from Python. Each step calls a
 # kernel once for every parameter.
 MAX_HOST_PARAMS = 16
+# Statistics up to which a soft target is checked entry by entry, or by solving for its member.
+MAX_SOLVED_TARGET = 16
+# Statistics from which a fit with no log partition first finds the few that each entry changes.
+MIN_SPARSE_STATISTICS = 128
 # Terms in one running float32 sum; a longer one drifts.
 RUNNING_SUM_LENGTH = 1024
 # Entries from which the kernel that a product gets matters more than the time to trace it.
@@ -129,6 +141,10 @@ MAX_FITS_IN_TURN = 250
 
 # Samples of rows that stand for all of them.
 
+# Draws that tell whether a user's sampler has the right derivative, to a few percent.
+SAMPLER_TRIAL_DRAWS = 8192
+# Draws that measure the ELBO of a variational fit, to about 0.01, and the tail of its weights.
+ELBO_DRAWS = 8192
 # Rows that are tried as seeds of a mixture, for each component; each costs one M step.
 SEED_CANDIDATES = 8
 # The sample that seeds a mixture; a component of 1% still has 40 rows in it.

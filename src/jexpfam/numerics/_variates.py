@@ -8,6 +8,7 @@ for each member and drawing from it are one kernel.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jexpfam.numerics._arrays import Shape, epsilon
+from jexpfam.numerics.solvers._implicit import only_derivative
 from jexpfam.numerics.special._elementary import is_double, polynomial, sigmoid
 from jexpfam.numerics.special._gamma import digamma
 from jexpfam.numerics.special._integrals import mills_ratio
@@ -156,22 +158,39 @@ def first_accepted(
     return lax.while_loop(searching, attempt, start)[1]
 
 
-def above_zero(x: Array) -> Array:
-    """Raise a draw that underflowed to the least positive float, so that its log is finite."""
-    return jnp.maximum(x, jnp.finfo(x.dtype).tiny)
+def above_zero(x: Array, log_x: Array, least: Any = None) -> Array:
+    """Raise a draw to `least`, by default the least positive float, so that its log is finite.
+
+    Its derivative comes from `log_x`, so that a raised draw still moves as its log does.
+    """
+    raised = jnp.maximum(lax.stop_gradient(x), least or jnp.finfo(x.dtype).tiny)
+    return raised * jnp.exp(only_derivative(log_x))
 
 
-def gamma(key: Array, shape: Array) -> Array:
-    """Gamma draws of rate 1, with the shape of `shape`."""
+def gamma(key: Array, shape: Array, rate: Array | float = 1.0) -> Array:
+    """Positive gamma draws, with the shape of `shape`."""
     factor, exponent = _factored(key, shape)
-    return factor * jnp.exp(exponent)
+    return above_zero(factor * jnp.exp(exponent) / rate, exponent - jnp.log(rate))
 
 
 def dirichlet(key: Array, concentration: Array) -> Array:
     """A point of the simplex with no zero entry."""
+    return above_zero(*dirichlet_and_log(key, concentration))
+
+
+def dirichlet_and_log(key: Array, concentration: Array) -> tuple[Array, Array]:
+    """A point of the simplex, whose entries may underflow, and their logs, which do not."""
     factor, exponent = _factored(key, concentration)
-    parts = factor * jnp.exp(exponent - lax.stop_gradient(jnp.max(exponent)))
-    return above_zero(parts / jnp.sum(parts))
+    exponent -= exponent[jnp.argmax(exponent)]
+    parts = factor * jnp.exp(exponent)
+    return parts / jnp.sum(parts), exponent + jnp.log(factor) - jnp.log(jnp.sum(parts))
+
+
+def beta(key: Array, concentration: Array) -> Array:
+    """A number strictly between 0 and 1. Near 1, its derivative is that of its distance from 1."""
+    (x, rest), (log_x, log_rest) = dirichlet_and_log(key, concentration)
+    from_one = 1 - above_zero(rest, log_rest, jnp.finfo(x.dtype).epsneg)
+    return jnp.where(x < 0.5, above_zero(x, log_x), from_one)
 
 
 @jax.custom_jvp

@@ -1,5 +1,6 @@
-"""Shortening a step that would leave the domain, or exceed a bound on its KL divergence."""
+"""Shortening a step that would leave the domain, run away, or exceed a bound on its KL."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jexpfam.core._family import Family, require_family
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import walk_to
 from jexpfam.numerics._arrays import FOR_SINGLE, to_single
+from jexpfam.numerics._bregman import finite_difference
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.optim._transformation import (
     like,
@@ -27,6 +29,8 @@ from jexpfam.optim._transformation import (
 # The search for a step of a given KL ends within this fraction below the bound.
 _SLACK = 0.01
 _MAX_TRIES = 40
+# A step whose `excess_kl` is above the first is shortened until that is the second.
+_RUNAWAY_KL, _TRUSTED_KL = 4.0, 1.0
 
 
 def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
@@ -63,6 +67,17 @@ def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def keep_from_running_away(family: Family) -> optax.GradientTransformationExtraArgs:
+    """`keep_in_domain`, which also shortens an update with too much `excess_kl`."""
+    inside = keep_in_domain(family)
+
+    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+        updates, state = inside.update(updates, state, params)
+        return jax.tree.map(functools.partial(_trusted, family), params, updates), state
+
+    return optax.GradientTransformationExtraArgs(inside.init, update)
+
+
 def limit_kl(family: Family, max_kl: float | Array) -> optax.GradientTransformation:
     """Shorten each member's update until `KL(old ‖ new)` is at most `max_kl`."""
     require_non_negative(max_kl=max_kl)
@@ -80,6 +95,11 @@ def _within_kl(family: Family, eta: Array, step: Array, max_kl: Array) -> Array:
     return like(_rescale(_size_within_kl, family, eta, step, max_kl), eta)
 
 
+@jax.jit
+def _trusted(family: Family, eta: Array, step: Array) -> Array:
+    return like(_rescale(_trusted_size, family, eta, step), eta)
+
+
 def _size_in_domain(family: Family, eta: Array, step: Array) -> Array:
     def is_allowed(size: Array) -> Array:
         end = eta + size * step  # which the optimizer will round
@@ -91,6 +111,26 @@ def _size_in_domain(family: Family, eta: Array, step: Array) -> Array:
 
 def _size_within_kl(family: Family, eta: Array, step: Array, bound: Array) -> Array:
     return size_within(lambda size: unbatched_kl(family, eta, eta + size * step), bound)
+
+
+def _trusted_size(family: Family, eta: Array, step: Array) -> Array:
+    return trusted_size(lambda size: excess_kl(family, eta, eta + size * step), eta.dtype)
+
+
+def excess_kl(family: Family, eta: Array, end: Array) -> Array:
+    """How far `KL(η ‖ end)` is above twice what the Fisher information at `η` predicts.
+
+    Where `F` is tiny, as for an unlikely class, a natural-gradient step overshoots, and each next
+    one more so. With no excess, a step on the log-loss at a rate up to 1 lowers that loss.
+    """
+    step = finite_difference(end, eta)
+    curvature = unbatched.fisher_product(family, unbatched.saturate(family, eta), step)
+    return unbatched_kl(family, eta, end) - jnp.sum(step * curvature)
+
+
+def trusted_size(excess: Callable[[Array], Array], dtype: Any) -> Array:
+    """How much of a step to take, given its `excess_kl` at any size."""
+    return size_within(excess, jnp.asarray(_TRUSTED_KL, dtype), _RUNAWAY_KL)
 
 
 def _rescale(
@@ -154,12 +194,12 @@ class _Bracket(NamedTuple):
     running: Array
 
 
-def size_within(divergence: Callable[[Array], Array], bound: Array) -> Array:
-    """1 if `divergence(1)` is at most `bound`, or else a size at which it is just below that."""
+def size_within(divergence: Callable[[Array], Array], bound: Array, tolerated: Any = 0) -> Array:
+    """1 if `divergence(1)` is within `bound` or `tolerated`; else a size just within `bound`."""
 
     def attempt(state: _Bracket) -> _Bracket:
         value = divergence(state.size)
-        allowed = value <= bound
+        allowed = (value <= bound) | ((state.size == 1) & (value <= tolerated))
         low = jnp.where(allowed, state.size, state.low)
         high = jnp.where(allowed, state.high, state.size)
         # A short step's divergence is quadratic in its size. Bisection takes over where it is not.

@@ -28,10 +28,12 @@ from jexpfam.numerics.solvers._status import ConvergenceWarning, warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.optim._guard import (
     allowed_size,
+    excess_kl,
     is_reachable,
-    keep_in_domain,
+    keep_from_running_away,
     limit_kl,
     size_within,
+    trusted_size,
     without_overflow,
 )
 from jexpfam.optim._transformation import (
@@ -127,10 +129,11 @@ def natural_gradient(
     *,
     max_kl: float | Array | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`η ← η − γ (F(η) + λI)⁻¹ ∇f`, shortened only where it would leave the domain.
+    """`η ← η − γ (F(η) + λI)⁻¹ ∇f`, shortened only where it would leave the domain or run away.
 
     Without damping this is `η ← η − γ ∇μ f`, and on the log-loss at rate 1 it is Newton's method.
     For a family that is not minimal it is one of the steps that all give the same distribution.
+    A step runs away if its KL exceeds twice what `F` predicts by over 4, as from confident logits.
 
     The solve uses the family's structure, and past 256 parameters without any, conjugate gradients.
     The first part of the state is an `InverseFisherState`, which tells when rounding has spoilt a
@@ -174,7 +177,7 @@ def natural_gradient(
     parts = [
         optax.GradientTransformationExtraArgs(_initial_state, solve),
         scale_by_rate(learning_rate),
-        keep_in_domain(family),
+        keep_from_running_away(family),
     ]
     return optax.chain(*parts) if max_kl is None else optax.chain(*parts, limit_kl(family, max_kl))
 
@@ -193,8 +196,8 @@ def model_natural_gradient(
     """`θ ← θ − γ (mean JᵀF(η)J + λI)⁻¹ ∇f`, for a model `η = natural_fn(θ, batch)`.
 
     Call it as `update(grads, state, params, batch=batch)`, which `train` does. A step is shortened
-    only if it would take some `η` of that batch out of the domain. On a canonical GLM, with rate 1
-    and no damping, it is Fisher scoring.
+    only if it would take some `η` of that batch out of the domain, or if on average they run away,
+    as for `natural_gradient`. On a canonical GLM, with rate 1 and no damping, it is Fisher scoring.
 
     Args:
         family: The family of the model's output.
@@ -375,11 +378,15 @@ def _shorten_model_step(
     def is_allowed(size: Array) -> Array:
         return jnp.all(map_examples(is_reachable, family, {"eta": eta, "end": end_at(size)}))
 
+    def excess(part: Array) -> Array:
+        return jnp.mean(map_examples(excess_kl, family, {"eta": eta, "end": end_at(part * size)}))
+
     def divergence(part: Array) -> Array:
         return jnp.mean(kl_divergence(family, eta, end_at(part * size)))
 
     is_valid = jnp.all(in_domain(family, eta)) & ~jnp.any(jnp.isnan(ravel_pytree(direction)[0]))
     size = allowed_size(is_allowed, is_valid, eta.dtype)
+    size *= trusted_size(excess, eta.dtype)
     if max_kl is not None:
         size *= size_within(divergence, jax.lax.stop_gradient(max_kl).astype(eta.dtype))
     return like(jax.tree.map(lambda step: size * step, updates), params)

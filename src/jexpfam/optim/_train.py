@@ -31,7 +31,7 @@ from jexpfam.numerics.tracing._sharding import is_sharded, with_auto_axes
 from jexpfam.numerics.tracing._static import pytree
 from jexpfam.optim import _progress
 from jexpfam.optim._models import Frozen, split_model
-from jexpfam.optim._transformation import require_arguments, with_extra_args
+from jexpfam.optim._transformation import holds, require_arguments, with_extra_args
 
 
 @saved("optim.TrainResult")
@@ -45,7 +45,7 @@ class TrainResult(HasStatus):
         state: The loss function's own state, or `None`.
         losses: The loss of each batch before its step, `(num_epochs · batches per epoch,)`. After
             a stop the entries are NaN.
-        epoch_losses: Their mean over the rows of each epoch, `(num_epochs,)`.
+        epoch_losses: Their mean over the rows of each epoch that were not skipped, `(num_epochs,)`.
         status: `CONVERGED` if every epoch ran, which is no claim of an optimum, or `NON_FINITE`.
         num_steps: How many updates `params` have had.
     """
@@ -84,9 +84,10 @@ def train(
     """Minimise a loss over shuffled minibatches, in one compiled loop.
 
     Each epoch uses every row once; the last batch is smaller if need be. A loss or an update that
-    is not finite stops the loop with status `NON_FINITE`, and outside `jit` with a warning. The
-    final parameters are checked on one more batch. It works under `jit`, `grad` and `vmap`, and on
-    rows sharded over a mesh. The same `loss_fn` and `optimizer` objects compile only once.
+    is not finite stops the loop with status `NON_FINITE`, and outside `jit` with a warning, unless
+    the optimizer skips that batch, as `optax.apply_if_finite` does. The final parameters are
+    checked on one more batch. It works under `jit`, `grad` and `vmap`, and on rows sharded over a
+    mesh. The same `loss_fn` and `optimizer` objects compile only once.
 
     The shuffle is uniform, except on a mesh: there rows are shuffled within `gcd(N, batch_size)`
     equal runs, and each batch draws equally from every run, so that rows stay on their devices.
@@ -94,8 +95,10 @@ def train(
     Args:
         key: Sets the order of the rows and the keys that `loss_fn` gets.
         loss_fn: From `(params, batch, key)` to a scalar, usually a mean over the rows of `batch`.
-        params: Any pytree of floats, or a whole equinox model. Of a model only the float arrays
-            are trained, and the optimizer sees `None` for the rest, as after `eqx.filter`.
+        params: Any pytree of real or complex numbers, or a whole equinox model. Of a model only
+            the float arrays are trained, and the optimizer sees `None` for the rest, as after
+            `eqx.filter`. For `optax.lookahead` the result has the slow ones, or both kinds if these
+            are `LookaheadParams`.
         data: An array, or a pytree of arrays, with rows along the first axis. `batch` has the same
             structure. A data frame counts as one array; `dict(frame)` keeps its columns by name.
         optimizer: Any optax optimizer. Its `update` is offered the extra arguments `batch`,
@@ -134,11 +137,15 @@ def train(
     num_rows = len(jax.tree.leaves(data)[0])
     batch_size = min(require_size("batch_size", batch_size), num_rows)
     plan = _Plan(loss_fn, optimizer, num_rows, batch_size, require_size("num_epochs", num_epochs))
-    params, frozen = split_model(params)
-    start = _Snapshot(params, optimizer.init(params) if opt_state is None else opt_state, state)
+    trained, frozen = split_model(params)
+    opt_state = optimizer.init(trained) if opt_state is None else opt_state
+    needs_pair = holds(opt_state, optax.LookaheadState) and not _is_pair(params)
+    if needs_pair:
+        trained, frozen = split_model(optax.LookaheadParams.init_synced(params))
     ticket = next(_progress.tickets) if progress else None
-    result = _train(plan, as_key(key), start, frozen, data, ticket)
-    result = dataclasses.replace(result, params=frozen.around(result.params))
+    result = _train(plan, as_key(key), _Snapshot(trained, opt_state, state), frozen, data, ticket)
+    params = frozen.around(result.params)
+    result = dataclasses.replace(result, params=params.slow if needs_pair else params)
     if is_concrete(result.status):
         if progress:
             jax.effects_barrier()
@@ -149,6 +156,15 @@ def train(
         )
         report(result.status, "train", {Status.NON_FINITE: advice})
     return result
+
+
+def _is_pair(params: Any) -> bool:
+    return isinstance(params, optax.LookaheadParams)
+
+
+def _fast(params: Any) -> Any:
+    """The parameters at which gradients are taken."""
+    return params.fast if _is_pair(params) else params
 
 
 class _Plan(NamedTuple):
@@ -177,7 +193,7 @@ def _train(
     plan: _Plan, key: Array, start: _Snapshot, frozen: Frozen, data: Any, ticket: Array | None
 ) -> TrainResult:
     loss_fn = plan.loss_fn
-    plan = plan._replace(loss_fn=lambda params, *rest: loss_fn(frozen.around(params), *rest))
+    plan = plan._replace(loss_fn=lambda params, *rest: loss_fn(_fast(frozen.around(params)), *rest))
     kept, whole = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, start), PartitionSpec()
     loop = with_auto_axes(functools.partial(_loop, plan), (kept, whole, whole, whole))
     end, losses, epoch_losses, status = loop(key, start, data, ticket)
@@ -234,9 +250,14 @@ def _loop(
     batch = _take_batch(data, runs, 0, plan.batch_size, plan.batch_size)
     last_key = jax.random.fold_in(loss_key, total)
     loss, _ = _evaluate(plan, carry.point.params, batch, last_key, carry.point.state)
-    finished = carry.running & jnp.isfinite(loss)
-    end = _select(finished, carry.point, carry.good)
-    epoch_losses = jnp.sum(losses * (np.array([sizes]) / plan.num_rows).astype(dtype), axis=1)
+    is_sound = carry.running & jnp.isfinite(loss)
+    end = _select(is_sound, carry.point, carry.good)
+    # Before the loop stops, a loss that is not finite is that of a skipped batch.
+    steps = np.arange(total, dtype=np.int32).reshape(-1, len(sizes))
+    is_skipped = ~jnp.isfinite(losses) & (steps < carry.point.num_steps - start.num_steps)
+    rows = jnp.where(is_skipped, 0, np.array([sizes], dtype))
+    epoch_losses = jnp.sum(jnp.where(is_skipped, 0, losses) * rows, axis=1) / jnp.sum(rows, axis=1)
+    finished = is_sound | (carry.running & jnp.any(is_skipped) & jnp.isfinite(losses[-1]).any())
     if ticket is not None:
         _progress.finish(ticket, carry.point.num_steps, total, epoch_losses[-1])
     return end, losses, epoch_losses, first_status((~finished, Status.NON_FINITE))
@@ -248,26 +269,39 @@ def _step(plan: _Plan, carry: _Carry, batch: Any, key: Array) -> tuple[_Carry, A
     def evaluate(params: Any, batch: Any = batch) -> tuple[Array, Any]:
         return _evaluate(plan, params, batch, key, point.state)
 
-    (loss, state), gradient = jax.value_and_grad(evaluate, has_aux=True)(point.params)
-    updates, opt_state = with_extra_args(plan.optimizer).update(
-        gradient,
-        point.opt_state,
-        point.params,
-        batch=batch,
-        value=loss,
-        grad=gradient,
+    def descent(params: Any) -> tuple[tuple[Array, Any], Any]:
+        # JAX's gradient of a complex parameter is the conjugate of the direction of ascent.
+        found, gradient = jax.value_and_grad(evaluate, has_aux=True)(params)
+        return found, jax.tree.map(jnp.conj, _fast(gradient))
+
+    (loss, state), gradient = descent(point.params)
+    extras = {
+        "batch": batch,
+        "value": loss,
+        "grad": gradient,
         # A line search refuses any extra argument that this function does not name.
-        value_fn=lambda params, batch=batch: evaluate(params, batch)[0],
-    )
+        "value_fn": lambda params, batch=batch: evaluate(params, batch)[0],
+    }
+    if holds(point.opt_state, optax.contrib.SAMState):  # which refuses all others
+        extras = {"grad_fn": lambda params, _: descent(params)[1]}
+    update = with_extra_args(plan.optimizer).update
+    updates, opt_state = update(gradient, point.opt_state, point.params, **extras)
+    is_skipped = ~_all(jnp.isfinite, gradient) & _all(jnp.logical_not, updates)
+    state = _select(is_skipped, point.state, state)
     moved = _Snapshot(
         optax.apply_updates(point.params, updates), opt_state, state, point.num_steps + 1
     )
     is_good = carry.running & jnp.isfinite(loss)
-    running = functools.reduce(
-        jnp.logical_and, (jnp.all(jnp.isfinite(u)) for u in jax.tree.leaves(updates)), is_good
-    )
+    running = (is_good & _all(jnp.isfinite, updates)) | (carry.running & is_skipped)
     after = _Carry(_select(running, moved, point), _select(is_good, point, carry.good), running)
     return after, jnp.where(carry.running, loss, jnp.nan)
+
+
+def _all(test: Callable[[Array], Array], tree: Any) -> Array:
+    """Whether every entry of every leaf passes."""
+    return functools.reduce(
+        jnp.logical_and, (jnp.all(test(v)) for v in jax.tree.leaves(tree)), jnp.bool_(True)
+    )
 
 
 def _evaluate(plan: _Plan, params: Any, batch: Any, key: Array, state: Any) -> tuple[Array, Any]:
@@ -284,7 +318,7 @@ def _evaluate(plan: _Plan, params: Any, batch: Any, key: Array, state: Any) -> t
     return loss, state
 
 
-def _select(condition: Array, new: _Snapshot, old: _Snapshot) -> _Snapshot:
+def _select(condition: Array, new: Any, old: Any) -> Any:
     """Choose a point, in the dtypes of the old one."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), new, old)
 

@@ -124,19 +124,21 @@ def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     return optax.with_extra_args_support(optimizer)
 
 
+def holds(state: optax.OptState, kind: Any) -> bool:
+    """Whether some part of an optimizer has a state of this kind."""
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
+    return any(isinstance(part, kind) for part in parts)
+
+
 def needs_true_gradient(state: optax.OptState) -> bool:
     """Whether the optimizer with this state needs the gradient, and not just a downhill direction.
 
     L-BFGS estimates curvature from what it is given. And an average over steps, such as Adam's,
     can turn other directions uphill, so that a line search after it stalls.
     """
-    kinds = (*_SEARCHES, optax.ScaleByLBFGSState)
-    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kinds))
-    rest = [part for part in parts if not _is_search(part)]
-    if any(isinstance(part, optax.ScaleByLBFGSState) for part in rest):
-        return True
+    rest = [part for part in jax.tree.leaves(state, is_leaf=_is_search) if not _is_search(part)]
     remembers = any(jnp.issubdtype(jnp.result_type(part), jnp.inexact) for part in rest)
-    return remembers and any(map(_is_search, parts))
+    return holds(state, optax.ScaleByLBFGSState) or (remembers and holds(state, _SEARCHES))
 
 
 def without_cached_gradient(state: optax.OptState) -> optax.OptState:

@@ -211,6 +211,7 @@ def _transform(
             factors=blank._traits.factors,
             layout=inherited_layout(blank),
             edges=keep(blank._traits.edges),
+            smooth_draws=not kind.is_discrete and (not blank.sampler or blank._traits.smooth_draws),
             num_args=cut if blank._traits.num_args is None else blank._traits.num_args,
         ),
         **inherited_parameters(blank, num_args),

@@ -118,7 +118,7 @@ def _shared_fields(blank: Family, num_bounds: int) -> dict[str, Any]:
             guess_from_mean=inherited(forms.from_mean or forms.guess_from_mean, num_bounds)
         ),
         "name": f"truncate({blank.name})",
-        "_traits": Traits(layout=inherited_layout(blank)),
+        "_traits": Traits(layout=inherited_layout(blank), smooth_draws=True),
     }
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -62,13 +62,7 @@ def map_examples(
     `function` must be defined once, at module level or by `bind`, or each call compiles anew.
     """
     require_family(family)
-    for name, value in params.items():
-        if isinstance(value, Mapping) or hasattr(value, "natural_params"):
-            raise TypeError(
-                f"`{name}` must be an array of parameters, not {type(value).__name__}. Pass an "
-                "estimate's `natural_params`, convert textbook ones with `from_standard`, or "
-                "flatten a structured one with `family.ravel`."
-            )
+    params = {name: as_parameters(name, value) for name, value in params.items()}
     groups = (params, observations, scalars)
     values = [[as_numbers(name, value) for name, value in group.items()] for group in groups]
     mapped = bind(_map_examples, function=function, names=tuple(map(tuple, groups)))
@@ -81,8 +75,19 @@ def map_examples(
     return result
 
 
-def warn_if_outside(family: Family, members: Mapping[str, Any]) -> None:
-    """Say why a result is NaN, if concrete natural parameters are outside the domain."""
+def as_parameters(name: str, value: Data) -> Any:
+    """`as_numbers`, with a hint for what is often passed in place of parameters."""
+    if isinstance(value, Mapping) or hasattr(value, "natural_params"):
+        raise TypeError(
+            f"`{name}` must be an array of parameters, not {type(value).__name__}. Pass an "
+            "estimate's `natural_params`, convert textbook ones with `from_standard`, or "
+            "flatten a structured one with `family.ravel`."
+        )
+    return as_numbers(name, value)
+
+
+def warn_if_outside(family: Family, members: Mapping[str, Any]) -> bool:
+    """Say why a result is NaN, and return true, if concrete parameters are outside the domain."""
     for name, eta in members.items():
         outside = map_examples(_is_outside, family, {name: eta})
         if count := int(jnp.sum(outside)):
@@ -93,7 +98,8 @@ def warn_if_outside(family: Family, members: Mapping[str, Any]) -> None:
                 f"is NaN. It takes natural parameters: convert textbook ones {advice}a network's "
                 "output with `from_unconstrained`."
             )
-            return
+            return True
+    return False
 
 
 @jax.jit
@@ -158,25 +164,34 @@ def broadcast_over(
     Each operand comes with the shape of one example. An operand is not expanded along an axis on
     which it is constant, so `A(η)` is computed once for a million observations.
     """
-    batches = {name: leading_shape(name, *operand) for name, operand in operands.items()}
-    batches |= {f"family.args[{i}]": shape for i, shape in enumerate(arg_batch_shapes(family))}
-    try:
-        batch = np.broadcast_shapes(*batches.values())
-    except ValueError:
-        shapes = ", ".join(f"`{name}` {shape}" for name, shape in batches.items())
-        raise ValueError(f"The batch axes do not broadcast: {shapes}.") from None
 
     def one_example(*values: Array) -> Any:
         return function(with_args(family, values[len(operands) :]), *values[: len(operands)])
 
-    values = [value for value, _ in operands.values()] + list(family.args)
     with jax.default_matmul_precision("highest"):
-        return _nested_vmap(one_example, values, list(batches.values()), batch)
+        return map_batches(one_example, {**operands, **arg_operands(family)})
 
 
-def _nested_vmap(
-    function: Callable[..., Any], values: Sequence[Array], batches: Sequence[Shape], batch: Shape
-) -> Any:
+def arg_operands(family: Family) -> dict[str, tuple[Array, Shape]]:
+    """The family's `args`, each with the shape of one example."""
+    pairs = enumerate(zip(family.args, arg_batch_shapes(family), strict=True))
+    return {f"family.args[{i}]": (arg, np.shape(arg)[len(batch) :]) for i, (arg, batch) in pairs}
+
+
+def common_batch(operands: Mapping[str, tuple[Array, Shape]], advice: str = "") -> Shape:
+    """The shape to which the operands' batch axes broadcast."""
+    batches = {name: leading_shape(name, *operand) for name, operand in operands.items()}
+    try:
+        return np.broadcast_shapes(*batches.values())
+    except ValueError:
+        shapes = ", ".join(f"`{name}` {shape}" for name, shape in batches.items())
+        raise ValueError(f"The batch axes do not broadcast: {shapes}.{advice}") from None
+
+
+def map_batches(function: Callable[..., Any], operands: Mapping[str, tuple[Array, Shape]]) -> Any:
+    """`broadcast_over` with no family, and in the caller's precision of products."""
+    batches = [leading_shape(name, *operand) for name, operand in operands.items()]
+    values, batch = [value for value, _ in operands.values()], common_batch(operands)
     for axis in range(-1, -len(batch) - 1, -1):
         in_axes = [0 if len(own) >= -axis and own[axis] != 1 else None for own in batches]
         function = jax.vmap(function, tuple(in_axes), axis_size=batch[axis])

@@ -49,6 +49,10 @@ class Simplex(Support):
     def _repair(self, x: Array, rounding: float) -> Array:
         return _rescaled(x, jnp.sum(x), rounding)
 
+    def _moved(self, x: Array, z: Array) -> tuple[Array, Array]:
+        parts = x * jnp.exp(z)
+        return parts / jnp.sum(parts), jnp.sum(z) - len(x) * jnp.log(jnp.sum(parts))
+
     def __repr__(self) -> str:
         return "the simplex (non-negative entries with a sum of 1)"
 
@@ -66,6 +70,9 @@ class Sphere(Support):
 
     def _repair(self, x: Array, rounding: float) -> Array:
         return _rescaled(x, jnp.linalg.norm(jax.lax.stop_gradient(x)), rounding)
+
+    def _moved(self, x: Array, z: Array) -> tuple[Array, Array]:
+        return (x + z) / jnp.linalg.norm(x + z), jnp.zeros((), x.dtype)
 
     def __repr__(self) -> str:
         return "the unit sphere"

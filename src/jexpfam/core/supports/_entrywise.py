@@ -50,6 +50,17 @@ class Support(abc.ABC):
         """The least and the greatest of a set of real scalars; `None` for any other set."""
         return None
 
+    def _moved(self, x: Array, z: Array) -> tuple[Array, Array]:
+        """`x` moved along the set by a real `z` of its shape, and the log of the change in volume.
+
+        The move slows to nothing at an edge of the set, which keeps that edge out of an integration
+        by parts.
+        """
+        raise ValueError(
+            "Score matching takes data on `supports.real()`, `positive()`, an `interval`, "
+            f"`simplex()` or `sphere()`, not on {self}. For discrete data, use `pseudo_likelihood`."
+        )
+
     def _key(self) -> tuple[Any, ...]:
         values = [getattr(self, field.name) for field in dataclasses.fields(self)]
         return (type(self), *map(_value_key, values))
@@ -99,6 +110,17 @@ class Interval(Support):
 
     def _ends(self) -> tuple[Any, Any]:
         return self.low, self.high
+
+    def _moved(self, x: Array, z: Array) -> tuple[Array, Array]:
+        """A shift of `x`, of the log of its distance from one end, or of its logit between two."""
+        gaps = [x - end for end in self._ends() if not is_concrete(end) or np.isfinite(end)]
+        if not gaps:
+            return x + z, jnp.zeros((), x.dtype)
+        if len(gaps) == 1:
+            return x + gaps[0] * jnp.expm1(z), jnp.sum(z)
+        above, below = gaps[0], -gaps[1]
+        width = below + above * jnp.exp(z)
+        return x + above * below * jnp.expm1(z) / width, jnp.sum(z - 2 * jnp.log(width))
 
     def __repr__(self) -> str:
         return f"the real numbers from {self.low} to {self.high}"
@@ -161,7 +183,10 @@ class Finite(Support):
         return None if np.iscomplexobj(self.points) else (self.points.min(), self.points.max())
 
     def __repr__(self) -> str:
-        return f"a set of {len(self.points)} points"
+        shown = (
+            f", {self.points.tolist()}" if is_concrete(self.points) and self.points.size < 9 else ""
+        )
+        return f"a set of {len(self.points)} points{shown}"
 
 
 def real() -> Support:

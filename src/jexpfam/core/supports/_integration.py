@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core.supports._entrywise import Finite, Integers, Interval, Support
-from jexpfam.numerics._arrays import cast, nan_unless
+from jexpfam.numerics._arrays import cast, epsilon, nan_unless
 from jexpfam.numerics._linalg import inner
+from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._packing import join
 from jexpfam.numerics._sizes import MAX_ENUMERATED
 from jexpfam.numerics.quadrature._charts import Chart, IntegerChart, IntervalChart
@@ -146,13 +147,18 @@ class Enumerated:
         log_probs = self.log_probs()
         return -inner(jnp.exp(log_probs), log_probs)
 
-    def moment(self, order: int, f: Callable[[Array], Array] = jnp.asarray) -> Array:
-        """The mean of `f(x)`, or for `order` 2 its variance."""
+    def expect(self, f: Callable[[Array], Array]) -> Array:
+        """The mean of `f(x)`. It need not be finite at a point with no probability."""
         values = jax.vmap(f)(self.points)
         probs = jnp.expand_dims(jnp.exp(self.log_probs()), range(1, values.ndim))
-        mean = jnp.sum(probs * values, axis=0)
-        gaps = values - mean[None]
-        return mean if order == 1 else jnp.sum(probs * jnp.real(gaps * jnp.conj(gaps)), axis=0)
+        return jnp.sum(probs * without_junk(values, probs > 0), axis=0)
+
+    def moment(self, order: int, f: Callable[[Array], Array] = jnp.asarray) -> Array:
+        """The mean of `f(x)`, or for `order` 2 its variance."""
+        mean = self.expect(f)
+        if order == 1:
+            return mean
+        return self.expect(lambda x: jnp.real((f(x) - mean) * jnp.conj(f(x) - mean)))
 
     def draw(self, key: Array) -> Array:
         probs = jnp.exp(self.log_probs())
@@ -175,41 +181,55 @@ class Integrated:
         )
         return nan_unless(self.rule.resolved, jnp.log(mass) - log_density / mass)
 
-    def moment(self, order: int, f: Callable[[Array], Array] = jnp.asarray) -> Array:
-        """The mean of `f(x)`, or for `order` 2 its variance; NaN if that diverges.
+    def expect(self, f: Callable[[Array], Array]) -> Array:
+        """The mean of a real `f(x)`, with a rule for each of its entries; NaN if that diverges."""
+        shape = jax.eval_shape(f, self.rule.mode).shape
+        if not shape:
+            return self._expect_scalar(f)
+        of_entry = jax.vmap(lambda index: self._expect_scalar(lambda x: f(x).ravel()[index]))
+        return of_entry(jnp.arange(math.prod(shape))).reshape(shape)
 
-        The tails of `|f(x)|^order p(x)` reach farther than those of `p`. So a second rule is fitted
-        to `p` times a factor that grows as fast, and its weights are divided by that factor.
-        """
-        first, centre = self.rule, f(self.rule.mode)
-        least = 1.0 if first.integrand.discrete else float(jnp.finfo(first.mode.dtype).tiny) ** 0.5
+    def _expect_scalar(self, f: Callable[[Array], Array]) -> Array:
+        """`|f| p` may lie where `p` is negligible, so a second rule is fitted to `p · envelope`."""
+        first, integrand = self.rule, self.rule.integrand
 
-        def log_distance(points: WeightedPoints) -> Array:
-            gaps = jnp.where(points.mass > 0, jnp.abs(jax.vmap(f)(points.x) - centre), 0)
-            masses = jnp.where(gaps > 0, points.mass, 0)
-            return jnp.stack([jnp.sum(masses), jnp.sum(masses * jnp.log(gaps + least))])
+        def magnitudes(points: WeightedPoints) -> Array:
+            values = jnp.nan_to_num(jax.vmap(f)(points.x), posinf=0, neginf=0)
+            parts = jnp.stack([jnp.maximum(values, 0), jnp.maximum(-values, 0)])
+            return jax.lax.stop_gradient(jnp.sum(points.mass[None] * parts, axis=1))
 
-        # The geometric mean of the distance is a scale even where no moment is finite.
-        mass, log_sum = jax.lax.stop_gradient(first.total(log_distance))
-        scale = jnp.exp(jnp.where(mass > 0, log_sum / mass, 0))
-
-        def scaled_gap(x: Array) -> Array:
-            return (f(x) - centre) / scale
+        mass = first.total(lambda points: jnp.sum(points.mass))
+        above, below = jax.lax.stop_gradient(first.total(magnitudes) / mass)
+        # The envelope is `|f|`, in whose log a narrow peak shows from afar, but rounded off where
+        # `f` changes sign. A log is no power law to continue past a cut, so its envelope is level.
+        headroom = jnp.where(integrand.is_logarithmic(f), epsilon(mass) ** -0.4, 1)
+        floor = jnp.where(headroom > 1, headroom * (above + below), jnp.minimum(above, below))
+        floor += float(jnp.finfo(mass.dtype).tiny) ** 0.5
 
         def terms(x: Array) -> Array:
-            return first.integrand.terms(x).at[-1].add(order * jnp.log(jnp.hypot(1, scaled_gap(x))))
+            envelope = jnp.hypot(floor, jax.lax.stop_gradient(value := f(x))) / headroom
+            # Terms with a coefficient of zero get resolved too. While `f` has been zero at every
+            # node, one that is rough everywhere keeps the search going.
+            rough = jnp.where(is_unseen & (value == 0), jnp.sin(1e9 * jnp.arcsinh(x)), 0)
+            own = integrand.terms(x).at[-1].add(jnp.log(envelope))
+            return join([value / envelope, jax.lax.stop_gradient(rough), own])
 
-        def raw_moments(points: WeightedPoints) -> Array:
-            gap = jnp.where(points.mass > 0, jax.vmap(scaled_gap)(points.x), 0)
-            radius = jnp.hypot(1, gap)
-            powers = [(gap / radius) ** k * radius ** (k - order) for k in range(order + 1)]
-            return jnp.sum(points.mass[None] * jnp.stack(powers), axis=1)
+        def share(points: WeightedPoints) -> Array:
+            return jnp.sum(points.mass * (points.terms[0] + rule.centre[0]))
 
-        rule = fit_rule(Integrand(first.integrand.chart, terms, first.integrand.coefficients))
-        sums = rule.total(raw_moments)
-        shift, square = sums[1] / sums[0], sums[-1] / sums[0]
-        value = centre + scale * shift if order == 1 else scale**2 * (square - shift**2)
-        return nan_unless(first.resolved & rule.resolved, value)
+        is_unseen = above + below == 0
+        rule = fit_rule(Integrand(integrand.chart, terms, jnp.pad(integrand.coefficients, (2, 0))))
+        shift = jnp.sum(integrand.coefficients * (rule.centre[2:] - first.centre))
+        mean = jnp.exp(shift + rule.offset - first.offset) / mass * rule.total(share, True)
+        return nan_unless(first.resolved & (rule.resolved | (is_unseen & (mean == 0))), mean)
+
+    def moment(self, order: int, f: Callable[[Array], Array] = jnp.asarray) -> Array:
+        """The mean of `f(x)`, or for `order` 2 its variance; NaN if that diverges."""
+        centre = jax.lax.stop_gradient(f(self.rule.mode))
+        if order == 1:
+            return centre + self.expect(lambda x: f(x) - centre)
+        shift, square = self.expect(lambda x: jnp.stack([f(x) - centre, (f(x) - centre) ** 2]))
+        return square - shift**2
 
     def draw(self, key: Array) -> Array:
         return draw_from_rule(key, self.rule)

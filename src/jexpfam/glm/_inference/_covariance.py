@@ -7,11 +7,11 @@ from jax import Array
 
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._solving._basis import column_chunks
-from jexpfam.glm._solving._factor import factorize, least_lift, restrict
 from jexpfam.glm._solving._iterate import Iterate, information
 from jexpfam.glm._solving._objective import Objective
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics.solvers._factor import factorize, least_lift, restrict
 from jexpfam.numerics.tracing._static import bind
 
 COV_TYPES = ("model", "observed", "HC0", "HC1", "HC2", "HC3", "cluster", None)

@@ -25,10 +25,10 @@ from jexpfam.glm._inference._predict import predict_rows
 from jexpfam.glm._inference._summary import list_names
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._solving._basis import View, column_squares, weighted_gram
-from jexpfam.glm._solving._factor import factorize, least_lift
 from jexpfam.glm._solving._iterate import Iterate, information
 from jexpfam.glm._solving._solver import Optimum
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics.solvers._factor import factorize, least_lift
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
 

@@ -15,10 +15,10 @@ from jexpfam.glm._inference._summary import list_names
 from jexpfam.glm._inference._tails import critical_value
 from jexpfam.glm._inference._training import require_one_fit, training_runner
 from jexpfam.glm._solving._basis import column_squares
-from jexpfam.glm._solving._factor import factorize, factorize_any
 from jexpfam.glm._solving._iterate import Iterate
 from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.numerics._arrays import Data, epsilon
+from jexpfam.numerics.solvers._factor import factorize, factorize_any
 from jexpfam.numerics.solvers._status import warn
 from jexpfam.numerics.tracing._static import bind
 

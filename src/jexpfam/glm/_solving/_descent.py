@@ -14,12 +14,12 @@ from jax import Array
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._sources import Largest
 from jexpfam.glm._responses._likelihood import Likelihood
-from jexpfam.glm._solving._factor import factorize, factorize_any, least_lift
 from jexpfam.glm._solving._iterate import Iterate, Terms
 from jexpfam.glm._solving._objective import Objective
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers import _newton
+from jexpfam.numerics.solvers._factor import factorize, factorize_any, least_lift
 from jexpfam.numerics.solvers._linear import ConjugateGradientState, conjugate_gradients
 from jexpfam.numerics.solvers._status import Status, first_status
 

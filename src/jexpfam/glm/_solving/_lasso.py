@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._solving._factor import factorize_any, restrict
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import HOST, backend_of
+from jexpfam.numerics.solvers._factor import factorize_any, restrict
 
 _ROUNDS_PER_COEFFICIENT = 20
 # Once coefficients have been dropped, one enters only with this share of the strongest pull.

@@ -8,10 +8,10 @@ from jax import Array
 
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._responses._calculus import derivatives, information_slopes
-from jexpfam.glm._solving._factor import Factor, factorize
 from jexpfam.glm._solving._iterate import Iterate, Terms
 from jexpfam.glm._solving._lasso import coordinate_gain, lasso_step
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics.solvers._factor import Factor, factorize
 from jexpfam.numerics.tracing._static import pytree
 
 

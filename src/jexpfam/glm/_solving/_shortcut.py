@@ -16,7 +16,6 @@ from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._responses._calculus import loss_and_residual
 from jexpfam.glm._solving._basis import View
-from jexpfam.glm._solving._factor import factorize
 from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.glm._solving._solver import Optimum, solve
 from jexpfam.glm._solving._survey import Totals, survey
@@ -24,6 +23,7 @@ from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._sizes import MIN_SAMPLE_ROWS, START_ROWS_PER_COEFFICIENT
 from jexpfam.numerics.solvers import _newton
+from jexpfam.numerics.solvers._factor import factorize
 from jexpfam.numerics.solvers._status import Status, first_status
 
 _MAX_STEPS = 12

@@ -33,7 +33,7 @@ def draw_from_rule(key: Array, rule: Rule) -> Array:
     panel = Panel(*(field[index] for field in records.panel))
     t = _point_in_panel(point_key, rule, panel)
     if not isinstance(integrand.chart, IntegerChart):
-        t = jnp.minimum(t + _drift(rule, panel, t), integrand.chart.cut(panel.side))
+        t = jnp.minimum(t, integrand.chart.cut(panel.side)) + _drift(rule, panel, t)
     return integrand.chart.point(panel.side, t)
 
 

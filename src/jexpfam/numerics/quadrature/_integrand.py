@@ -107,6 +107,21 @@ class Integrand:
         slopes = jax.vmap(slope)(self.sides(), heavy)
         return dataclasses.replace(self, heavy=heavy, slopes=slopes)
 
+    def is_logarithmic(self, f: Callable[[Array], Array]) -> Array:
+        """Whether `f` grows as the log of the distance from a heavy end, and so linearly in `t`."""
+        chart = self.chart
+        if isinstance(chart, IntegerChart):
+            return jnp.asarray(False)
+        assert self.heavy is not None
+
+        def is_straight(side: Array) -> Array:
+            t = chart.cut(side) + _PROBES[:3].astype(side.dtype)
+            x = chart.point(side, t)
+            slopes = jnp.diff(jax.vmap(f)(x)) / jnp.diff(t - chart.lag(side, t, x))
+            return jnp.abs(slopes[1] - slopes[0]) < epsilon(side) ** 0.4 * jnp.abs(slopes[1])
+
+        return jnp.any(jax.vmap(is_straight)(self.sides()) & self.heavy)
+
     def sides(self) -> Array:
         """The chart's sides in the working dtype."""
         return jnp.asarray(self.chart.sides, self.coefficients.dtype)

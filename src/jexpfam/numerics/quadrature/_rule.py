@@ -20,7 +20,7 @@ from jexpfam.numerics.quadrature._integrand import Integrand, Values
 from jexpfam.numerics.quadrature._panels import NUM_NODES, Panel, nodes, split
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.numerics.tracing._lanes import largest_in_any_lane
-from jexpfam.numerics.tracing._traced_sums import sum_terms
+from jexpfam.numerics.tracing._traced_sums import scan_terms, sum_terms
 
 _MAX_PANELS = {True: 64, False: 128}
 # The largest relative error that is put down to rounding; a rougher integrand is not resolved.
@@ -100,8 +100,11 @@ class Rule:
         log_weight = jnp.log(weights * panel.width) + log_jacobian
         return WeightedPoints(panel, x, terms, log_density, jnp.where(usable, log_weight, -jnp.inf))
 
-    def total(self, function: Callable[[WeightedPoints], Array]) -> Array:
-        """The sum of `function` over the panels. It must be zero for points with no mass."""
+    def total(self, function: Callable[[WeightedPoints], Array], reads_much: bool = False) -> Array:
+        """The sum of `function` over the panels. It must be zero for points with no mass.
+
+        With `reads_much`, the integrand may depend on many differentiated numbers.
+        """
         negligible = Record(*self.heaviest).log_mass + 1.25 * math.log(epsilon(self.offset))
 
         def term(index: Array) -> Array:
@@ -112,6 +115,8 @@ class Rule:
                 points._replace(log_weight=jnp.where(live, points.log_weight, -jnp.inf))
             )
 
+        if reads_much:
+            return scan_terms(term, self.count, len(self.table))
         return sum_terms(term, self.count)
 
 
@@ -210,8 +215,10 @@ def _assess(integrand: Integrand, panel: Panel) -> Record:
     mass = jnp.sum(weights * density)
     roughness = jnp.where(roughness > mass * jnp.minimum(noise, _MAX_NOISE), roughness, 0)
 
-    # A bound stands in for the error of a panel that has no rule, or may hide a peak.
-    bounds = jnp.maximum(_hidden_peaks(heights), jnp.where(incomplete, heights[1:-1], -jnp.inf))
+    # A bound stands in for the error of a panel that has no rule, or may hide a peak. In a very
+    # narrow panel, a steep rise is a jump.
+    peaks = jnp.where(panel.width > eps**0.6 * panel.left, _hidden_peaks(heights), -jnp.inf)
+    bounds = jnp.maximum(peaks, jnp.where(incomplete, heights[1:-1], -jnp.inf))
     bounds += jnp.log(jnp.where(jnp.isinf(panel.width), t[2:], panel.width))
     bounds = jnp.maximum(jnp.where(exact, -jnp.inf, bounds), _gaps(integrand, values, heights))
     log_error = jnp.where(incomplete | exact, -jnp.inf, log_unit + jnp.log(roughness))

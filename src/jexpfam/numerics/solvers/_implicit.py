@@ -31,7 +31,8 @@ def implicit_root(
 @jax.custom_jvp
 def only_derivative(value: Array) -> Array:
     """Zero, with the derivative of `value`, which is not computed unless that is wanted."""
-    return jnp.zeros_like(value)
+    # Plain zeros would have no batch axes under `vmap`, though their derivative has.
+    return jnp.where(False, value, jnp.zeros_like(value))
 
 
 @only_derivative.defjvp

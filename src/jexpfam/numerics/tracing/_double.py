@@ -62,15 +62,19 @@ def in_double(function: Callable[..., Any], *args: Any, like: Any) -> Any:
 
     Derivatives of every order are in float64 too. On a TPU it all runs in that of `like`.
     `function` must be defined once, at module level or by `bind`, or each call compiles anew.
+    Under a transformation it may be a `functools.partial`, which no cache then keeps.
     """
+    is_passing = isinstance(function, functools.partial) and not is_eager(args)
     if is_float64(like):
-        return compiled(function)(*args)
+        return (function if is_passing else compiled(function))(*args)
     has_wide_integers = has_x64()
     if _can_widen_now(args):
         with in_wide_mode():
             return _round_once_compiled(function, has_wide_integers, *args)
     if not has_wide_integers:
         args = jax.tree.map(_as_constant, args)
+    if is_passing:
+        return staged_in_double(function, *jax.tree.map(jnp.asarray, args))
     return _staged_compiled(function, *args)
 
 

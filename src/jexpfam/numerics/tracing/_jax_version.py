@@ -1,7 +1,7 @@
 """All that leans on one version of JAX or XLA. `test_jax_version.py` pins each assumption."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -61,19 +61,32 @@ def convert_arrays_afresh(is_on: Callable[[], bool]) -> None:
     dtypes.canonicalize_value = of_view
 
 
-def hoist(function: Callable[..., Any], *examples: Any) -> tuple[Pure, list[Any]]:
+def hoist(function: Callable[..., Any], *examples: Any) -> tuple[functools.partial, list[Any]]:
     """Split a closure into `pure(constants, *args)` and the arrays that it closes over.
 
     Custom rules need this. `jax.closure_convert` leaves behind what is batched but not perturbed.
     """
     jaxpr, constants, tree = _trace(function, *examples)
+    return functools.partial(_run, jaxpr, tree), constants
 
-    def pure(constants: list[Any], *args: Any) -> Any:
-        return jax.tree.unflatten(
-            tree, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args))
-        )
 
-    return pure, constants
+def _run(jaxpr: Any, tree: Any, constants: list[Any], *args: Any) -> Any:
+    return jax.tree.unflatten(tree, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(args)))
+
+
+def steps_of(pure: functools.partial) -> tuple[Any, ...]:
+    """A value that two results of `hoist` share only if they compute the same, while both exist."""
+
+    def unprinted(jaxpr: Any) -> Iterator[Any]:
+        """The arrays that an inner `jit` has closed over."""
+        yield from getattr(jaxpr, "consts", ())
+        for equation in jaxpr.eqns:
+            yield from (v.val for v in equation.invars if hasattr(v, "val") and v.aval.shape)
+            for inner in jax.tree.leaves(equation.params):
+                yield from unprinted(inner) if hasattr(inner, "eqns") else ()
+
+    jaxpr, tree = pure.args
+    return str(jaxpr), tree, *map(id, unprinted(jaxpr))
 
 
 def evaluate_now(function: Callable[[], Any]) -> Any:

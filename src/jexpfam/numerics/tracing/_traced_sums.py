@@ -26,6 +26,17 @@ def sum_terms(term: Callable[[Array], Array], count: Array) -> Array:
     return _sum(_in_a_loop, lambda constants, index: [pure(constants, index)], count, constants)[0]
 
 
+def scan_terms(term: Callable[[Array], Array], count: Array, most: int) -> Array:
+    """`sum_terms` for `count ≤ most`, whose gradient is cheap however many numbers a term reads."""
+    term, count = jax.checkpoint(term), largest_in_any_lane(count)
+    zero = jnp.zeros_like(jax.eval_shape(term, np.int32(0)))
+
+    def add(total: Array, index: Array) -> tuple[Array, None]:
+        return total + jax.lax.cond(index < count, term, lambda _: zero, index), None
+
+    return jax.lax.scan(add, zero, jnp.arange(most, dtype=jnp.int32))[0]
+
+
 def term_where(needed: Array, term: Callable[[], Array]) -> Array:
     """`term() if needed else 0`, at the cost of `compute_where` and with derivatives as above."""
     pure, constants = hoist(term)

@@ -1,0 +1,176 @@
+"""Natural-gradient ascent of the ELBO, which sets its own rate and tells when it has converged.
+
+The natural gradient points from `η` to the member whose log density best matches the target's
+around `q`. A running estimate of that member moves at the rate, and `η` follows it as fast as the
+noise allows. Only what the estimate leaves of the target is sampled, so the noise vanishes for a
+conjugate target, however far or narrow it is.
+
+Steps come in rounds of growing length. The answer is the mean `η` of the first round whose mean
+natural gradient is small, and known to be so.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jexpfam.core._family import Family
+from jexpfam.core.solvers._fisher import solve_fisher
+from jexpfam.numerics._arrays import epsilon
+from jexpfam.numerics.solvers._status import Status, first_status
+from jexpfam.optim._guard import allowed_size, is_reachable
+
+_LARGEST_RATE, _FIRST_ROUND = 0.5, 32
+# A start under which the target varies by more than this may be narrowed, by this factor at a time.
+_WILD_SPREAD, _NARROWING, _MAX_NARROWINGS = 100, 16, 12
+
+
+class Measured(NamedTuple):
+    """The ELBO at a member, and the deviation of `log_density − log q` under it."""
+
+    elbo: Array
+    spread: Array
+
+
+# From `(step, eta, lead)` to the gradient of `E[log_density − log q − lead·s]`, and the ELBO.
+Estimator = Callable[[Array, Array, Array], tuple[Array, Measured]]
+
+
+class _Position(NamedTuple):
+    eta: Array  # the member to try next
+    lead: Array  # from there to the running estimate
+    accepted: Array  # the last member that did not lower the ELBO
+    floor: Array  # the least ELBO that noise could explain; −inf if `eta` is that member
+    trust: Array  # the share of `lead` that may be taken
+
+
+class _Sums(NamedTuple):
+    """Over the accepted steps of a round. Lengths are in the Fisher metric."""
+
+    num_steps: Array
+    eta: Array
+    gradient: Array
+    direction: Array
+    squared_length: Array
+    held_back: Array  # the share of `lead` that was not taken, and 1 for each rejection
+
+
+class _Round(NamedTuple):
+    end: Array
+    length: Array
+    rate: Array
+    last_error: Array
+
+
+class Ascent(NamedTuple):
+    """The state of the search. `answer` is the last round's mean."""
+
+    position: _Position
+    sums: _Sums
+    round: _Round
+    wider_spread: Array  # under the start before this one; 0 once the ascent has begun
+    answer: Array
+    history: Array
+    num_steps: Array
+    status: Array
+    running: Array
+
+
+def ascend(
+    family: Family, estimate: Estimator, start: Array, tolerance: Array, max_steps: int
+) -> Ascent:
+    """Go on until the KL from `η` to its next natural-gradient step is within `tolerance`."""
+    zero, blank = jnp.zeros((), start.dtype), jnp.zeros_like(start)
+    no_sums, huge = _Sums(zero, blank, blank, blank, zero, zero), jnp.finfo(zero.dtype).max ** 0.4
+
+    def afresh(eta: Array, trust: Array) -> _Position:
+        return _Position(eta, blank, eta, zero - jnp.inf, trust)
+
+    def step(state: Ascent) -> Ascent:
+        at, rate, num_steps = state.position, state.round.rate, state.num_steps + 1
+        gradient, measured = estimate(state.num_steps, at.eta, at.lead)
+        direction = solve_fisher(family, at.eta, gradient, zero)[0]
+        squared_length = jnp.abs(jnp.sum(direction * gradient))
+        # For a target with no integral, `q` spreads until the solve underflows and finds no step.
+        is_finite = jnp.isfinite(measured.elbo + squared_length) & jnp.all(abs(gradient) < huge)
+        spread = jnp.where(is_finite, measured.spread, jnp.inf)
+        is_too_wide = _is_too_wide(spread, state.wider_spread) & (num_steps <= _MAX_NARROWINGS)
+        is_accepted = is_finite & (measured.elbo > at.floor) & ~is_too_wide
+
+        # The error of one step may move `q` by about its own width.
+        share = at.trust * jnp.minimum(1, jax.lax.rsqrt(squared_length) / rate)
+        lead = at.lead + rate * direction
+        ahead, share = _advance(family, at, lead, share, measured, is_accepted)
+        narrower, back = afresh(_NARROWING * at.eta, at.trust), afresh(at.accepted, at.trust / 8)
+        terms = _Sums(zero + 1, at.eta, gradient, direction, squared_length, 1 - share)
+        terms = _choose(is_accepted, terms, no_sums._replace(held_back=zero + 1))
+        sums = jax.tree.map(jnp.add, state.sums, terms)
+
+        is_over = (num_steps == state.round.end) | (num_steps == max_steps)
+        following, is_steady, has_converged = _review(state.round, sums, tolerance)
+        has_converged &= is_over
+        has_failed = ~is_finite & (at.floor == -jnp.inf) & ~is_too_wide
+        return Ascent(
+            _choose(is_accepted, ahead, _choose(is_too_wide, narrower, back)),
+            _choose(is_over & ~is_steady, no_sums, sums),
+            _choose(is_over, following, state.round),
+            jnp.where(is_too_wide, spread, 0),
+            jnp.where(is_over & (sums.num_steps > 0), sums.eta / sums.num_steps, state.answer),
+            state.history.at[state.num_steps].set(measured.elbo),
+            num_steps,
+            first_status((has_failed, Status.NON_FINITE), (~has_converged, Status.MAX_STEPS)),
+            ~has_failed & ~has_converged & (num_steps < max_steps),
+        )
+
+    length, history = jnp.int32(_FIRST_ROUND), jnp.full(max_steps, jnp.nan, start.dtype)
+    first = (
+        afresh(start, zero + 1),
+        no_sums,
+        _Round(length, length, zero + _LARGEST_RATE, zero + jnp.inf),
+    )
+    state = Ascent(*first, zero + jnp.inf, start, history, jnp.int32(0), first_status(), zero == 0)
+    return jax.lax.while_loop(lambda state: state.running, step, state)
+
+
+def _is_too_wide(spread: Array, wider_spread: Array) -> Array:
+    """Whether the target grows faster than a square under the start, as `exp` does.
+
+    One draw then decides the whole gradient. A multiple of `η` is a narrower member.
+    """
+    falls_fast = (4 * _NARROWING * spread <= wider_spread) | (spread == jnp.inf)
+    return (wider_spread > 0) & (spread > _WILD_SPREAD) & falls_fast
+
+
+def _advance(
+    family: Family, at: _Position, lead: Array, share: Array, measured: Measured, is_wanted: Array
+) -> tuple[_Position, Array]:
+    """Take that share of `lead`, or as much of it as stays in the domain."""
+
+    def is_allowed(size: Array) -> Array:
+        return is_reachable(family, at.eta, at.eta + size * share * lead)
+
+    taken = share * allowed_size(is_allowed, is_wanted, lead.dtype)
+    trust = jnp.where(at.floor == -jnp.inf, at.trust, jnp.minimum(2 * at.trust, 1))
+    floor = jnp.maximum(at.floor, measured.elbo - measured.spread - 1)
+    return _Position(at.eta + taken * lead, (1 - taken) * lead, at.eta, floor, trust), taken
+
+
+def _review(last: _Round, sums: _Sums, tolerance: Array) -> tuple[_Round, Array, Array]:
+    """The next round, whether it should add to these sums, and whether they show the optimum."""
+    drift = jnp.abs(jnp.sum(sums.direction * sums.gradient)) / sums.num_steps**2
+    noise = sums.squared_length / sums.num_steps**2
+    error = (drift + noise) / 2
+    # While the error falls this fast there is no noise, and a few more steps give every digit.
+    is_settled = (error > last.last_error / 1000) | (error < epsilon(error) ** 1.5)
+    # The gradient is `lead` plus the direction, so the latter alone counts only if `η` kept up.
+    has_converged = (error <= tolerance) & is_settled & (sums.held_back < sums.num_steps / 10)
+    is_steady = (drift < noise) & (error > tolerance) & (error < 4 * tolerance)
+    rate = jnp.minimum(last.rate * jnp.where(drift > noise, 2, 2 / 3), _LARGEST_RATE)
+    length = last.length + last.length // 2
+    return _Round(last.end + length, length, rate, error), is_steady, has_converged
+
+
+def _choose(condition: Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

@@ -1,0 +1,100 @@
+"""The ELBO of one target: its gradient at each step, and its value at the end."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jexpfam.core import _unbatched as unbatched
+from jexpfam.core._expectations import laid_out
+from jexpfam.core._family import Family
+from jexpfam.core._hooks import Function
+from jexpfam.core._sampled_means import Scored, take_draws
+from jexpfam.core.supports._integration import lay_out
+from jexpfam.numerics._arrays import cast
+from jexpfam.numerics._sizes import ELBO_BLOCK_DRAWS, ELBO_DRAWS, MAX_DIFFERENTIATED_APPROXIMATION
+from jexpfam.numerics.solvers._implicit import implicit_root, only_derivative
+from jexpfam.numerics.tracing._static import pytree, static
+from jexpfam.variational._ascent import Measured
+from jexpfam.variational._pareto import pareto_shape
+
+
+class Assessment(NamedTuple):
+    """The optimum and its ELBO, with their derivatives, and how far to trust them."""
+
+    eta: Array
+    elbo: Array
+    elbo_std_error: Array
+    pareto_k: Array
+
+
+@pytree
+class Objective:
+    """`E_q[target − log q]`, summed on a finite support and sampled on any other."""
+
+    key: Array
+    family: Family
+    target: Function
+    scored: Scored = static()
+    num_samples: int = static()
+
+    @property
+    def _points(self) -> Any:
+        points = lay_out(unbatched.support_of(self.family), self.family.event_shape)
+        return points if np.ndim(points) else None
+
+    def estimate(self, step: Array, eta: Array, lead: Array) -> tuple[Array, Measured]:
+        """The gradient of the ELBO less `lead · E[s]`, and the ELBO."""
+        family, key = self.family, jax.random.fold_in(self.key, step)
+
+        def terms(x: Array) -> Array:
+            gap = self.target(x) - unbatched.unchecked_log_prob(family, eta, x)
+            return jnp.stack([gap - unbatched.inner_product(family, lead, x), gap])
+
+        def residual(moved: Array) -> tuple[Array, Measured]:
+            if self._points is not None:
+                member = laid_out(family, moved)
+                (rest, elbo), variance = member.expect(terms), member.moment(2, terms)[1]
+                return rest, Measured(elbo, variance**0.5)
+            draws = take_draws(key, family, moved, self.num_samples, self.scored)
+            rests, gaps = jax.vmap(terms, out_axes=1)(draws.x)
+            return draws.mean(rests), Measured(jnp.mean(gaps), jnp.std(gaps))
+
+        return jax.grad(residual, has_aux=True)(eta)
+
+    def assess(self, step: int, eta: Array, is_differentiable: bool) -> Assessment:
+        """From fresh draws. Reweighted, they also give the ELBO of members near the optimum."""
+        family, key = self.family, jax.random.fold_in(self.key, step)
+        over = functools.partial(jax.lax.map, batch_size=ELBO_BLOCK_DRAWS)
+
+        def log_q(eta: Array) -> Array:
+            return jax.vmap(functools.partial(unbatched.unchecked_log_prob, family, eta))(x)
+
+        x = take_draws(key, jax.lax.stop_gradient(family), eta, ELBO_DRAWS, self.scored).x
+        log_target, log_proposal = over(self.target, x), jax.lax.stop_gradient(log_q(eta))
+        log_weights = jax.lax.stop_gradient(log_target) - log_proposal
+        std_error = jnp.std(log_weights) / ELBO_DRAWS**0.5
+        if self._points is not None:
+            x = cast(self._points, eta.dtype)
+            log_target, std_error = over(self.target, x), jnp.zeros_like(std_error)
+            log_proposal = jnp.zeros_like(log_target)
+
+        def shares_and_gaps(eta: Array) -> tuple[Array, Array]:
+            return jax.nn.softmax((heights := log_q(eta)) - log_proposal), log_target - heights
+
+        def descent(eta: Array) -> Array:
+            """`−Cov[s, target − log q]`, which needs no derivative of a sampler."""
+            shares, gaps = shares_and_gaps(eta)
+            centred = shares * (jnp.sum(shares * gaps) - gaps)
+            along = jax.vmap(functools.partial(unbatched.inner_product, family), (None, 0))
+            return jax.grad(lambda line: jnp.sum(centred * along(line, x)))(eta)
+
+        elbo = jnp.sum(jnp.multiply(*shares_and_gaps(eta)))
+        if is_differentiable and eta.size <= MAX_DIFFERENTIATED_APPROXIMATION:
+            eta = implicit_root(descent, eta)
+        elif is_differentiable:
+            eta += only_derivative(jnp.nan * elbo)
+        return Assessment(eta, elbo, std_error, pareto_shape(log_weights))
