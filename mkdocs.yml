@@ -26,6 +26,7 @@ nav:
       - optimizers.md
       - mixtures.md
       - bayes.md
+      - approximate.md
       - energy.md
       - plotting.md
       - saving.md

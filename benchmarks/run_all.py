@@ -32,6 +32,7 @@ FULL = (
     "glm_screen",
     "glm_search",
     "mixture",
+    "variational",
     "heads",
     "bare_family",
     "distributions",

@@ -85,3 +85,48 @@ def test_soft_targets_at_infinite_logits():
 def test_errors_name_the_argument(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jef.log_loss(CLASSES, LOGITS, TOKENS, **options)
+
+
+TEXTBOOK_COIN = jef.Family(lambda x: x, None, lambda eta: jnp.log(1 + jnp.exp(eta)))
+
+
+@pytest.mark.default_mode
+@pytest.mark.parametrize(
+    ("family", "eta", "possible", "impossible"),
+    [
+        (TEXTBOOK_COIN, 1.0, [0, 0.5, 1, 1.000001], [-0.1, 1.1, 255]),
+        (families.poisson(), 1.0, [0, 1e9], [-1]),
+        (families.binomial(7), 1.0, [0, 7], [8]),
+        (families.categorical(2), [0, 0], [[0, 1], [0.5, 0.502]], [[1, 1], [0, 0], [-1, 2]]),
+        (
+            families.categorical(40),
+            np.zeros(40),
+            np.eye(40)[:2],
+            [np.ones(40), np.r_[3, -2, np.zeros(38)]],
+        ),
+        (
+            jef.Family(lambda x: x, None, jax.nn.logsumexp, event_shape=3),
+            [0, 0, 0],
+            [[0.333] * 3],
+            [[1] * 3],
+        ),
+        (
+            jef.Family(lambda x: x, None, lambda eta: eta + 1e-6 * eta**2),
+            0.0,
+            [1, 1.1, -9],
+            np.zeros(0),
+        ),
+        (families.normal(), [0, -1], [[1000.1, 1000.1**2], [0, 1]], [[3, 1]]),
+        (families.gamma(), [1, -1], [[np.log(5), 5], [0, 9]], [[3, 1], [0, -1]]),
+        (jef.independent(TEXTBOOK_COIN, 2), [0, 0], [[0, 1]], [[0.5, 128]]),
+    ],
+)
+def test_soft_targets_that_no_member_has(family, eta, possible, impossible):
+    targets = np.concatenate([possible, impossible], dtype=float)
+    losses = jax.jit(lambda mu: jef.expected_log_loss(family, eta, mu[None]))(targets)
+    assert_array_equal(np.isnan(losses), np.arange(len(targets)) >= len(possible))
+
+
+def test_an_impossible_soft_target_is_refused_outside_jit():
+    with pytest.raises(ValueError, match="no member of the bernoulli family"):
+        jef.expected_log_loss(families.bernoulli(), np.ones(2), [0, 255])

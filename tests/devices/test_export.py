@@ -31,7 +31,17 @@ def steps(eta, x):
     return optimizer.update(eta, optimizer.init(eta), eta), mixture.fit(key, family, x, 2)
 
 
+def approximations(x):
+    normal, key = families.multivariate_normal(2), jax.random.key(0)
+    return (
+        jef.variational.fit(key, normal, lambda w: -jax.nn.softplus(x @ w).sum()),
+        jef.energy.score_matching(lambda x: x**2, x, jef.supports.real()),
+        jef.expectation(lambda x: x**2, families.categorical(2), x),
+    )
+
+
 PROGRAMS = {
+    "approximations": (approximations, floats(9, 2)),
     "steps": (steps, floats(5), floats(9, 2)),
     "distributions": (distributions, floats(5), floats(9, 2)),
     "fit": (lambda X, y: glm.fit(glm.binomial(), X, y), floats(10**6, 8), floats(10**6)),
@@ -51,7 +61,9 @@ def lowered(name, platforms):
     return jax.export.export(flat, platforms=platforms)(*inputs).mlir_module()
 
 
-@pytest.mark.parametrize("name", slow_if(lambda name: name == "steps", PROGRAMS))
+@pytest.mark.parametrize(
+    "name", slow_if(lambda name: name in ("steps", "approximations"), PROGRAMS)
+)
 def test_lowers_for_cuda_and_tpu(name):
     on_tpu, on_gpu = lowered(name, ["tpu"]), lowered(name, ["cuda"])
     text = on_tpu + on_gpu
@@ -59,7 +71,7 @@ def test_lowers_for_cuda_and_tpu(name):
     # x64 is on, so Python's own numbers appear as float64 until they meet an array.
     on_doubles = set(re.findall(r"stablehlo\.(\w+).*xf64>", on_tpu))
     assert on_doubles <= {"broadcast_in_dim", "convert"}
-    is_estimation = name in ("steps", "distributions")
+    is_estimation = name in ("steps", "distributions", "approximations")
     assert bool(re.search(r"stablehlo.multiply.*xf64>", on_gpu)) == is_estimation
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert products and all("HIGHEST, HIGHEST" in product for product in products)

@@ -19,7 +19,8 @@ KEY = jax.random.key(0)
 NUM_DRAWS = 40_000
 # The chance that one of the few hundred comparisons fails for a right sampler is under 1%.
 LEVEL = 1e-5
-TINY, EPS = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).eps)
+EPS = float(np.finfo(np.float32).eps)
+TINY = float(np.finfo(np.float32).tiny) / EPS  # the least draw
 
 
 def draws_of(family, eta, count=NUM_DRAWS):
@@ -490,3 +491,34 @@ def test_the_gradient_of_beta_draws_is_unbiased_where_the_gammas_underflow():
     slopes = slopes.astype(float)
     error = 5 * slopes.std(0) / np.sqrt(NUM_DRAWS)
     assert np.all(np.abs(slopes.mean(0) - expected) < error) and np.all(error < abs(expected) / 2)
+
+
+BARE_GAMMA = jef.Family(
+    lambda x: [jax.numpy.log(x), x],
+    lambda x: -jax.numpy.log(x),
+    lambda eta: jax.scipy.special.gammaln(eta[0]) - eta[0] * jax.numpy.log(-eta[1]),
+    support=jef.supports.positive(),
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "eta"),
+    [
+        (families.gamma(), [0.01, -100.0]),
+        (BARE_GAMMA, [0.01, -1.0]),
+        (families.inverse_gamma(), [0.01, -1.0]),
+        (families.chi(), 0.01),
+        (families.beta(), [0.01, 2.0]),
+        (families.beta(), [2.0, 0.01]),
+        (families.dirichlet(3), [0.01, 0.01, 0.01]),
+    ],
+)
+def test_draws_that_underflow_keep_the_slope_of_their_logs(family, eta):
+    def mean_statistic(eta):
+        x = jef.sample(KEY, family, eta, NUM_DRAWS)
+        return 1e6 * jef.sufficient_statistic(family, x).mean(0)  # as in the ELBO of many counts
+
+    found = jax.jit(jax.jacrev(mean_statistic))(jax.numpy.array(eta))
+    wanted = 1e6 * jef.fisher_information(family, eta)
+    assert_allclose(found, wanted, 0.05, 0.01 * np.max(wanted))

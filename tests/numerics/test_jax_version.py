@@ -18,6 +18,7 @@ from jexpfam.numerics.tracing._jax_version import (
     is_concrete,
     is_eager,
     jit_for_host,
+    steps_of,
 )
 
 
@@ -107,3 +108,20 @@ def test_a_value_is_computed_inside_jit_unless_it_needs_a_tracer():
         assert evaluate_now(lambda: jnp.exp(0.0)) == 1 and evaluate_now(lambda: 2 * x) is None
 
     jax.jit(look)(1.0)
+
+
+def test_steps_of_tells_apart_what_is_printed_alike():
+    def scaled(table, factor):
+        inner = jax.jit(lambda x: x @ table)
+        return hoist(lambda x: factor * inner(x), np.ones(99))[0]
+
+    table = np.ones(99)
+    first, other_table, other_factor = (
+        scaled(table, 1.0),
+        scaled(2 * table, 1.0),
+        scaled(table, 1 + 1e-15),
+    )
+    assert steps_of(other_table) != steps_of(first) != steps_of(other_factor)
+    assert steps_of(hoist(lambda x: x @ table, table)[0]) == steps_of(
+        hoist(lambda y: y @ (2 * table), table)[0]
+    )

@@ -217,3 +217,44 @@ def test_a_solve_that_is_cut_short_says_so_and_points_downhill():
     assert state.num_products == 3 and direction @ gradient > 0
     assert_allclose(state.residual, np.linalg.norm(diagonal * direction - 1) / np.sqrt(300))
     assert not part.update(0 * gradient, state, gradient)[0].any()
+
+
+@pytest.mark.slow
+@pytest.mark.default_mode
+@pytest.mark.parametrize("is_model", [False, True])
+@pytest.mark.parametrize(
+    ("family", "start", "x"),
+    [
+        (families.categorical(3), [0.0, 4.0, 0.0], [0, 0, 1, 2, 2, 2, 2, 1, 0, 2]),
+        (jef.Family(lambda x: x, None, jax.nn.softplus), 30.0, [0, 1, 0, 0]),
+        (families.poisson(), -5.0, [900, 1100]),
+    ],
+)
+def test_a_confident_start_does_not_run_away(family, start, x, is_model):
+    def loss_fn(eta, batch, key):
+        return jef.log_loss(family, eta, batch)
+
+    optimizer = optim.natural_gradient(family, 0.5)
+    if is_model:
+        optimizer = optim.model_natural_gradient(family, lambda eta, _: eta, 0.5, damping=1e-6)
+    options = {"batch_size": len(x), "num_epochs": 60}
+    result = optim.train(jax.random.key(0), loss_fn, jnp.array(start), x, optimizer, **options)
+    assert_allclose(jef.to_mean(family, result.params), jef.fit(family, x).mean_params, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "start", "target"),
+    [
+        (families.normal(), [0, -0.5], [10, -0.2]),
+        (GAMMA, [100.0, -10], [20, -0.5]),
+        (families.poisson(), 0.0, 4.0),
+        (families.bernoulli(), -5.0, 6.0),
+    ],
+)
+def test_a_whole_step_on_the_kl_lands_on_a_far_target(family, start, target):
+    start = jnp.array(start)
+    gradient = jax.grad(jef.kl_divergence, 1)(family, start, target)
+    assert_allclose(
+        start + first_update(optim.natural_gradient(family, 1.0), gradient, start), target
+    )

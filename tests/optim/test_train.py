@@ -213,3 +213,58 @@ def test_a_list_of_rows_is_one_array_even_if_a_later_row_is_an_array():
     rows = [[1.0, 2.0, 3.0], np.array([3.0, 4.0, 5.0])]
     result = optim.train(KEY, total, 0.0, rows, optax.sgd(0.0), batch_size=2, num_epochs=1)
     assert_array_equal(result.losses, [4.0])
+
+
+def test_complex_parameters_descend():
+    def loss_fn(z, batch, key):
+        return abs(z - (1 + 2j)) ** 2
+
+    result = optim.train(KEY, loss_fn, 0j, Y, optax.sgd(0.25), batch_size=50, num_epochs=40)
+    assert_allclose(result.params, 1 + 2j)
+
+
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_sharpness_aware_steps_equal_a_plain_loop(is_opaque):
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.05), opaque_mode=is_opaque)
+    gradient = jax.grad(lambda params, _=0: squared_error(params, (X, Y), None))
+    params, state = jnp.zeros(3), sam.init(jnp.zeros(3))
+    for _ in range(4):
+        updates, state = sam.update(gradient(params), state, params, grad_fn=gradient)
+        params += updates
+    result = optim.train(KEY, squared_error, jnp.zeros(3), (X, Y), sam, batch_size=50, num_epochs=4)
+    assert_allclose(result.params, params)
+
+
+def test_lookahead_takes_plain_parameters_or_a_pair():
+    def train(params):
+        ahead = optax.lookahead(optax.sgd(0.1), 2, 0.5)
+        return optim.train(KEY, squared_error, params, (X, Y), ahead, batch_size=50, num_epochs=3)
+
+    fast = jnp.zeros(3)
+    for _ in range(2):
+        fast -= 0.1 * jax.grad(squared_error)(fast, (X, Y), None)
+    assert_allclose(train(jnp.zeros(3)).params, fast / 2)
+    pair = train(optax.LookaheadParams.init_synced(jnp.zeros(3))).params
+    assert_allclose(pair.slow, fast / 2)
+    assert_allclose(pair.fast, fast / 2 - 0.1 * jax.grad(squared_error)(fast / 2, (X, Y), None))
+
+
+def test_an_optimizer_may_skip_a_batch_that_is_not_finite():
+    def loss_fn(centre, batch, key, total):
+        return jnp.mean((batch - centre) ** 2), total + batch.sum()
+
+    def train(data):
+        skipping, options = (
+            optax.apply_if_finite(optax.sgd(0.5), 5),
+            {"batch_size": 1, "num_epochs": 3},
+        )
+        return optim.train(KEY, loss_fn, 0.0, data, skipping, state=jnp.zeros(()), **options)
+
+    result = train([np.nan, 2.0, 2.0])
+    assert result.converged and result.params == 2 and result.state == 12
+    assert_array_equal(result.epoch_losses, [2, 0, 0])
+    with pytest.warns(jef.ConvergenceWarning):
+        assert not train([np.nan] * 3).converged
+    stuck, options = optax.apply_if_finite(optax.sgd(0.1), 99), {"batch_size": 25, "num_epochs": 9}
+    with pytest.warns(jef.ConvergenceWarning):  # the loss is finite, and its gradient never is
+        optim.train(KEY, lambda w, batch, key: jnp.sqrt(w**2), 0.0, Y, stuck, **options)

@@ -61,7 +61,8 @@ def expectation(
 
     Without a key it is summed or integrated, in float64. With one it is a mean over draws, in the
     precision of `eta`, whose gradient is unbiased: it passes through continuous draws, so `f` must
-    not jump along them, and is the score with a baseline for all others, factor by factor.
+    not jump along them, and is the score with a baseline for all others, factor by factor. Neither
+    way has a derivative in the place of a jump of `f`.
 
     Args:
         f: From one observation and one entry of each of `rows` to an array, or a pytree of them.

@@ -12,6 +12,7 @@ from jax import Array
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._density import log_prob
 from jexpfam.core._family import Family, first_member, with_args
+from jexpfam.core._hooks import Function
 from jexpfam.core._sampling import draw, sample
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import interior_point
@@ -30,25 +31,44 @@ class Scored(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """Observations as floats along a first axis, and ones that have their density's derivatives."""
+    """Observations along a first axis, as floats.
+
+    Attributes:
+        ratios: Ones, with the derivatives of each draw's density over that density.
+        weights: Importance weights, if the draws are not those of the member itself.
+    """
 
     x: Array
     ratios: Array | None
+    weights: Array | None = None
 
     def mean(self, values: Array) -> Array:
         """The mean of a value for each draw. The mean of the others is each draw's baseline."""
         if self.ratios is None:
             return jnp.mean(values, axis=0)
-        ratios = jnp.expand_dims(self.ratios, range(self.ratios.ndim, values.ndim))
-        still, count = jax.lax.stop_gradient(values), len(values)
-        baseline = (jnp.sum(still, axis=0, keepdims=True) - still) / max(count - 1, 1)
-        baseline = jnp.where(jnp.isfinite(baseline), baseline, 0)
-        return jnp.mean(ratios * (values - baseline) + baseline, axis=0)
+        weights = jnp.ones_like(self.ratios) if self.weights is None else self.weights
+        ratios, weights = (
+            jnp.expand_dims(v, range(v.ndim, values.ndim)) for v in (self.ratios, weights)
+        )
+        sums, counts = (v.sum(axis=0)[None] - v for v in (weights * values, weights))
+        baseline = jnp.nan_to_num(jax.lax.stop_gradient(sums / counts), posinf=0, neginf=0)
+        return jnp.mean(ratios * weights * (values - baseline) + baseline, axis=0)
 
 
-def take_draws(key: Array, family: Family, eta: Any, count: int, scored: Scored) -> Draws:
-    """`count` draws of each member."""
-    x = sample(key, *_stopped(family, eta, scored), count)
+def take_draws(
+    key: Array,
+    family: Family,
+    eta: Any,
+    count: int,
+    scored: Scored,
+    proposals: Function | None = None,
+) -> Draws:
+    """`count` draws of each member, or for one member, of each of `proposals(eta)`."""
+    moving, members = _stopped(family, eta, scored)
+    if proposals is None:
+        x = sample(key, moving, members, count)
+    else:
+        x = jax.lax.collapse(sample(key, moving, proposals(members), count), 0, 2)
     ratios = None
     if any(scored.eta) and not is_concrete(family, eta):
         others = Scored(*(tuple(not flag for flag in flags) for flags in scored))
@@ -89,7 +109,12 @@ def _has_smooth_draws(family: Family) -> bool:
         return False
     if family.sampler is None or family._traits.smooth_draws is not None:
         return family.sampler is None or bool(family._traits.smooth_draws)
-    return is_concrete(family) and _passes_trial(family)
+    # Whether draws jump seldom depends on `args`, so any numbers may stand in for traced ones.
+    args = [
+        arg if is_concrete(arg) else np.full(arg.shape, i + 1.0)
+        for i, arg in enumerate(family.args)
+    ]
+    return _passes_trial(with_args(family, args))
 
 
 @functools.lru_cache(maxsize=256)

@@ -40,11 +40,13 @@ from jexpfam.numerics.tracing._static import pytree
 _ADVICE = {
     Status.BOUNDARY: (
         "The loss falls for ever along some direction, as when an entry never changes or there are "
-        "too few rows, so there is no estimate. Drop such statistics, or add data."
+        "too few rows, so there is no estimate. Drop such statistics, or add data. If `x` is far "
+        "from zero for its spread, centre it."
     ),
     Status.NON_FINITE: (
         "The statistic and the log base measure must be finite at every value of an entry, and for "
-        "score matching have two derivatives. A kink, as of `abs` or `relu`, has not: round it off."
+        "score matching have two derivatives. A step has not, nor has a kink, as of `abs`: round "
+        "it off."
     ),
 }
 
@@ -90,7 +92,7 @@ class Method(NamedTuple):
     Attributes:
         design: From `(terms, support, x, entry)` to the design of a `LocalLoss`.
         contains: From `(support, x)` to whether a row is on the support.
-        applies: From `(terms, x, scales, support)` to whether the method is valid for these terms.
+        applies: From `(terms, x, curvature, support)` to whether the method suits these terms.
     """
 
     name: str
@@ -219,8 +221,8 @@ def _fit(
     # A constant statistic, such as `x·x` on the sphere, changes by no more than its rounding.
     rounding = 64 * epsilon(x) * sizes / jnp.maximum(jnp.max(jnp.abs(loss.x)), 1)
     found = minimize(loss, jax.lax.stop_gradient(rounding) ** 2, not is_final)
-    scales = jnp.where(found.aliased, 0, found.curvature**-0.5)
-    applies = method.applies(*jax.lax.stop_gradient((terms, loss.x, scales)), support)
+    curvature = jnp.where(found.curvature > rounding**2, found.curvature, 0)
+    applies = method.applies(*jax.lax.stop_gradient((terms, loss.x, curvature)), support)
     is_invalid = jnp.any(is_bad) | ~jnp.all(jnp.isfinite(loss.shares))
     status = first_status(
         (is_invalid, Status.INVALID_DATA), (jnp.logical_not(applies), Status.NON_FINITE)

@@ -47,58 +47,66 @@ def score_matching(
     return fit_locally(_METHOD, statistic, x, support, log_base_measure, weights)
 
 
-def _derivatives(
-    terms: Function, support: Support, x: Array, entry: Array, z: Array | float = 0.0
-) -> Array:
-    """The first two derivatives of the terms, as one entry moves."""
+def _expansion(terms: Function, support: Support, x: Array, entry: Array, z: Array) -> Array:
+    """The terms and their first two derivatives, as one entry moves."""
     axis = (jnp.arange(x.size) == entry).reshape(x.shape).astype(x.dtype)
 
     def along(z: Array) -> Array:
         moved, log_volume = support._moved(x, z * axis)
         return terms(moved).at[-1].add(log_volume)
 
-    def slope(z: Array) -> Array:
-        return jax.jvp(along, (z,), (jnp.ones_like(z),))[1]
+    one = jnp.ones_like(z)
+    (value, slope), (_, curvature) = jax.jvp(lambda z: jax.jvp(along, (z,), (one,)), (z,), (one,))
+    return jnp.stack([value, slope, curvature])
 
-    z = jnp.asarray(z, x.dtype)
-    return jnp.stack(jax.jvp(slope, (z,), (jnp.ones_like(z),)))
+
+def _derivatives(terms: Function, support: Support, x: Array, entry: Array) -> Array:
+    return _expansion(terms, support, x, entry, jnp.zeros((), x.dtype))[1:]
 
 
 def _loss(derivatives: Array) -> Array:
     return derivatives[0] ** 2 / 2 + derivatives[1]
 
 
-def _has_no_kink(terms: Function, x: Array, scales: Array, support: Support) -> Array:
-    """Autodiff misses the spike in the second derivative at a kink, which would bias the fit.
+def _is_smooth(terms: Function, x: Array, curvature: Array, support: Support) -> Array:
+    """Autodiff misses the spike in a derivative at a jump or a kink, which would bias the fit.
 
-    On lines through some rows, this closes in on any change of slope that the curvature does not
-    account for.
+    On lines through some rows, this closes in on any change of the value or the slope that the next
+    derivative does not account for.
     """
-    size = x[0].size
+    size, eps = x[0].size, epsilon(x)
     lines = np.arange(max(_LEAST_LINES, _LINES_PER_ENTRY * size), dtype=np.int32)
     rows = x[np.random.default_rng(0).integers(len(x), size=len(lines))]
-    spreads = jnp.std(rows, axis=0).ravel()
-    mix = jnp.append(scales * np.cos(np.arange(len(scales))), 1).astype(x.dtype)
+    spreads, signs = jnp.std(rows, axis=0).ravel(), np.cos(np.arange(len(curvature)), dtype=x.dtype)
 
-    def has_kink(line: tuple[Array, Array]) -> Array:
+    def is_rough(line: tuple[Array, Array]) -> Array:
         row, entry = line
+        # The line reaches about one deviation each way, over which each term changes by about 1.
+        speed = _derivatives(lambda x: jnp.pad(x.ravel(), (0, 1)), support, row, entry)[0, entry]
+        reach = jnp.minimum(spreads[entry] / jnp.abs(speed), 2 + spreads[entry])
+        mix = jnp.append(signs * jnp.where(curvature > 0, curvature**-0.5 / reach, 1), 1)
+        mix = jnp.stack([mix, mix * reach, mix * reach**2])
 
         def halve(step: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             middle, width, _ = state
-            points = middle + width * np.array([-1, 0, 1], x.dtype)
-            table = jax.vmap(functools.partial(_derivatives, terms, support, row, entry))(points)
-            slopes, curvatures = jnp.sum(table * mix[None, None], axis=2).T
-            missed = jnp.abs(jnp.diff(slopes) - width * (curvatures[:-1] + curvatures[1:]) / 2)
-            middle += jnp.where(missed[1] > missed[0], width, -width) / 2
-            return middle, width / 2, jnp.max(missed) / (1 + jnp.max(jnp.abs(slopes)))
+            points = reach * (middle + width * np.array([-1, 0, 1], x.dtype))
+            table = jax.vmap(functools.partial(_expansion, terms, support, row, entry))(points)
+            orders = jnp.sum(table * mix[None], axis=2)
+            missed = (
+                jnp.diff(orders[:, :2], axis=0) - width * (orders[1:, 1:] + orders[:-1, 1:]) / 2
+            )
+            sizes = 1 + eps**0.5 * jnp.sum(jnp.abs(table[1, 0] * mix[0])) + jnp.abs(orders[1, 1])
+            missed = jnp.sum(jnp.abs(missed), axis=1) / sizes
+            return (
+                middle + jnp.where(missed[1] > missed[0], width, -width) / 2,
+                width / 2,
+                missed.max(),
+            )
 
-        # The line reaches about one deviation of the entry each way.
-        speed = _derivatives(lambda x: jnp.pad(x.ravel(), (0, 1)), support, row, entry)[0, entry]
-        reach, zero = jnp.minimum(spreads[entry] / jnp.abs(speed), 2 + spreads[entry]), 0 * speed
-        missed = jax.lax.fori_loop(0, _NUM_HALVINGS, halve, (zero, reach, zero))[2]
-        return missed > epsilon(x) ** 0.25
+        zero = jnp.zeros((), x.dtype)
+        return jax.lax.fori_loop(0, _NUM_HALVINGS, halve, (zero, zero + 1, zero))[2] > eps**0.25
 
-    return ~jnp.any(jax.lax.map(has_kink, (rows, lines % size), batch_size=_LEAST_LINES))
+    return ~jnp.any(jax.lax.map(is_rough, (rows, lines % size), batch_size=_LEAST_LINES))
 
 
 _METHOD = Method(
@@ -107,5 +115,5 @@ _METHOD = Method(
     _loss,
     True,
     lambda support, x: support.contains(x),
-    _has_no_kink,
+    _is_smooth,
 )

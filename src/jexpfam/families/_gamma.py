@@ -60,9 +60,8 @@ def gamma_entropy(shape: Array, rate: Array | float, power: float = 1.0) -> Arra
 
 
 def _inverse_draw(key: Array, eta: Array) -> Array:
-    # Capped where the derivative of a mean of logs would underflow. That of 1/x would overflow.
-    x, limits = variates.gamma(key, eta[0], -eta[1]), jnp.finfo(eta.dtype)
-    return variates.above_zero(1 / jnp.maximum(x, limits.tiny / limits.eps), -jnp.log(x))
+    x = variates.gamma(key, eta[0], -eta[1])
+    return variates.above_zero(1 / x, -jnp.log(x), 0)  # the derivative of 1/x would overflow
 
 
 def guess_shape(gap: Array) -> Array:

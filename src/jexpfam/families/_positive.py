@@ -48,7 +48,7 @@ def exponential() -> Family:
         log_partition=lambda eta: -jnp.log(-eta),
         support=supports.positive(),
         sampler=lambda key, eta: variates.above_zero(
-            variates.exponential(key, eta) / -eta, -jnp.log(-eta)
+            variates.exponential(key, eta) / -eta, -jnp.log(-eta), jnp.finfo(eta.dtype).tiny
         ),
         standard=RATE,
         closed_forms=ClosedForms(

@@ -159,18 +159,24 @@ def first_accepted(
 
 
 def above_zero(x: Array, log_x: Array, least: Any = None) -> Array:
-    """Raise a draw to `least`, by default the least positive float, so that its log is finite.
+    """Raise a draw to `least`, so that its log is finite. The default leaves room for `c / x`.
 
     Its derivative comes from `log_x`, so that a raised draw still moves as its log does.
     """
-    raised = jnp.maximum(lax.stop_gradient(x), least or jnp.finfo(x.dtype).tiny)
-    return raised * jnp.exp(only_derivative(log_x))
+    least = _least_draw(x, 1.0) if least is None else least
+    return jnp.maximum(*lax.stop_gradient((x, least))) * jnp.exp(only_derivative(log_x))
+
+
+def _least_draw(like: Array, rate: Array | float) -> Array:
+    limits = jnp.finfo(like.dtype)
+    return jnp.clip(limits.eps**2 / rate, limits.tiny, limits.tiny / limits.eps)
 
 
 def gamma(key: Array, shape: Array, rate: Array | float = 1.0) -> Array:
     """Positive gamma draws, with the shape of `shape`."""
     factor, exponent = _factored(key, shape)
-    return above_zero(factor * jnp.exp(exponent) / rate, exponent - jnp.log(rate))
+    x = factor * jnp.exp(exponent) / rate
+    return above_zero(x, exponent - jnp.log(rate), _least_draw(x, rate))
 
 
 def dirichlet(key: Array, concentration: Array) -> Array:

@@ -29,8 +29,8 @@ from jexpfam.optim._transformation import (
 # The search for a step of a given KL ends within this fraction below the bound.
 _SLACK = 0.01
 _MAX_TRIES = 40
-# A step whose `excess_kl` is above the first is shortened until that is the second.
-_RUNAWAY_KL, _TRUSTED_KL = 4.0, 1.0
+# A step has run away if its excess is above the first, times 1 plus the KL back, or the second.
+_RUNAWAY_FACTOR, _RUNAWAY_KL = 4, 1e6
 
 
 def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
@@ -68,7 +68,7 @@ def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
 
 
 def keep_from_running_away(family: Family) -> optax.GradientTransformationExtraArgs:
-    """`keep_in_domain`, which also shortens an update with too much `excess_kl`."""
+    """`keep_in_domain`, which also shortens an update until its `runaway_kl` is 1."""
     inside = keep_in_domain(family)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
@@ -114,23 +114,23 @@ def _size_within_kl(family: Family, eta: Array, step: Array, bound: Array) -> Ar
 
 
 def _trusted_size(family: Family, eta: Array, step: Array) -> Array:
-    return trusted_size(lambda size: excess_kl(family, eta, eta + size * step), eta.dtype)
+    one = jnp.ones((), eta.dtype)
+    return size_within(lambda size: runaway_kl(family, eta, eta + size * step, size), one)
 
 
-def excess_kl(family: Family, eta: Array, end: Array) -> Array:
-    """How far `KL(η ‖ end)` is above twice what the Fisher information at `η` predicts.
+def runaway_kl(family: Family, eta: Array, end: Array, size: Array) -> Array:
+    """The excess of `KL(η ‖ end)` over twice what `F` predicts; 0 for a whole step that may stand.
 
     Where `F` is tiny, as for an unlikely class, a natural-gradient step overshoots, and each next
-    one more so. With no excess, a step on the log-loss at a rate up to 1 lowers that loss.
+    one more so. With no excess, a step on the log-loss at a rate up to 1 lowers that loss. An exact
+    step to a far member may have an excess too, but seldom one far above the KL back.
     """
-    step = finite_difference(end, eta)
+    step, ends = finite_difference(end, eta), jnp.stack([eta, end])
+    there, back = jax.vmap(functools.partial(unbatched_kl, family))(ends, ends[::-1])
     curvature = unbatched.fisher_product(family, unbatched.saturate(family, eta), step)
-    return unbatched_kl(family, eta, end) - jnp.sum(step * curvature)
-
-
-def trusted_size(excess: Callable[[Array], Array], dtype: Any) -> Array:
-    """How much of a step to take, given its `excess_kl` at any size."""
-    return size_within(excess, jnp.asarray(_TRUSTED_KL, dtype), _RUNAWAY_KL)
+    excess = there - jnp.sum(step * curvature)
+    may_stand = excess <= jnp.fmin(_RUNAWAY_FACTOR * (1 + back), _RUNAWAY_KL)
+    return jnp.where((size == 1) & may_stand, 0, excess)
 
 
 def _rescale(
@@ -194,12 +194,12 @@ class _Bracket(NamedTuple):
     running: Array
 
 
-def size_within(divergence: Callable[[Array], Array], bound: Array, tolerated: Any = 0) -> Array:
-    """1 if `divergence(1)` is within `bound` or `tolerated`; else a size just within `bound`."""
+def size_within(divergence: Callable[[Array], Array], bound: Array) -> Array:
+    """1 if `divergence(1)` is at most `bound`, or else a size at which it is just below that."""
 
     def attempt(state: _Bracket) -> _Bracket:
         value = divergence(state.size)
-        allowed = (value <= bound) | ((state.size == 1) & (value <= tolerated))
+        allowed = value <= bound
         low = jnp.where(allowed, state.size, state.low)
         high = jnp.where(allowed, state.high, state.size)
         # A short step's divergence is quadratic in its size. Bisection takes over where it is not.

@@ -28,12 +28,11 @@ from jexpfam.numerics.solvers._status import ConvergenceWarning, warn
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.optim._guard import (
     allowed_size,
-    excess_kl,
     is_reachable,
     keep_from_running_away,
     limit_kl,
+    runaway_kl,
     size_within,
-    trusted_size,
     without_overflow,
 )
 from jexpfam.optim._transformation import (
@@ -133,7 +132,7 @@ def natural_gradient(
 
     Without damping this is `η ← η − γ ∇μ f`, and on the log-loss at rate 1 it is Newton's method.
     For a family that is not minimal it is one of the steps that all give the same distribution.
-    A step runs away if its KL exceeds twice what `F` predicts by over 4, as from confident logits.
+    A step runs away if its KL is far above what `F` predicts, as from confident logits.
 
     The solve uses the family's structure, and past 256 parameters without any, conjugate gradients.
     The first part of the state is an `InverseFisherState`, which tells when rounding has spoilt a
@@ -379,14 +378,15 @@ def _shorten_model_step(
         return jnp.all(map_examples(is_reachable, family, {"eta": eta, "end": end_at(size)}))
 
     def excess(part: Array) -> Array:
-        return jnp.mean(map_examples(excess_kl, family, {"eta": eta, "end": end_at(part * size)}))
+        ends = {"eta": eta, "end": end_at(part * size)}
+        return jnp.mean(map_examples(runaway_kl, family, ends, {}, {"size": part}))
 
     def divergence(part: Array) -> Array:
         return jnp.mean(kl_divergence(family, eta, end_at(part * size)))
 
     is_valid = jnp.all(in_domain(family, eta)) & ~jnp.any(jnp.isnan(ravel_pytree(direction)[0]))
     size = allowed_size(is_allowed, is_valid, eta.dtype)
-    size *= trusted_size(excess, eta.dtype)
+    size *= size_within(excess, jnp.ones_like(size))
     if max_kl is not None:
         size *= size_within(divergence, jax.lax.stop_gradient(max_kl).astype(eta.dtype))
     return like(jax.tree.map(lambda step: size * step, updates), params)

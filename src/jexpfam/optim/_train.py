@@ -33,6 +33,9 @@ from jexpfam.optim import _progress
 from jexpfam.optim._models import Frozen, split_model
 from jexpfam.optim._transformation import holds, require_arguments, with_extra_args
 
+# Training has failed if it ends on a whole epoch of skipped batches, and at least so many.
+_LEAST_SKIPPED = 10
+
 
 @saved("optim.TrainResult")
 @pytree
@@ -186,6 +189,7 @@ class _Carry(NamedTuple):
     point: _Snapshot
     good: _Snapshot  # the last point whose loss was seen to be finite
     running: Array
+    num_skipped: Array  # in a row, up to now
 
 
 @jax.jit(static_argnums=0)
@@ -244,7 +248,7 @@ def _loop(
     start = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), start)  # drops weak types
     epochs = jnp.arange(plan.num_epochs, dtype=jnp.int32)
     carry, losses = jax.lax.scan(
-        epoch_unless_stopped, _Carry(start, start, jnp.bool_(True)), epochs
+        epoch_unless_stopped, _Carry(start, start, jnp.bool_(True), jnp.int32(0)), epochs
     )
 
     batch = _take_batch(data, runs, 0, plan.batch_size, plan.batch_size)
@@ -257,7 +261,8 @@ def _loop(
     is_skipped = ~jnp.isfinite(losses) & (steps < carry.point.num_steps - start.num_steps)
     rows = jnp.where(is_skipped, 0, np.array([sizes], dtype))
     epoch_losses = jnp.sum(jnp.where(is_skipped, 0, losses) * rows, axis=1) / jnp.sum(rows, axis=1)
-    finished = is_sound | (carry.running & jnp.any(is_skipped) & jnp.isfinite(losses[-1]).any())
+    is_stuck = carry.num_skipped >= min(total, max(len(sizes), _LEAST_SKIPPED))
+    finished = (is_sound | (carry.running & jnp.any(is_skipped))) & ~is_stuck
     if ticket is not None:
         _progress.finish(ticket, carry.point.num_steps, total, epoch_losses[-1])
     return end, losses, epoch_losses, first_status((~finished, Status.NON_FINITE))
@@ -293,7 +298,8 @@ def _step(plan: _Plan, carry: _Carry, batch: Any, key: Array) -> tuple[_Carry, A
     )
     is_good = carry.running & jnp.isfinite(loss)
     running = (is_good & _all(jnp.isfinite, updates)) | (carry.running & is_skipped)
-    after = _Carry(_select(running, moved, point), _select(is_good, point, carry.good), running)
+    points = _select(running, moved, point), _select(is_good, point, carry.good)
+    after = _Carry(*points, running, jnp.where(is_skipped, carry.num_skipped + 1, 0))
     return after, jnp.where(carry.running, loss, jnp.nan)
 
 

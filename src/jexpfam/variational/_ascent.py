@@ -5,6 +5,10 @@ around `q`. A running estimate of that member moves at the rate, and `η` follow
 noise allows. Only what the estimate leaves of the target is sampled, so the noise vanishes for a
 conjugate target, however far or narrow it is.
 
+The gradient is estimated through the draws and by the score. The score takes over if the two
+differ, since only it sees a jump in the target, or if it is quieter once the ELBO has fallen, as
+under a heavy tail.
+
 Steps come in rounds of growing length. The answer is the mean `η` of the first round whose mean
 natural gradient is small, and known to be so.
 """
@@ -34,7 +38,7 @@ class Measured(NamedTuple):
     spread: Array
 
 
-# From `(step, eta, lead)` to the gradient of `E[log_density − log q − lead·s]`, and the ELBO.
+# From `(step, eta, lead)` to both gradients of `E[log_density − log q − lead·s]`, and the ELBO.
 Estimator = Callable[[Array, Array, Array], tuple[Array, Measured]]
 
 
@@ -47,9 +51,13 @@ class _Position(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """Over the accepted steps of a round. Lengths are in the Fisher metric."""
+    """Over the accepted steps of a round. Lengths are in the Fisher metric.
+
+    The gradient, the direction and its length have a row for each estimate.
+    """
 
     num_steps: Array
+    elbo: Array
     eta: Array
     gradient: Array
     direction: Array
@@ -61,7 +69,9 @@ class _Round(NamedTuple):
     end: Array
     length: Array
     rate: Array
-    last_error: Array
+    elbo: Array  # this and `error` are of the round before
+    error: Array
+    choice: Array  # the estimate that it follows
 
 
 class Ascent(NamedTuple):
@@ -83,28 +93,35 @@ def ascend(
 ) -> Ascent:
     """Go on until the KL from `η` to its next natural-gradient step is within `tolerance`."""
     zero, blank = jnp.zeros((), start.dtype), jnp.zeros_like(start)
-    no_sums, huge = _Sums(zero, blank, blank, blank, zero, zero), jnp.finfo(zero.dtype).max ** 0.4
+    blanks, huge = jnp.stack([blank, blank]), jnp.finfo(zero.dtype).max ** 0.4
+    no_sums = _Sums(zero, zero, blank, blanks, blanks, jnp.stack([zero, zero]), zero)
 
     def afresh(eta: Array, trust: Array) -> _Position:
         return _Position(eta, blank, eta, zero - jnp.inf, trust)
 
     def step(state: Ascent) -> Ascent:
         at, rate, num_steps = state.position, state.round.rate, state.num_steps + 1
-        gradient, measured = estimate(state.num_steps, at.eta, at.lead)
-        direction = solve_fisher(family, at.eta, gradient, zero)[0]
-        squared_length = jnp.abs(jnp.sum(direction * gradient))
+        gradients, measured = estimate(state.num_steps, at.eta, at.lead)
+        directions = jax.vmap(lambda gradient: solve_fisher(family, at.eta, gradient, zero)[0])(
+            gradients
+        )
+        squared_lengths = _products(directions, gradients)
         # For a target with no integral, `q` spreads until the solve underflows and finds no step.
-        is_finite = jnp.isfinite(measured.elbo + squared_length) & jnp.all(abs(gradient) < huge)
+        is_finite = jnp.isfinite(measured.elbo + squared_lengths.sum()) & jnp.all(
+            abs(gradients) < huge
+        )
         spread = jnp.where(is_finite, measured.spread, jnp.inf)
         is_too_wide = _is_too_wide(spread, state.wider_spread) & (num_steps <= _MAX_NARROWINGS)
         is_accepted = is_finite & (measured.elbo > at.floor) & ~is_too_wide
 
         # The error of one step may move `q` by about its own width.
-        share = at.trust * jnp.minimum(1, jax.lax.rsqrt(squared_length) / rate)
-        lead = at.lead + rate * direction
+        share = at.trust * jnp.minimum(1, jax.lax.rsqrt(squared_lengths[state.round.choice]) / rate)
+        lead = at.lead + rate * directions[state.round.choice]
         ahead, share = _advance(family, at, lead, share, measured, is_accepted)
         narrower, back = afresh(_NARROWING * at.eta, at.trust), afresh(at.accepted, at.trust / 8)
-        terms = _Sums(zero + 1, at.eta, gradient, direction, squared_length, 1 - share)
+        terms = _Sums(
+            zero + 1, measured.elbo, at.eta, gradients, directions, squared_lengths, 1 - share
+        )
         terms = _choose(is_accepted, terms, no_sums._replace(held_back=zero + 1))
         sums = jax.tree.map(jnp.add, state.sums, terms)
 
@@ -125,12 +142,11 @@ def ascend(
         )
 
     length, history = jnp.int32(_FIRST_ROUND), jnp.full(max_steps, jnp.nan, start.dtype)
-    first = (
-        afresh(start, zero + 1),
-        no_sums,
-        _Round(length, length, zero + _LARGEST_RATE, zero + jnp.inf),
+    first = _Round(
+        length, length, zero + _LARGEST_RATE, zero - jnp.inf, zero + jnp.inf, jnp.int32(0)
     )
-    state = Ascent(*first, zero + jnp.inf, start, history, jnp.int32(0), first_status(), zero == 0)
+    rest = zero + jnp.inf, start, history, jnp.int32(0), first_status(), zero == 0
+    state = Ascent(afresh(start, zero + 1), no_sums, first, *rest)
     return jax.lax.while_loop(lambda state: state.running, step, state)
 
 
@@ -159,17 +175,37 @@ def _advance(
 
 def _review(last: _Round, sums: _Sums, tolerance: Array) -> tuple[_Round, Array, Array]:
     """The next round, whether it should add to these sums, and whether they show the optimum."""
-    drift = jnp.abs(jnp.sum(sums.direction * sums.gradient)) / sums.num_steps**2
-    noise = sums.squared_length / sums.num_steps**2
-    error = (drift + noise) / 2
+    drifts = _products(sums.direction, sums.gradient) / sums.num_steps**2
+    noises = sums.squared_length / sums.num_steps**2
+    gap = _products(*(jnp.diff(rows, axis=0) for rows in (sums.direction, sums.gradient)))[0]
+    drift, noise = drifts[last.choice], noises[last.choice]
+    error, is_by_score = (drift + noise) / 2, last.choice == 1
+    # A jump in the target shows once the draws' own gradient has come to rest.
+    has_jump = (gap / sums.num_steps**2 > 16 * noises.sum() + tolerance) & (
+        is_by_score | (error <= tolerance)
+    )
+    elbo = sums.elbo / sums.num_steps
+    is_quieter = (noises[1] < noises[0]) & (is_by_score | (elbo < last.elbo))
+    choice = (has_jump | is_quieter).astype(jnp.int32)
+    error = jnp.where(has_jump & ~is_by_score, jnp.inf, error)
     # While the error falls this fast there is no noise, and a few more steps give every digit.
-    is_settled = (error > last.last_error / 1000) | (error < epsilon(error) ** 1.5)
+    is_settled = (error > last.error / 1000) | (error < epsilon(error) ** 1.5)
     # The gradient is `lead` plus the direction, so the latter alone counts only if `η` kept up.
     has_converged = (error <= tolerance) & is_settled & (sums.held_back < sums.num_steps / 10)
-    is_steady = (drift < noise) & (error > tolerance) & (error < 4 * tolerance)
+    is_steady = (
+        (choice == last.choice) & (drift < noise) & (error > tolerance) & (error < 4 * tolerance)
+    )
     rate = jnp.minimum(last.rate * jnp.where(drift > noise, 2, 2 / 3), _LARGEST_RATE)
     length = last.length + last.length // 2
-    return _Round(last.end + length, length, rate, error), is_steady, has_converged
+    return (
+        _Round(last.end + length, length, rate, elbo, error, choice),
+        is_steady,
+        has_converged,
+    )
+
+
+def _products(directions: Array, gradients: Array) -> Array:
+    return jnp.abs(jnp.sum((directions * gradients).reshape(len(gradients), -1), axis=1))
 
 
 def _choose(condition: Array, new: Any, old: Any) -> Any:

@@ -24,7 +24,7 @@ from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status, report
 from jexpfam.numerics.tracing._closures import as_operand
 from jexpfam.numerics.tracing._double import estimated
-from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
+from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager, jit_for_host
 from jexpfam.numerics.tracing._static import pytree
 from jexpfam.optim._transformation import require_non_negative
 from jexpfam.variational._ascent import ascend
@@ -144,7 +144,7 @@ def fit(
 def _enough_draws(scored: Scored) -> int:
     """Steps are unstable unless the draws outnumber the statistics, or for paths the dimensions."""
     if any(scored.eta):
-        return min(max(4 * len(scored.eta), 256), 4096)
+        return min(max(4 * len(scored.eta), 1024), 4096)
     return min(max(2 * math.isqrt(len(scored.eta)), 64), 512)
 
 
@@ -163,17 +163,18 @@ def _start(
     x = example_observation(family, dtype)
     target = as_operand(of_observation(checked_density(log_density), family), x)
     objective = Objective(key, family, target, scored, num_samples)
-    return _fit(objective, init, tolerance, max_steps, not is_eager(objective))
+    if is_eager(objective) and jax.default_backend() == "cpu":
+        return _fit_on_host(max_steps, objective, init, tolerance)
+    return _fit_traced(max_steps, objective, init, tolerance)
 
 
-@jax.jit(static_argnums=(3, 4))
 @jax.default_matmul_precision("highest")
 def _fit(
+    max_steps: int,
     objective: Objective,
     init: Array | None,
     tolerance: Array,
-    max_steps: int,
-    is_differentiable: bool,
+    is_differentiable: bool = True,
 ) -> Approximation:
     frozen, init, tolerance = jax.lax.stop_gradient((objective, init, tolerance))
     start = interior_point(frozen.family, float_dtype()) if init is None else init
@@ -181,3 +182,7 @@ def _fit(
     found = objective.assess(max_steps, end.answer, is_differentiable)
     status = jnp.where(jnp.isfinite(found.elbo), end.status, Status.NON_FINITE.value)
     return Approximation(None, *found, end.history, status, end.num_steps)  # type: ignore[arg-type]
+
+
+_fit_traced = jax.jit(_fit, static_argnums=0)
+_fit_on_host = jit_for_host(functools.partial(_fit, is_differentiable=False))

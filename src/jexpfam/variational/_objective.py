@@ -20,6 +20,7 @@ from jexpfam.numerics.solvers._implicit import implicit_root, only_derivative
 from jexpfam.numerics.tracing._static import pytree, static
 from jexpfam.variational._ascent import Measured
 from jexpfam.variational._pareto import pareto_shape
+from jexpfam.variational._proposal import defensive_draws
 
 
 class Assessment(NamedTuple):
@@ -47,23 +48,36 @@ class Objective:
         return points if np.ndim(points) else None
 
     def estimate(self, step: Array, eta: Array, lead: Array) -> tuple[Array, Measured]:
-        """The gradient of the ELBO less `lead · E[s]`, and the ELBO."""
+        """Two estimates of the gradient of the ELBO less `lead · E[s]`, and the ELBO."""
         family, key = self.family, jax.random.fold_in(self.key, step)
 
         def terms(x: Array) -> Array:
             gap = self.target(x) - unbatched.unchecked_log_prob(family, eta, x)
             return jnp.stack([gap - unbatched.inner_product(family, lead, x), gap])
 
-        def residual(moved: Array) -> tuple[Array, Measured]:
+        def residual(moved: Array) -> tuple[Array, tuple[Measured, Array | None]]:
             if self._points is not None:
                 member = laid_out(family, moved)
                 (rest, elbo), variance = member.expect(terms), member.moment(2, terms)[1]
-                return rest, Measured(elbo, variance**0.5)
-            draws = take_draws(key, family, moved, self.num_samples, self.scored)
+                return rest, (Measured(elbo, variance**0.5), None)
+            draws = defensive_draws(key, family, moved, self.num_samples, self.scored)
             rests, gaps = jax.vmap(terms, out_axes=1)(draws.x)
-            return draws.mean(rests), Measured(jnp.mean(gaps), jnp.std(gaps))
+            elbo = jnp.average(gaps, weights=draws.weights)
+            spread = jnp.average((gaps - elbo) ** 2, weights=draws.weights) ** 0.5
+            shares = jnp.full_like(rests, 1 / len(rests))
+            by_score = None if any(self.scored.eta) else self._covariance(draws.x, shares, rests)
+            return draws.mean(rests), (Measured(elbo, spread), by_score)
 
-        return jax.grad(residual, has_aux=True)(eta)
+        gradient, (measured, by_score) = jax.grad(residual, has_aux=True)(eta)
+        return jnp.stack([gradient, gradient if by_score is None else by_score]), measured
+
+    def _covariance(self, x: Array, shares: Array, values: Array) -> Array:
+        """`Cov[s, values]`, which is the gradient of their mean by the score."""
+        for _ in range(2):  # far from zero, `s` magnifies what rounding leaves of the mean
+            values -= jnp.sum(shares * values)
+        along = jax.vmap(functools.partial(unbatched.inner_product, self.family), (None, 0))
+        blank = jnp.zeros(self.family.param_shape, values.dtype)
+        return jax.grad(lambda line: jnp.sum(shares * values * along(line, x)))(blank)
 
     def assess(self, step: int, eta: Array, is_differentiable: bool) -> Assessment:
         """From fresh draws. Reweighted, they also give the ELBO of members near the optimum."""
@@ -85,16 +99,9 @@ class Objective:
         def shares_and_gaps(eta: Array) -> tuple[Array, Array]:
             return jax.nn.softmax((heights := log_q(eta)) - log_proposal), log_target - heights
 
-        def descent(eta: Array) -> Array:
-            """`−Cov[s, target − log q]`, which needs no derivative of a sampler."""
-            shares, gaps = shares_and_gaps(eta)
-            centred = shares * (jnp.sum(shares * gaps) - gaps)
-            along = jax.vmap(functools.partial(unbatched.inner_product, family), (None, 0))
-            return jax.grad(lambda line: jnp.sum(centred * along(line, x)))(eta)
-
         elbo = jnp.sum(jnp.multiply(*shares_and_gaps(eta)))
         if is_differentiable and eta.size <= MAX_DIFFERENTIATED_APPROXIMATION:
-            eta = implicit_root(descent, eta)
+            eta = implicit_root(lambda eta: -self._covariance(x, *shares_and_gaps(eta)), eta)
         elif is_differentiable:
             eta += only_derivative(jnp.nan * elbo)
         return Assessment(eta, elbo, std_error, pareto_shape(log_weights))

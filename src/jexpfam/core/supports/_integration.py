@@ -20,7 +20,7 @@ from jexpfam.numerics._sizes import MAX_ENUMERATED
 from jexpfam.numerics.quadrature._charts import Chart, IntegerChart, IntervalChart
 from jexpfam.numerics.quadrature._draws import choose, draw_from_rule
 from jexpfam.numerics.quadrature._integrand import Integrand
-from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints, fit_rule
+from jexpfam.numerics.quadrature._rule import EXTRA_PANELS, Rule, WeightedPoints, fit_rule
 from jexpfam.numerics.quadrature._smooth import Grid, log_integral, smooth_grid
 from jexpfam.numerics.special._elementary import log_sum_exp
 from jexpfam.numerics.tracing._jax_version import is_concrete
@@ -181,15 +181,17 @@ class Integrated:
         )
         return nan_unless(self.rule.resolved, jnp.log(mass) - log_density / mass)
 
-    def expect(self, f: Callable[[Array], Array]) -> Array:
+    def expect(self, f: Callable[[Array], Array], is_smooth: bool = False) -> Array:
         """The mean of a real `f(x)`, with a rule for each of its entries; NaN if that diverges."""
         shape = jax.eval_shape(f, self.rule.mode).shape
         if not shape:
-            return self._expect_scalar(f)
-        of_entry = jax.vmap(lambda index: self._expect_scalar(lambda x: f(x).ravel()[index]))
+            return self._expect_scalar(f, is_smooth)
+        of_entry = jax.vmap(
+            lambda index: self._expect_scalar(lambda x: f(x).ravel()[index], is_smooth)
+        )
         return of_entry(jnp.arange(math.prod(shape))).reshape(shape)
 
-    def _expect_scalar(self, f: Callable[[Array], Array]) -> Array:
+    def _expect_scalar(self, f: Callable[[Array], Array], is_smooth: bool) -> Array:
         """`|f| p` may lie where `p` is negligible, so a second rule is fitted to `p · envelope`."""
         first, integrand = self.rule, self.rule.integrand
 
@@ -208,27 +210,27 @@ class Integrated:
 
         def terms(x: Array) -> Array:
             envelope = jnp.hypot(floor, jax.lax.stop_gradient(value := f(x))) / headroom
-            # Terms with a coefficient of zero get resolved too. While `f` has been zero at every
-            # node, one that is rough everywhere keeps the search going.
-            rough = jnp.where(is_unseen & (value == 0), jnp.sin(1e9 * jnp.arcsinh(x)), 0)
-            own = integrand.terms(x).at[-1].add(jnp.log(envelope))
-            return join([value / envelope, jax.lax.stop_gradient(rough), own])
+            # As a term with a coefficient of zero, what is left of `f` gets resolved too.
+            return join([value / envelope, integrand.terms(x).at[-1].add(jnp.log(envelope))])
 
         def share(points: WeightedPoints) -> Array:
             return jnp.sum(points.mass * (points.terms[0] + rule.centre[0]))
 
-        is_unseen = above + below == 0
-        rule = fit_rule(Integrand(integrand.chart, terms, jnp.pad(integrand.coefficients, (2, 0))))
-        shift = jnp.sum(integrand.coefficients * (rule.centre[2:] - first.centre))
+        second = Integrand(integrand.chart, terms, jnp.pad(integrand.coefficients, (1, 0)))
+        least_panels = jnp.where(above + below == 0, EXTRA_PANELS, EXTRA_PANELS // 4)
+        rule = fit_rule(second, None if is_smooth else least_panels)
+        shift = jnp.sum(integrand.coefficients * (rule.centre[1:] - first.centre))
         mean = jnp.exp(shift + rule.offset - first.offset) / mass * rule.total(share, True)
-        return nan_unless(first.resolved & (rule.resolved | (is_unseen & (mean == 0))), mean)
+        return nan_unless(first.resolved & rule.resolved, mean)
 
     def moment(self, order: int, f: Callable[[Array], Array] = jnp.asarray) -> Array:
         """The mean of `f(x)`, or for `order` 2 its variance; NaN if that diverges."""
         centre = jax.lax.stop_gradient(f(self.rule.mode))
         if order == 1:
-            return centre + self.expect(lambda x: f(x) - centre)
-        shift, square = self.expect(lambda x: jnp.stack([f(x) - centre, (f(x) - centre) ** 2]))
+            return centre + self.expect(lambda x: f(x) - centre, is_smooth=True)
+        shift, square = self.expect(
+            lambda x: jnp.stack([gap := f(x) - centre, gap**2]), is_smooth=True
+        )
         return square - shift**2
 
     def draw(self, key: Array) -> Array:

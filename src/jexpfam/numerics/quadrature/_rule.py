@@ -23,6 +23,7 @@ from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 from jexpfam.numerics.tracing._traced_sums import scan_terms, sum_terms
 
 _MAX_PANELS = {True: 64, False: 128}
+EXTRA_PANELS = 128
 # The largest relative error that is put down to rounding; a rougher integrand is not resolved.
 _MAX_NOISE = 0.05
 _MIN_FLOATS = 1024
@@ -120,8 +121,11 @@ class Rule:
         return sum_terms(term, self.count)
 
 
-def fit_rule(integrand: Integrand) -> Rule:
-    """Find panels on which the integral is accurate, or report that there are none."""
+def fit_rule(integrand: Integrand, least_panels: Array | None = None) -> Rule:
+    """Find panels on which the integral is accurate, or report that there are none.
+
+    Up to `EXTRA_PANELS`, as `least_panels`, look for narrow features that leave no trace nearby.
+    """
     frozen = Integrand(
         type(integrand.chart)(*map(_freeze_bound, (integrand.chart.low, integrand.chart.high))),
         lambda x: jax.lax.stop_gradient(integrand.terms(x)),
@@ -129,7 +133,7 @@ def fit_rule(integrand: Integrand) -> Rule:
     )
     ends = frozen.ends()
     frozen = frozen.continued(ends.heavy)
-    table, count = _search(frozen, ends.decays)
+    table, count = _search(frozen, ends.decays, least_panels)
     records = Record(*table.T)
     row = table[jnp.argmax(records.log_mass)]
     heaviest = Record(*row)
@@ -153,9 +157,12 @@ def _freeze_bound(bound: Any) -> Any:
     return bound if is_concrete(bound) else jax.lax.stop_gradient(bound)
 
 
-def _search(integrand: Integrand, wanted: Array) -> tuple[Array, Array]:
+def _search(integrand: Integrand, wanted: Array, least: Array | None) -> tuple[Array, Array]:
     """Split the panel with the largest error, again and again. Lanes share the loop's counter."""
-    sides, size = integrand.chart.sides, _MAX_PANELS[integrand.discrete]
+    sides, size = (
+        integrand.chart.sides,
+        _MAX_PANELS[integrand.discrete] + EXTRA_PANELS * (least is not None),
+    )
     dtype = integrand.coefficients.dtype
     log_tolerance = math.log(_tolerances(integrand.coefficients)[0])
     start = np.tile(np.array(Record(1, 0, NUM_NODES, -np.inf, -np.inf, 0), dtype), (size, 1))  # type: ignore[arg-type]
@@ -168,8 +175,15 @@ def _search(integrand: Integrand, wanted: Array) -> tuple[Array, Array]:
         table = table.at[jnp.where(running, jnp.stack([worst, count]), size)].set(rows, mode="drop")
         records = Record(*table.T)
         worst = jax.lax.argmax(records.log_error, 0, jnp.int32)
+        is_rough = records.log_error[worst] > jnp.max(records.log_mass) + log_tolerance
+        if least is not None:
+            # Nodes then get as dense as the root of the integrand, so tails are not neglected.
+            is_divisible = records.width > NUM_NODES * integrand.discrete
+            sparsity = jnp.where(is_divisible, records.log_mass + jnp.log(records.width), -jnp.inf)
+            widest = jax.lax.argmax(jnp.nan_to_num(sparsity, nan=-jnp.inf), 0, jnp.int32)
+            worst, is_rough = jnp.where(is_rough, worst, widest), is_rough | (count < least)
         record = Record(*table[worst])
-        running &= record.log_error > jnp.max(records.log_mass) + log_tolerance
+        running &= is_rough
         # Splitting any further would merge nodes, and make the error look like zero.
         finest = NUM_NODES if integrand.discrete else _MIN_FLOATS * epsilon(table) * record.left
         running &= record.width > finest

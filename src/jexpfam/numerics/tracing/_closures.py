@@ -28,7 +28,16 @@ def as_operand(function: Pure, *examples: Any) -> jax.tree_util.Partial:
     `jit` remembers a function with the data that it first read, though a loop may since have
     changed them. This traces it each time, so that new arrays are seen, and compile nothing.
     """
-    pure, constants = hoist(lambda *values: function(*values), *examples)
+    try:
+        pure, constants = hoist(lambda *values: function(*values), *examples)
+    except TypeError as error:
+        if "float64" in str(error):
+            error.add_note(
+                "jexpfam calls this function in float64. Cast what it closes over, such as the "
+                "carry of a `scan`, to the dtype of its input. Given a key, `expectation` and "
+                "`variational.elbo` stay in float32."
+            )
+        raise
     return jax.tree_util.Partial(_Trace(pure, steps_of(pure)), constants)
 
 
