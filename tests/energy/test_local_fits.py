@@ -46,6 +46,12 @@ def test_score_matching_of_a_normal_is_maximum_likelihood(loc, scale):
     assert globals_in(pickle.dumps(found)) == {"jexpfam.restore"}
 
 
+def test_a_power_whose_derivative_autodiff_loses_at_zero():
+    x = np.array([0.0, 1.0, -2.0, 5.0])
+    found = energy.score_matching(lambda x: x ** jnp.arange(1, 3), x, supports.real())
+    assert_allclose(found.natural_params, np.array([x.mean(), -0.5]) / x.var())
+
+
 # The call, the statistic, the support, draws of a shape, and the true parameters.
 MODELS = {
     "gamma with a pole": (

@@ -11,6 +11,7 @@ from jexpfam.core._hooks import Function
 from jexpfam.core.supports._entrywise import Support
 from jexpfam.energy._local_fit import LocalEstimate, Method, fit_locally
 from jexpfam.numerics._arrays import Data, epsilon
+from jexpfam.numerics.tracing._lanes import compute_where
 
 # The search for a kink tries at least so many lines, and so many along each entry.
 _LEAST_LINES, _LINES_PER_ENTRY, _NUM_HALVINGS = 64, 4, 40
@@ -61,7 +62,15 @@ def _expansion(terms: Function, support: Support, x: Array, entry: Array, z: Arr
 
 
 def _derivatives(terms: Function, support: Support, x: Array, entry: Array) -> Array:
-    return _expansion(terms, support, x, entry, jnp.zeros((), x.dtype))[1:]
+    def beside() -> Array:
+        size, limits = jnp.abs(x.ravel()[entry]), jnp.finfo(x.dtype)
+        z = limits.eps**0.75 * jnp.minimum(size, limits.eps**-0.25) + limits.tiny**0.25
+        return _expansion(terms, support, x, entry, z)[1:]
+
+    # Autodiff can fail at single points, as for `x ** jnp.arange(3)` at zero.
+    found = _expansion(terms, support, x, entry, jnp.zeros((), x.dtype))[1:]
+    is_lost = jnp.isnan(found)
+    return jnp.where(is_lost, compute_where(jnp.any(is_lost), beside, found), found)
 
 
 def _loss(derivatives: Array) -> Array:
@@ -74,7 +83,7 @@ def _is_smooth(terms: Function, x: Array, curvature: Array, support: Support) ->
     On lines through some rows, this closes in on any change of the value or the slope that the next
     derivative does not account for.
     """
-    size, eps = x[0].size, epsilon(x)
+    size, eps, zero = x[0].size, epsilon(x), jnp.zeros((), x.dtype)
     lines = np.arange(max(_LEAST_LINES, _LINES_PER_ENTRY * size), dtype=np.int32)
     rows = x[np.random.default_rng(0).integers(len(x), size=len(lines))]
     spreads, signs = jnp.std(rows, axis=0).ravel(), np.cos(np.arange(len(curvature)), dtype=x.dtype)
@@ -82,7 +91,9 @@ def _is_smooth(terms: Function, x: Array, curvature: Array, support: Support) ->
     def is_rough(line: tuple[Array, Array]) -> Array:
         row, entry = line
         # The line reaches about one deviation each way, over which each term changes by about 1.
-        speed = _derivatives(lambda x: jnp.pad(x.ravel(), (0, 1)), support, row, entry)[0, entry]
+        speed = _expansion(lambda x: jnp.pad(x.ravel(), (0, 1)), support, row, entry, zero)[
+            1, entry
+        ]
         reach = jnp.minimum(spreads[entry] / jnp.abs(speed), 2 + spreads[entry])
         mix = jnp.append(signs * jnp.where(curvature > 0, curvature**-0.5 / reach, 1), 1)
         mix = jnp.stack([mix, mix * reach, mix * reach**2])
@@ -103,7 +114,6 @@ def _is_smooth(terms: Function, x: Array, curvature: Array, support: Support) ->
                 missed.max(),
             )
 
-        zero = jnp.zeros((), x.dtype)
         return jax.lax.fori_loop(0, _NUM_HALVINGS, halve, (zero, zero + 1, zero))[2] > eps**0.25
 
     return ~jnp.any(jax.lax.map(is_rough, (rows, lines % size), batch_size=_LEAST_LINES))
