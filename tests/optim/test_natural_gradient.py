@@ -243,6 +243,19 @@ def test_a_confident_start_does_not_run_away(family, start, x, is_model):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", [families.categorical(10), families.bernoulli()])
+def test_whole_steps_converge_from_any_logits(family):
+    rng, optimizer = np.random.default_rng(0), optim.natural_gradient(family, 1.0)
+    start, target = (rng.normal(0, scale, (500, *family.param_shape)) for scale in (8, 1.5))
+    mu, state = jef.to_mean(family, target), optimizer.init(start)
+
+    def step(_, eta):
+        return eta + optimizer.update(jef.to_mean(family, eta) - mu, state, eta)[0]
+
+    assert_allclose(jef.to_mean(family, jax.lax.fori_loop(0, 200, step, start)), mu, atol=1e-6)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "start", "target"),
     [

@@ -261,7 +261,8 @@ def test_an_optimizer_may_skip_a_batch_that_is_not_finite():
         return optim.train(KEY, loss_fn, 0.0, data, skipping, state=jnp.zeros(()), **options)
 
     result = train([np.nan, 2.0, 2.0])
-    assert result.converged and result.params == 2 and result.state == 12
+    # The batch that checks the end is not finite either, so the result is from one step earlier.
+    assert result.converged and result.params == 2 and result.state == 10
     assert_array_equal(result.epoch_losses, [2, 0, 0])
     with pytest.warns(jef.ConvergenceWarning):
         assert not train([np.nan] * 3).converged

@@ -15,7 +15,7 @@ from jexpfam.core._divergences import unbatched_kl
 from jexpfam.core._family import Family, require_family
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import walk_to
-from jexpfam.numerics._arrays import FOR_SINGLE, to_single
+from jexpfam.numerics._arrays import FOR_SINGLE, epsilon, to_single
 from jexpfam.numerics._bregman import finite_difference
 from jexpfam.numerics.tracing._jax_version import is_concrete
 from jexpfam.optim._transformation import (
@@ -29,8 +29,10 @@ from jexpfam.optim._transformation import (
 # The search for a step of a given KL ends within this fraction below the bound.
 _SLACK = 0.01
 _MAX_TRIES = 40
-# A step has run away if its excess is above the first, times 1 plus the KL back, or the second.
-_RUNAWAY_FACTOR, _RUNAWAY_KL = 4, 1e6
+# What a step's KL may exceed a bound by, and the most that it may exceed what `F` predicts.
+_SPARE_KL, _MOST_EXCESS = 4, 1e6
+# A step along which so little variance is left at its end has saturated the member.
+_LEAST_CURVATURE = 1e-9
 
 
 def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
@@ -119,18 +121,26 @@ def _trusted_size(family: Family, eta: Array, step: Array) -> Array:
 
 
 def runaway_kl(family: Family, eta: Array, end: Array, size: Array) -> Array:
-    """The excess of `KL(η ‖ end)` over twice what `F` predicts; 0 for a whole step that may stand.
+    """`KL(η ‖ end)`, or 0 for a whole step that has not run away.
 
     Where `F` is tiny, as for an unlikely class, a natural-gradient step overshoots, and each next
-    one more so. With no excess, a step on the log-loss at a rate up to 1 lowers that loss. An exact
-    step to a far member may have an excess too, but seldom one far above the KL back.
+    one more so. Its KL is then above both twice what `F` predicts and the KL back, or it ends where
+    `F` has vanished. An exact step to a far member seldom does either.
     """
-    step, ends = finite_difference(end, eta), jnp.stack([eta, end])
-    there, back = jax.vmap(functools.partial(unbatched_kl, family))(ends, ends[::-1])
-    curvature = unbatched.fisher_product(family, unbatched.saturate(family, eta), step)
-    excess = there - jnp.sum(step * curvature)
-    may_stand = excess <= jnp.fmin(_RUNAWAY_FACTOR * (1 + back), _RUNAWAY_KL)
-    return jnp.where((size == 1) & may_stand, 0, excess)
+    step, start = finite_difference(end, eta), unbatched.saturate(family, eta)
+
+    def with_slope(t: Array) -> tuple[Array, Array]:
+        return jax.jvp(lambda eta: unbatched.partition(family, eta), (start + t * step,), (step,))
+
+    ends = jnp.array([0, 1], eta.dtype)
+    (values, slopes), (_, curvatures) = jax.jvp(
+        jax.vmap(with_slope), (ends,), (jnp.ones_like(ends),)
+    )
+    rise, rounding = values[1] - values[0], 64 * epsilon(eta) * (abs(values[0]) + abs(slopes[0]))
+    there, back = rise - slopes[0] - rounding, slopes[1] - rise
+    overshoots = ~(there - curvatures[0] <= _SPARE_KL + jnp.minimum(back, _MOST_EXCESS))
+    saturates = (there > _SPARE_KL) & (abs(curvatures[1]) < _LEAST_CURVATURE)
+    return jnp.where((size < 1) | overshoots | saturates, there, 0)
 
 
 def _rescale(

@@ -377,7 +377,7 @@ def _shorten_model_step(
     def is_allowed(size: Array) -> Array:
         return jnp.all(map_examples(is_reachable, family, {"eta": eta, "end": end_at(size)}))
 
-    def excess(part: Array) -> Array:
+    def runaway(part: Array) -> Array:
         ends = {"eta": eta, "end": end_at(part * size)}
         return jnp.mean(map_examples(runaway_kl, family, ends, {}, {"size": part}))
 
@@ -386,7 +386,7 @@ def _shorten_model_step(
 
     is_valid = jnp.all(in_domain(family, eta)) & ~jnp.any(jnp.isnan(ravel_pytree(direction)[0]))
     size = allowed_size(is_allowed, is_valid, eta.dtype)
-    size *= size_within(excess, jnp.ones_like(size))
+    size *= size_within(runaway, jnp.ones_like(size))
     if max_kl is not None:
         size *= size_within(divergence, jax.lax.stop_gradient(max_kl).astype(eta.dtype))
     return like(jax.tree.map(lambda step: size * step, updates), params)
