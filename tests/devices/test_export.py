@@ -34,7 +34,7 @@ def steps(eta, x):
 def approximations(x):
     normal, key = families.multivariate_normal(2), jax.random.key(0)
     return (
-        jef.variational.fit(key, normal, lambda w: -jax.nn.softplus(x @ w).sum()),
+        jef.variational.fit(key, normal, lambda w: -jax.nn.softplus(w).sum(), init=x.ravel()[:5]),
         jef.energy.score_matching(lambda x: x**2, x, jef.supports.real()),
         jef.expectation(lambda x: x**2, families.categorical(2), x),
     )

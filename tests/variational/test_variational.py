@@ -179,6 +179,15 @@ def test_too_few_steps_and_a_bad_start():
         fit([0, 1])
 
 
+@pytest.mark.slow
+def test_on_a_tpu_it_all_runs_in_float32(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    fit = jax.jit(lambda loc: variational.fit(KEY, NORMAL, lambda x: -((x - loc) ** 2) / 8))
+    assert "xf64>" not in fit.lower(3.0).as_text()
+    assert fit(3.0).converged
+    assert_allclose(fit(3.0).natural_params, normal_eta(3, 2), 1e-4)
+
+
 def test_refusals():
     with pytest.raises(ValueError, match="Sum over the data"):
         variational.fit(KEY, NORMAL, lambda x: x * np.ones(3))

@@ -24,6 +24,7 @@ from jexpfam.core._family import Family
 from jexpfam.core.solvers._fisher import solve_fisher
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics.solvers._status import Status, first_status
+from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 from jexpfam.optim._guard import allowed_size, is_reachable
 
 _LARGEST_RATE, _FIRST_ROUND = 0.5, 32
@@ -82,7 +83,6 @@ class Ascent(NamedTuple):
     round: _Round
     wider_spread: Array  # under the start before this one; 0 once the ascent has begun
     answer: Array
-    history: Array
     num_steps: Array
     status: Array
     running: Array
@@ -90,8 +90,8 @@ class Ascent(NamedTuple):
 
 def ascend(
     family: Family, estimate: Estimator, start: Array, tolerance: Array, max_steps: int
-) -> Ascent:
-    """Go on until the KL from `η` to its next natural-gradient step is within `tolerance`."""
+) -> tuple[Ascent, Array]:
+    """Go on until a whole step would gain under `tolerance`. Return the ELBO of each step too."""
     zero, blank = jnp.zeros((), start.dtype), jnp.zeros_like(start)
     blanks, huge = jnp.stack([blank, blank]), jnp.finfo(zero.dtype).max ** 0.4
     no_sums = _Sums(zero, zero, blank, blanks, blanks, jnp.stack([zero, zero]), zero)
@@ -99,17 +99,14 @@ def ascend(
     def afresh(eta: Array, trust: Array) -> _Position:
         return _Position(eta, blank, eta, zero - jnp.inf, trust)
 
-    def step(state: Ascent) -> Ascent:
+    def step(state: Ascent) -> tuple[Ascent, Array]:
         at, rate, num_steps = state.position, state.round.rate, state.num_steps + 1
         gradients, measured = estimate(state.num_steps, at.eta, at.lead)
-        directions = jax.vmap(lambda gradient: solve_fisher(family, at.eta, gradient, zero)[0])(
-            gradients
-        )
+        directions = jax.vmap(lambda row: solve_fisher(family, at.eta, row, zero)[0])(gradients)
         squared_lengths = _products(directions, gradients)
+        is_finite = jnp.isfinite(measured.elbo + squared_lengths.sum())
         # For a target with no integral, `q` spreads until the solve underflows and finds no step.
-        is_finite = jnp.isfinite(measured.elbo + squared_lengths.sum()) & jnp.all(
-            abs(gradients) < huge
-        )
+        is_finite &= jnp.all(abs(gradients) < huge)
         spread = jnp.where(is_finite, measured.spread, jnp.inf)
         is_too_wide = _is_too_wide(spread, state.wider_spread) & (num_steps <= _MAX_NARROWINGS)
         is_accepted = is_finite & (measured.elbo > at.floor) & ~is_too_wide
@@ -129,25 +126,32 @@ def ascend(
         following, is_steady, has_converged = _review(state.round, sums, tolerance)
         has_converged &= is_over
         has_failed = ~is_finite & (at.floor == -jnp.inf) & ~is_too_wide
-        return Ascent(
+        after = Ascent(
             _choose(is_accepted, ahead, _choose(is_too_wide, narrower, back)),
             _choose(is_over & ~is_steady, no_sums, sums),
             _choose(is_over, following, state.round),
             jnp.where(is_too_wide, spread, 0),
             jnp.where(is_over & (sums.num_steps > 0), sums.eta / sums.num_steps, state.answer),
-            state.history.at[state.num_steps].set(measured.elbo),
             num_steps,
             first_status((has_failed, Status.NON_FINITE), (~has_converged, Status.MAX_STEPS)),
             ~has_failed & ~has_converged & (num_steps < max_steps),
         )
+        return after, measured.elbo
 
-    length, history = jnp.int32(_FIRST_ROUND), jnp.full(max_steps, jnp.nan, start.dtype)
-    first = _Round(
-        length, length, zero + _LARGEST_RATE, zero - jnp.inf, zero + jnp.inf, jnp.int32(0)
-    )
-    rest = zero + jnp.inf, start, history, jnp.int32(0), first_status(), zero == 0
-    state = Ascent(afresh(start, zero + 1), no_sums, first, *rest)
-    return jax.lax.while_loop(lambda state: state.running, step, state)
+    # Lanes share the counter, or `vmap` would copy the whole history at every step.
+    def record(carry: tuple[Array, Ascent, Array]) -> tuple[Array, Ascent, Array]:
+        index, state, history = carry
+        after, elbo = step(state)
+        history = history.at[index].set(jnp.where(state.running, elbo, jnp.nan))
+        return index + 1, _choose(state.running, after, state), history
+
+    none, length, inf = jnp.int32(0), jnp.int32(_FIRST_ROUND), zero + jnp.inf
+    first = _Round(length, length, zero + _LARGEST_RATE, -inf, inf, none)
+    state = Ascent(afresh(start, zero + 1), no_sums, first, inf, start, none, none, jnp.bool(True))
+    carry = none, state, jnp.full(max_steps, jnp.nan, start.dtype)
+    return jax.lax.while_loop(lambda carry: largest_in_any_lane(carry[1].running), record, carry)[
+        1:
+    ]
 
 
 def _is_too_wide(spread: Array, wider_spread: Array) -> Array:
@@ -181,9 +185,8 @@ def _review(last: _Round, sums: _Sums, tolerance: Array) -> tuple[_Round, Array,
     drift, noise = drifts[last.choice], noises[last.choice]
     error, is_by_score = (drift + noise) / 2, last.choice == 1
     # A jump in the target shows once the draws' own gradient has come to rest.
-    has_jump = (gap / sums.num_steps**2 > 16 * noises.sum() + tolerance) & (
-        is_by_score | (error <= tolerance)
-    )
+    differs = gap / sums.num_steps**2 > 16 * noises.sum() + tolerance
+    has_jump = differs & (is_by_score | (error <= tolerance))
     elbo = sums.elbo / sums.num_steps
     is_quieter = (noises[1] < noises[0]) & (is_by_score | (elbo < last.elbo))
     choice = (has_jump | is_quieter).astype(jnp.int32)
@@ -192,16 +195,11 @@ def _review(last: _Round, sums: _Sums, tolerance: Array) -> tuple[_Round, Array,
     is_settled = (error > last.error / 1000) | (error < epsilon(error) ** 1.5)
     # The gradient is `lead` plus the direction, so the latter alone counts only if `η` kept up.
     has_converged = (error <= tolerance) & is_settled & (sums.held_back < sums.num_steps / 10)
-    is_steady = (
-        (choice == last.choice) & (drift < noise) & (error > tolerance) & (error < 4 * tolerance)
-    )
+    is_near = (tolerance < error) & (error < 4 * tolerance)
+    is_steady = is_near & (drift < noise) & (choice == last.choice)
     rate = jnp.minimum(last.rate * jnp.where(drift > noise, 2, 2 / 3), _LARGEST_RATE)
     length = last.length + last.length // 2
-    return (
-        _Round(last.end + length, length, rate, elbo, error, choice),
-        is_steady,
-        has_converged,
-    )
+    return _Round(last.end + length, length, rate, elbo, error, choice), is_steady, has_converged
 
 
 def _products(directions: Array, gradients: Array) -> Array:

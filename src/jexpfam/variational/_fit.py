@@ -178,10 +178,10 @@ def _fit(
 ) -> Approximation:
     frozen, init, tolerance = jax.lax.stop_gradient((objective, init, tolerance))
     start = interior_point(frozen.family, float_dtype()) if init is None else init
-    end = ascend(frozen.family, frozen.estimate, start, tolerance * start.size, max_steps)
+    end, history = ascend(frozen.family, frozen.estimate, start, tolerance * start.size, max_steps)
     found = objective.assess(max_steps, end.answer, is_differentiable)
     status = jnp.where(jnp.isfinite(found.elbo), end.status, Status.NON_FINITE.value)
-    return Approximation(None, *found, end.history, status, end.num_steps)  # type: ignore[arg-type]
+    return Approximation(None, *found, history, status, end.num_steps)  # type: ignore[arg-type]
 
 
 _fit_traced = jax.jit(_fit, static_argnums=0)

@@ -65,7 +65,7 @@ def in_double(function: Callable[..., Any], *args: Any, like: Any) -> Any:
     Under a transformation it may be a `functools.partial`, which no cache then keeps.
     """
     is_passing = isinstance(function, functools.partial) and not is_eager(args)
-    if is_float64(like):
+    if is_float64(like) or (is_passing and jax.default_backend() == "tpu"):
         return (function if is_passing else compiled(function))(*args)
     has_wide_integers = has_x64()
     if _can_widen_now(args):
