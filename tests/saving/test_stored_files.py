@@ -51,7 +51,9 @@ def test_a_stored_declaration_is_the_one_made_today(name):
         assert_same(value, today[today.index(value)])
 
 
-@pytest.mark.parametrize("name", slow_if(lambda name: name in ("results", "regressions"), GROUPS))
+@pytest.mark.parametrize(
+    "name", slow_if(lambda name: name not in ("built_in_families", "responses"), GROUPS)
+)
 def test_what_is_made_today_is_plain_data_too(name):
     for value in GROUPS[name]():
         data = pickle.dumps(value)

@@ -113,7 +113,15 @@ def regressions():
     ]
 
 
-GROUPS = [built_in_families, results, responses, regressions]
+def approximations():
+    key, normal = jax.random.key(0), families.normal()
+    return [
+        jef.variational.fit(key, normal, lambda x: -(x**4), max_steps=80, tolerance=0.1),
+        energy.score_matching(lambda x: {"x": x, "square": x**2}, [1, 2, 3, 6], supports.real()),
+    ]
+
+
+GROUPS = [built_in_families, results, responses, regressions, approximations]
 
 if __name__ == "__main__":
     assert jax.config.jax_enable_x64, __doc__
