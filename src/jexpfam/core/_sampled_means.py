@@ -107,8 +107,10 @@ def scored_parts(family: Family) -> Scored:
 def _has_smooth_draws(family: Family) -> bool:
     if unbatched.is_discrete(family):
         return False
-    if family.sampler is None or family._traits.smooth_draws is not None:
-        return family.sampler is None or bool(family._traits.smooth_draws)
+    if family.sampler is None:
+        return True
+    if family._traits.smooth_draws is not None:
+        return family._traits.smooth_draws
     # Whether draws jump seldom depends on `args`, so any numbers may stand in for traced ones.
     args = [
         arg if is_concrete(arg) else np.full(arg.shape, i + 1.0)

@@ -70,7 +70,10 @@ def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
 
 
 def keep_from_running_away(family: Family) -> optax.GradientTransformationExtraArgs:
-    """`keep_in_domain`, which also shortens an update until its `runaway_kl` is 1."""
+    """`keep_in_domain`, which also shortens an update until its `runaway_kl` is 1.
+
+    The two are one link of a chain, so that a stored optimizer state keeps its structure.
+    """
     inside = keep_in_domain(family)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:

@@ -62,9 +62,9 @@ def map_examples(
     `function` must be defined once, at module level or by `bind`, or each call compiles anew.
     """
     require_family(family)
-    params = {name: as_parameters(name, value) for name, value in params.items()}
     groups = (params, observations, scalars)
-    values = [[as_numbers(name, value) for name, value in group.items()] for group in groups]
+    values = [[as_parameters(*named) for named in params.items()]]
+    values += [[as_numbers(*named) for named in group.items()] for group in groups[1:]]
     mapped = bind(_map_examples, function=function, names=tuple(map(tuple, groups)))
     result, is_spoilt = evaluate(
         mapped, family, values, like=values[0] or values[1], always_double=always_double
