@@ -85,6 +85,19 @@ def _conway_maxwell_poisson(rate, decay):
     return _table(special.softmax(counts * np.log(rate) - decay * special.gammaln(counts + 1)))
 
 
+def _chain(unary, pair):
+    paths = np.array(list(np.ndindex(2, 2, 2)))
+    scores = unary[np.arange(3), paths].sum(1) + pair[paths[:, :-1], paths[:, 1:]].sum(1)
+    chances = special.softmax(scores)
+    mean = chances @ paths
+    return Given(
+        lambda x: np.log(chances[(paths == x).all(1)][0]),
+        stats.entropy(chances),
+        mean,
+        chances @ (paths - mean) ** 2,
+    )
+
+
 def _summed(law):
     """scipy cuts the sum for the entropy of unbounded counts short."""
     return Given(law.logpmf, special.entr(law.pmf(np.arange(3000))).sum(), law.mean(), law.var())
@@ -295,5 +308,7 @@ CASES = dict([
     _case(families.normal_wishart(2), _normal_wishart,
           np.concatenate([_VECTORS[:, None], _MATRICES], axis=1),
           loc=_VECTORS[::-1], count=_SCALES, df=[10.5, 14.0, 40.0], scale=_MATRICES),
+    _case(families.chain(3, 2), _chain, [[0, 1, 1], [1, 0, 1], [0, 0, 0]], minimal=False,
+          unary=np.sin(np.arange(18.0)).reshape(3, 3, 2), pair=_MATRICES * [1, -1]),
 ])
 # fmt: on

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import jexpfam as jef
-from jexpfam import glm, mixture
+from jexpfam import glm, hmm, mixture
 
 NEW_ROWS = pd.DataFrame({"x": [-0.5, 0.3], "z": [0.2, 1.0], "g": ["d", "b"]})
 
@@ -54,6 +54,8 @@ def answers(value):
         found["std_errors"] = value.std_errors
     elif isinstance(value, mixture.Mixture):
         found["log_prob"] = mixture.log_prob(value, 2.0)
+    elif isinstance(value, hmm.HMM):
+        found["log_prob"] = hmm.log_prob(value, [2, 30])
     is_named = isinstance(
         value, jef.Family | jef.supports.Support | glm.Likelihood | glm.Link | str
     )

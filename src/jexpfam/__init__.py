@@ -1,6 +1,17 @@
 """Exponential families and GLMs on JAX, derived from three functions."""
 
-from jexpfam import bayes, energy, families, glm, mixture, optim, supports, testing, variational
+from jexpfam import (
+    bayes,
+    energy,
+    families,
+    glm,
+    hmm,
+    mixture,
+    optim,
+    supports,
+    testing,
+    variational,
+)
 from jexpfam.core._averaging import expectation
 from jexpfam.core._density import (
     in_domain,
@@ -81,6 +92,7 @@ __all__ = [
     "from_unconstrained",
     "glm",
     "hellinger_distance",
+    "hmm",
     "in_domain",
     "independent",
     "is_minimal",

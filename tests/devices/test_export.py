@@ -8,7 +8,7 @@ import pytest
 from marks import slow_if
 
 import jexpfam as jef
-from jexpfam import families, glm, mixture, optim
+from jexpfam import families, glm, hmm, mixture, optim
 
 
 def floats(*shape):
@@ -31,6 +31,12 @@ def steps(eta, x):
     return optimizer.update(eta, optimizer.init(eta), eta), mixture.fit(key, family, x, 2)
 
 
+def chains(x):
+    family, key = families.multivariate_normal(2), jax.random.key(0)
+    fit = hmm.fit(key, family, x, 2)
+    return fit, hmm.most_likely_states(fit, x), hmm.filtered(fit, x), hmm.sample(key, fit, 5)
+
+
 def approximations(x):
     normal, key = families.multivariate_normal(2), jax.random.key(0)
     return (
@@ -42,6 +48,7 @@ def approximations(x):
 
 PROGRAMS = {
     "approximations": (approximations, floats(9, 2)),
+    "chains": (chains, floats(9, 2)),
     "steps": (steps, floats(5), floats(9, 2)),
     "distributions": (distributions, floats(5), floats(9, 2)),
     "fit": (lambda X, y: glm.fit(glm.binomial(), X, y), floats(10**6, 8), floats(10**6)),
@@ -62,7 +69,7 @@ def lowered(name, platforms):
 
 
 @pytest.mark.parametrize(
-    "name", slow_if(lambda name: name in ("steps", "approximations"), PROGRAMS)
+    "name", slow_if(lambda name: name in ("steps", "approximations", "chains"), PROGRAMS)
 )
 def test_lowers_for_cuda_and_tpu(name):
     on_tpu, on_gpu = lowered(name, ["tpu"]), lowered(name, ["cuda"])

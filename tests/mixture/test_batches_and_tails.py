@@ -59,3 +59,29 @@ def test_quantiles_of_counts():
     assert_allclose(
         mixture.quantile(counts, [0.1, 0.6, 0.99]), np.searchsorted(steps, [0.1, 0.6, 0.99])
     )
+
+
+@pytest.mark.default_mode
+@pytest.mark.parametrize("gap", [90, 1000])
+def test_logits_bring_back_a_component_whose_weight_would_underflow(gap):
+    loc, logits = np.array([0.0, 60.0]), np.float32([-gap, 0])
+    eta = jef.from_standard(NORMAL, loc=np.float32(loc), scale=1.0)
+    value, slope = jax.value_and_grad(
+        lambda logits: mixture.log_prob(mixture.Mixture.from_logits(NORMAL, logits, eta), 0.0)
+    )(logits)
+    joint = logits + stats.norm.logpdf(0, loc)
+    assert_allclose(value, special.logsumexp(joint), rtol=1e-6)
+    assert_allclose(slope, [1, -1], rtol=1e-6)
+    head = mixture.Mixture.from_logits(NORMAL, logits, eta)
+    assert_allclose(mixture.responsibilities(head, 0.0), [1, 0], atol=1e-30)
+    assert_allclose(mixture.log_cdf(head, 0.0), np.log(0.5) - gap, rtol=1e-6)
+
+
+def test_logits_give_the_mixture_of_their_softmax():
+    with np.errstate(divide="ignore"):
+        head = mixture.Mixture.from_logits(NORMAL, np.log(WEIGHTS) + 7, batch().natural_params)
+    assert_allclose(head.weights, WEIGHTS)
+    assert_allclose(mixture.log_prob(head, 1.0), mixture.log_prob(batch(), 1.0))
+    assert_allclose(*(mixture.sample(jax.random.key(0), m, 4000) for m in (head, batch())))
+    with pytest.raises(ValueError, match="`logits` must be"):
+        mixture.log_prob(mixture.Mixture.from_logits(NORMAL, [0, np.nan], head.natural_params), 1)

@@ -128,7 +128,7 @@ def unbatched_kl(family: Family, eta_p: Array, eta_q: Array) -> Array:
         return jnp.sum(join(factors.map(unbatched_kl, family.args, eta_p, eta_q)))
 
     def screen() -> tuple[Array, Array]:
-        return _both_valid(family, eta_p, eta_q), _excludes(eta_q, eta_p)
+        return _both_valid(family, eta_p, eta_q), _excludes(family, eta_q, eta_p)
 
     centre = unbatched.member_centre(family, eta_p)
     p, q = (unbatched.shift(family, unbatched.saturate(family, v), centre) for v in (eta_p, eta_q))
@@ -140,9 +140,14 @@ def _both_valid(family: Family, eta_p: Array, eta_q: Array) -> Array:
     return unbatched.in_domain(family, eta_p) & unbatched.in_domain(family, eta_q)
 
 
-def _excludes(eta_q: Array, eta_p: Array) -> Array:
+def _excludes(family: Family, eta_q: Array, eta_p: Array) -> Array:
     """Whether an infinite entry of `η_q` rules out an outcome that `p` allows."""
-    return total(jnp.isinf(eta_q) & (eta_q != eta_p)) > 0
+    differs = jnp.isinf(eta_q) & (eta_q != eta_p)
+    if unbatched.may_forbid(family, eta_p):
+        # `p` may rule an entry out by way of others, as a chain does a state that none leads to.
+        allowed = jax.lax.stop_gradient((family, jnp.where(jnp.isinf(eta_p), eta_p, 0)))
+        differs &= unbatched.mean_map(*allowed) != 0
+    return total(differs) > 0
 
 
 def _dual_divergence(family: Family, mu_p: Array, mu_q: Array, rounding: float) -> Array:
@@ -176,7 +181,7 @@ def _curvature(family: Family, eta: Array, gap: Array) -> Array:
 
 
 def _renyi(family: Family, eta_p: Array, eta_q: Array, alpha: Array) -> Array:
-    middle, excluded = _between(eta_p, eta_q, alpha), _excludes(eta_q, eta_p)
+    middle, excluded = _between(eta_p, eta_q, alpha), _excludes(family, eta_q, eta_p)
     finite = _overlap(family, eta_p, eta_q, middle) & ~(excluded & (alpha >= 1))
     finite &= can_reach(family, eta_p, middle, finite & (alpha > 1))
     # The stand-in keeps NaN out of the gradients of infinite results.

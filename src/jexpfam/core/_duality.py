@@ -84,18 +84,21 @@ def _convex_dual(family: Family, mu: Array, rounding: float) -> Array:
 
 
 def diverges(family: Family, match: Match, mu: Array, rounding: float = 0.0) -> Array:
-    """Whether `μ` is a boundary point at which `A*` is infinite, such as a variance of zero.
-
-    Towards such a point `η·(∇A(η) − μ)` stays near a constant; towards any other it vanishes.
-    """
+    """Whether `μ` is a boundary point at which `A*` is infinite, such as a variance of zero."""
     if unbatched.is_discrete(family):
         return jnp.asarray(False)
-    family, eta, mu = jax.lax.stop_gradient((family, match.eta, mu))
-    gap = jnp.abs(unbatched.mean_map(family, eta) - mu) + 8 * max(rounding, epsilon(mu)) * jnp.abs(
-        mu
+    is_lost = is_unbounded(family, match.eta, mu, rounding) | ~unbatched.in_domain(
+        family, match.eta
     )
-    unbounded = total(jnp.where((gap == 0) | jnp.isinf(eta), 0, jnp.abs(eta) * gap)) > 0.01
-    return (match.status == Status.BOUNDARY) & (unbounded | ~unbatched.in_domain(family, eta))
+    return (match.status == Status.BOUNDARY) & is_lost
+
+
+def is_unbounded(family: Family, eta: Array, mu: Array, rounding: float = 0.0) -> Array:
+    """Whether `η·(∇A(η) − μ)` has not vanished, as it does towards any `μ` with a finite `A*`."""
+    family, eta, mu = jax.lax.stop_gradient((family, eta, mu))
+    noise = 8 * max(rounding, epsilon(mu)) * jnp.abs(mu)
+    gap = jnp.abs(unbatched.mean_map(family, eta) - mu) + noise
+    return total(jnp.where((gap == 0) | jnp.isinf(eta), 0, jnp.abs(eta) * gap)) > 0.01
 
 
 def is_excluded(family: Family, match: Match, mu: Array, other: Array, rounding: float) -> Array:

@@ -26,7 +26,7 @@ from jexpfam.core._summary import (
 from jexpfam.core.combinators._pooling import pool
 from jexpfam.core.inputs._batching import broadcast_over, cast_args
 from jexpfam.core.solvers._domain import require_interior_point
-from jexpfam.core.solvers._moment_matching import descend, match_moments
+from jexpfam.core.solvers._moment_matching import descend, has_only_partition, match_moments
 from jexpfam.core.solvers._partition import HostPartition
 from jexpfam.numerics._arrays import Data, nan_unless, result_type
 from jexpfam.numerics._linalg import pseudo_inverse, total
@@ -99,16 +99,10 @@ def fit_summary(family: Family, summary: Summary, allow_edge: bool = True) -> Es
     summary = with_fields(summary, family=None)
     if not is_eager(family, summary):
         return _flag_overflow(_fit_compiled(family, summary, allow_edge))
-    if _starts_sooner_on_host(family) and not np.ndim(summary.count):
+    is_small = family.param_shape <= (MAX_HOST_PARAMS,) and not np.ndim(summary.count)
+    if is_small and has_only_partition(family):  # one kernel compiles sooner than the solver
         return _fit_on_host(family, jax.device_get(summary), allow_edge)
     return _fit_compiled(family, summary, allow_edge)
-
-
-def _starts_sooner_on_host(family: Family) -> bool:
-    """Whether it has nothing but `A` to go by, so that the whole solver would be compiled."""
-    forms = family.closed_forms
-    has_help = forms.from_mean or forms.guess_from_mean or family.frame or family._traits.factors
-    return not (has_help or family.batch_shape) and family.param_shape <= (MAX_HOST_PARAMS,)
 
 
 @np.errstate(all="ignore")

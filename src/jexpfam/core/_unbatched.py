@@ -29,7 +29,23 @@ def base_measure(family: Family, x: Array) -> Array:
 
 def partition(family: Family, eta: Array) -> Array:
     """`A(η)` as declared, with no check of the domain."""
-    return jnp.asarray(family.log_partition(eta, *family.args), eta.dtype)
+    if not may_forbid(family, eta):
+        return jnp.asarray(family.log_partition(eta, *family.args), eta.dtype)
+    # A log-sum-exp of nothing but −inf has a NaN gradient. With a finite stand-in it has no weight.
+    huge, is_forbidden = float(jnp.finfo(eta.dtype).max) ** 0.5, eta == -jnp.inf
+    value = family.log_partition(jnp.where(is_forbidden, -huge, eta), *family.args)
+    is_infinite = jnp.any(is_forbidden) & (jnp.abs(value) > huge**0.5)
+    return jnp.asarray(jnp.where(is_infinite, jnp.copysign(jnp.inf, value), value), eta.dtype)
+
+
+def may_forbid(family: Family, eta: Array) -> bool:
+    """Whether `A` may be a sum over structured outcomes, some of which `−inf` rules out.
+
+    A family with a formula for its density has seen to that itself, and a product's factors do.
+    """
+    if not eta.ndim or family.closed_forms.log_prob or family._traits.factors:
+        return False
+    return is_discrete(family) or (family.support is None and family.event_shape != ())
 
 
 def mean_map(family: Family, eta: Array) -> Array:

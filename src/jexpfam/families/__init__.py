@@ -2,6 +2,7 @@
 
 from jexpfam.families._boltzmann import boltzmann
 from jexpfam.families._bounded import beta, continuous_bernoulli, dirichlet, generalized_dirichlet
+from jexpfam.families._chain import chain
 from jexpfam.families._conjugate import normal_gamma, normal_wishart
 from jexpfam.families._counts import (
     conway_maxwell_poisson,
@@ -32,6 +33,7 @@ __all__ = [
     "binomial",
     "boltzmann",
     "categorical",
+    "chain",
     "chi",
     "chi_squared",
     "complex_normal",

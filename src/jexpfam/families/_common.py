@@ -58,7 +58,9 @@ ABOVE_ZERO = Bijection(lambda h, *_: positive(h), lambda eta, *_: from_positive(
 ORDINARY_SHAPE = 3.0
 
 
-def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P, Family]:
+def factory(
+    function: Callable[_P, Family], least_size: int = 1, single_precision: bool = True
+) -> Callable[_P, Family]:
     """Mark a constructor of the catalogue. Its families get its name, and its `int` arguments.
 
     Those are sizes, and are checked here. Its formulas must be written for `single_precision`. A
@@ -84,7 +86,7 @@ def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P,
         call = origin(f"families.{name}", **static)
         is_smooth = family._traits.smooth_draws is not False
         traits = dataclasses.replace(family._traits, smooth_draws=is_smooth)
-        family = made_by(call, family, name=name, single_precision=True, _traits=traits)
+        family = made_by(call, family, name=name, single_precision=single_precision, _traits=traits)
         return keep_labels(family, **given)
 
     # Loading a stored family calls this, and then puts the stored `args` in place of the stand-ins.
@@ -99,6 +101,11 @@ def factory(function: Callable[_P, Family], least_size: int = 1) -> Callable[_P,
 def factory_from_dim_2(function: Callable[_P, Family]) -> Callable[_P, Family]:
     """`factory` for a family on the simplex or the sphere, which need at least two entries."""
     return factory(function, least_size=2)
+
+
+def factory_in_double(function: Callable[_P, Family]) -> Callable[_P, Family]:
+    """`factory` for a family whose `η·s(x)` and `A` are long sums, which cancel in float32."""
+    return factory(function, single_precision=False)
 
 
 def conjugate_to(family: Callable[[], Family], params: Function, to_natural: Function) -> Traits:

@@ -1,7 +1,7 @@
 """A finite mixture as a distribution: its density, draws, tails and quantiles."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ from jexpfam.numerics.tracing._static import bind, pytree
 
 # Caps the log density of a component of weight 0 above the mixture's, as 0 · inf would be NaN.
 _LARGEST_GAP = 40.0
+_LOGITS = ranges.Range("below inf, and not all −inf", lambda v: jnp.isfinite(jnp.max(v, axis=-1)))
 
 
 @saved("mixture.Mixture")
@@ -48,6 +49,45 @@ class Mixture:
     family: Family
     weights: Array
     natural_params: Array
+
+    @staticmethod
+    def from_logits(family: Family, logits: Data, natural_params: Data) -> "Mixture":
+        """The mixture with `π = softmax(logits)`, in which no weight or its gradient underflows.
+
+        Examples:
+            >>> import jexpfam as jef
+            >>> poisson = jef.families.poisson()
+            >>> faint = jef.mixture.Mixture.from_logits(poisson, [-200.0, 0.0], [0.0, 9.0])
+            >>> float(jef.mixture.log_prob(faint, 0))
+            -201.0
+        """
+        return _FromLogits(family, natural_params, as_numbers("logits", logits))  # type: ignore[call-arg, arg-type]
+
+
+@saved("mixture.FromLogits")
+@pytree
+class _FromLogits(Mixture):
+    logits: Array
+    weights: ClassVar[Any] = property(lambda self: jax.nn.softmax(self.logits))  # type: ignore[misc]
+
+
+class _Weights(NamedTuple):
+    """`π = factors · exp(logs)`. Factors have a derivative at zero, and logs do not underflow."""
+
+    factors: Array
+    logs: Array
+
+    def log(self) -> Array:
+        return self.logs + jnp.log(self.factors)
+
+    def log_mean_exp(self, values: Array) -> Array:
+        """`log Σ π exp(values)`, whose gradient is finite where a weight is zero."""
+        top = jax.lax.stop_gradient(jnp.max(values + self.log()))
+        is_empty = top == -jnp.inf
+        gaps = values + self.logs - jnp.where(is_empty, 0, top)
+        gaps = jnp.where(self.factors == 0, jnp.minimum(gaps, _LARGEST_GAP), gaps)
+        mean = jnp.sum(self.factors * jnp.exp(gaps))
+        return jnp.where(jnp.isinf(top), top, top + jnp.log(jnp.where(is_empty, 1, mean)))
 
 
 def log_prob(mixture: Mixture, x: Data) -> Array:
@@ -109,15 +149,29 @@ def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
     if not isinstance(mixture, Mixture):
         raise TypeError(f"`{name}` must be a Mixture or a Fit, not a {type(mixture).__name__}.")
     require_family(mixture.family)
-    weights = as_numbers("weights", mixture.weights)
+    weights = _given_weights(mixture)
     eta, shape = as_numbers("natural_params", mixture.natural_params), mixture.family.param_shape
     if not np.ndim(weights) or np.shape(eta)[-1 - len(shape) :] != np.shape(weights)[-1:] + shape:
         raise ValueError(
             f"`{name}` must have `weights` of shape (C,) and `natural_params` of shape (C,) + "
             f"{shape}, after any batch axes, not {np.shape(weights)} and {np.shape(eta)}."
         )
-    weights = ranges.require("weights", weights, ranges.DISTRIBUTION)
-    return Mixture(mixture.family, weights, eta)
+    if isinstance(mixture, _FromLogits):
+        return Mixture.from_logits(mixture.family, ranges.require("logits", weights, _LOGITS), eta)
+    return Mixture(mixture.family, ranges.require("weights", weights, ranges.DISTRIBUTION), eta)
+
+
+def _given_weights(mixture: Mixture) -> Array:
+    if isinstance(mixture, _FromLogits):
+        return mixture.logits
+    return as_numbers("weights", mixture.weights)
+
+
+def warn_of_components(family: Family, eta: Any) -> None:
+    """Say why a result is NaN, if one of the `batch + (C,)` members is outside the domain."""
+    by_component = jnp.moveaxis(eta, -1 - len(family.param_shape), 0)
+    padding = range(1, 1 + len(family.batch_shape))
+    warn_if_outside(family, {"natural_params": jnp.expand_dims(by_component, padding)})
 
 
 def _evaluate(
@@ -130,93 +184,83 @@ def _evaluate(
     """`_over_mixtures` with checks. Outside `jit` it warns of a component outside the domain."""
     mixture = checked(mixture)
     mapped = bind(_over_mixtures, function=function, name=name, is_observation=is_observation)
-    inputs, eta = (mixture.weights, mixture.natural_params), mixture.natural_params
-    result = evaluate(  # what does not take an observation is a tail
-        mapped,
-        mixture.family,
-        *inputs,
-        as_numbers(name, value),
-        like=eta,
-        always_double=not is_observation,
-    )
+    eta, is_tail = mixture.natural_params, not is_observation
+    inputs = mixture, as_numbers(name, value)
+    result = evaluate(mapped, mixture.family, *inputs, like=eta, always_double=is_tail)
     if is_eager(mixture, result) and has_nan(result):
-        by_component = jnp.moveaxis(eta, -1 - len(mixture.family.param_shape), 0)
-        padding = range(1, 1 + len(mixture.family.batch_shape))
-        warn_if_outside(mixture.family, {"natural_params": jnp.expand_dims(by_component, padding)})
+        warn_of_components(mixture.family, eta)
     return result
 
 
 def _over_mixtures(
     family: Family,
-    weights: Array,
-    eta: Array,
+    mixture: Mixture,
     value: Any,
     function: Callable[..., Any],
     name: str,
     is_observation: bool = False,
 ) -> Any:
     """Map `function(family, weights, eta, value)` over the batch axes of a checked mixture."""
-    eta, size = cast(eta, float_dtype(eta)), weights.shape[-1]
-    family = cast_args(family, eta.dtype)
+    eta, given = (
+        cast(mixture.natural_params, float_dtype(mixture.natural_params)),
+        _given_weights(mixture),
+    )
+    family, size = cast_args(family, eta.dtype), given.shape[-1]
     value = widen(family, name, value, eta.dtype) if is_observation else cast(value, eta.dtype)
     operands = {
-        "weights": (cast(weights, eta.dtype), (size,)),
+        "weights": (cast(given, eta.dtype), (size,)),
         "natural_params": (eta, (size, *family.param_shape)),
         name: (value, family.event_shape if is_observation else ()),
     }
-    return broadcast_over(function, family, operands)
+
+    def of_one(family: Family, given: Array, eta: Array, value: Array) -> Any:
+        weights = _Weights(given, jnp.zeros_like(given))
+        if isinstance(mixture, _FromLogits):
+            weights = _Weights(jnp.ones_like(given), jax.nn.log_softmax(given))
+        return function(family, weights, eta, value)
+
+    return broadcast_over(of_one, family, operands)
 
 
-def _log_mean_exp(weights: Array, logs: Array) -> Array:
-    """`log Σ π exp(logs)`, whose gradient is finite where a weight has underflowed to zero."""
-    top = jax.lax.stop_gradient(jnp.max(logs + jnp.log(weights)))
-    is_empty = top == -jnp.inf
-    gaps = logs - jnp.where(is_empty, 0, top)
-    mean = jnp.sum(
-        weights * jnp.exp(jnp.where(weights == 0, jnp.minimum(gaps, _LARGEST_GAP), gaps))
-    )
-    return jnp.where(jnp.isinf(top), top, top + jnp.log(jnp.where(is_empty, 1, mean)))
+def _log_prob(family: Family, weights: _Weights, eta: Array, x: Array) -> Array:
+    return weights.log_mean_exp(jax.vmap(unbatched.log_prob, (None, 0, None))(family, eta, x))
 
 
-def _log_prob(family: Family, weights: Array, eta: Array, x: Array) -> Array:
-    return _log_mean_exp(weights, jax.vmap(unbatched.log_prob, (None, 0, None))(family, eta, x))
-
-
-def _responsibilities(family: Family, weights: Array, eta: Array, x: Array) -> Array:
+def _responsibilities(family: Family, weights: _Weights, eta: Array, x: Array) -> Array:
     logs = jax.vmap(unbatched.log_prob, (None, 0, None))(family, eta, x)
-    return jax.nn.softmax(logs + jnp.log(weights))
+    return jax.nn.softmax(logs + weights.log())
 
 
 @jax.jit(static_argnums=2)
 def _draw_members(key: Array, mixture: Mixture, sample_shape: Shape) -> Array:
-    def of_one(family: Family, weights: Array, eta: Array, level: Array) -> Array:
-        running = jnp.cumsum(weights)
+    def of_one(family: Family, weights: _Weights, eta: Array, level: Array) -> Array:
+        running = jnp.cumsum(weights.factors * jnp.exp(weights.logs))
         label = jnp.searchsorted(running, (1 - level) * running[-1])
-        return nan_unless(jnp.all(weights >= 0), eta[label])
+        return nan_unless(~jnp.any(jnp.isnan(weights.log())), eta[label])
 
     eta = mixture.natural_params
     members = eta.shape[: eta.ndim - 1 - len(mixture.family.param_shape)]
     batch = np.broadcast_shapes(members, mixture.weights.shape[:-1], mixture.family.batch_shape)
     levels = jax.random.uniform(key, sample_shape + batch, float_dtype(eta))
-    return _over_mixtures(mixture.family, mixture.weights, eta, levels, of_one, "draws")
+    return _over_mixtures(mixture.family, mixture, levels, of_one, "draws")
 
 
-def _log_tails(family: Family, weights: Array, eta: Array, x: Array) -> Tails:
+def _log_tails(family: Family, weights: _Weights, eta: Array, x: Array) -> Tails:
     return _mixed(family, weights, eta).log_tails(x)
 
 
-def _quantile(family: Family, weights: Array, eta: Array, p: Array) -> Array:
+def _quantile(family: Family, weights: _Weights, eta: Array, p: Array) -> Array:
     return _mixed(family, weights, eta).quantile(p)
 
 
-def _mixed(family: Family, weights: Array, eta: Array) -> Cumulative:
+def _mixed(family: Family, weights: _Weights, eta: Array) -> Cumulative:
     def tails(x: Array) -> Tails:
         parts = jax.vmap(lambda eta: cumulative(family, eta).tails(x))(eta)
-        lower, upper = (_log_mean_exp(weights, part) for part in parts)
+        lower, upper = (weights.log_mean_exp(part) for part in parts)
         is_known = ~jnp.isnan(lower + upper)
         sharp = from_smaller(lower, upper)
         return jnp.where(is_known, sharp[0], lower), jnp.where(is_known, sharp[1], upper)
 
     inside = jax.vmap(lambda eta: unbatched.in_domain(family, eta))(eta)
-    is_valid = jnp.all(inside & (weights >= 0))
+    is_valid = jnp.all(inside & ~jnp.isnan(weights.log()))
     return Cumulative(tails, *ends_of(family), unbatched.is_discrete(family), is_valid)

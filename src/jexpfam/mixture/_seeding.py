@@ -1,6 +1,11 @@
-"""Where EM starts: a partition of a subsample, in a geometry that differs between restarts."""
+"""Where EM starts: a partition of a subsample, in a geometry that differs between restarts.
+
+The clustering is written for either backend, so outside `jit` it compiles nothing.
+"""
 
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +14,18 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
-from jexpfam.core.combinators._pooling import heaviest_row, partition_varies
+from jexpfam.core.combinators._pooling import partition_varies
 from jexpfam.core.inputs._batching import broadcast_over
-from jexpfam.core.solvers._domain import interior_point
-from jexpfam.core.solvers._moment_matching import rough_inverse
-from jexpfam.mixture import _em
-from jexpfam.numerics._linalg import matmul, weighted_mean
+from jexpfam.core.solvers._moment_matching import has_only_partition, rough_inverse
+from jexpfam.mixture._expect import Expectation, Labels, Params, kernels, sums_around
+from jexpfam.mixture._maximize import match_in_turn
+from jexpfam.mixture._rows import Rows, Survey
+from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics._sizes import SEED_CANDIDATES, SEEDING_ROWS
 from jexpfam.numerics.special._logits import nearly_certain
+from jexpfam.numerics.tracing._double import call_compiled
+from jexpfam.numerics.tracing._static import bind
 
 _LLOYD_STEPS = 10
 _SWEEPS = 3
@@ -24,165 +33,204 @@ _SWEEPS = 3
 _SHARED_ROWS = 0.1
 
 
+class _Sample(NamedTuple):
+    """A few thousand rows that stand for all. Their weights sum to 1."""
+
+    rows: Rows
+    indices: Array
+    statistics: Array
+    centred: Array  # the statistics around the centre of all the data
+
+
 def seeds(
-    key: Array, rows: _em.MixtureData, num_components: int, num_restarts: int
-) -> tuple[_em.Params, _em.Expectation]:
-    """For each restart, a partition of the data, and parameters in case its M step fails."""
-    subsample_key, key = jax.random.split(key)
-    chosen, shares = _subsample(subsample_key, rows.weights)
-    few = _em.map_rows(lambda value: value[chosen], rows)._replace(weights=shares)
-    dtype = shares.dtype
-    statistics, family = _em.statistics(few.family, few.x), heaviest_row(few.family, shares)
-    inside = interior_point(family, dtype).reshape(-1)
-    fallback = _em.Params(jnp.zeros(num_components, dtype), jnp.tile(inside, (num_components, 1)))
+    key: Array, rows: Rows, survey: Survey, labels: Labels, count: int, num_restarts: int
+) -> tuple[Params, Expectation]:
+    """For each restart, parameters in case its first M step fails, and a partition of the data."""
+    picks = SEED_CANDIDATES * count // 2
+    shape = num_restarts, picks, 1 + _num_trials(picks)
+    sample, draws = call_compiled(bind(_subsample, shape=shape), key, rows)
+    backend, shares = backend_of(draws), sample.rows.weights
+    xp = backend.xp
+
+    def k_means(draws: Array, geometry: Array) -> Array:
+        trials = draws[:count, : _num_trials(count)]
+        return _k_means(trials, _features(sample, geometry), shares)
 
     # Restarts alternate between k-means and clustering by the family's own divergence. The latter
     # goes first if one row determines a member, so that no spread has to be guessed.
-    goes_first = unbatched.is_discrete(family) or statistics.shape[1] <= few.x[0].size
-    keys = jax.random.split(key, num_restarts)
-    by_divergence = np.arange(num_restarts) % 2 != goes_first
-    labels = jnp.zeros((num_restarts, len(shares)), jnp.int32)
+    is_determined = sample.statistics.shape[1] <= math.prod(rows.family.event_shape)
+    goes_first = xp.logical_or(is_determined, ~survey.can_narrow)
+    half = (num_restarts + 1) // 2
+    euclidean = _each(k_means, draws[:half], xp.arange(half))
+    divergent = _each(lambda draws: _k_medoids(draws, sample, survey, count), draws[-half:])
+    restarts = np.arange(num_restarts)
+    by_divergence = (restarts[:, None] % 2 == 0) == goes_first
+    found = xp.where(by_divergence, divergent[restarts // 2], euclidean[restarts // 2])
 
-    def euclidean(key: Array, geometry: Array) -> Array:
-        return _k_means(key, _features(few.x, statistics, shares, geometry), shares, num_components)
+    members = _each(lambda one: _memberships(one, shares, count), found)
+    shared = _shared_part(shares) + (restarts % 3 == 2).astype(shares.dtype) * labels.overlap / count
+    members += shared[:, None, None] * shares[None, None]
+    sizes = xp.sum(members, axis=2)
+    parts, mean = members / sizes[..., None], matmul(shares, sample.statistics)[None]
+    means, centres = mean[None] + matmul(parts, sample.statistics - mean), None
+    if rows.family.frame is not None:
+        means, centres = call_compiled(_around_centres, sample.rows, parts, means)
+    row_shares = None
+    if partition_varies(rows.family):
+        row_shares = backend.sum_by(members.T, sample.indices, len(rows.x)).T
+    counts, unknown = _each(labels.first_counts, sizes), xp.full(num_restarts, -np.inf, sizes.dtype)
+    fallback = Params(xp.zeros_like(counts), xp.broadcast_to(survey.inside, means.shape))
+    return fallback, Expectation(unknown, unknown, counts, means, centres, row_shares)
 
-    if not by_divergence.all():
-        geometries = jnp.arange(np.sum(~by_divergence))
-        labels = labels.at[~by_divergence].set(
-            jax.vmap(euclidean)(keys[~by_divergence], geometries)
+
+def _each(function: Callable[..., Array], *arrays: Any) -> Any:
+    if backend_of(*arrays).xp is np:
+        return np.stack(list(map(function, *arrays)))
+    return jax.vmap(function)(*arrays)
+
+
+def _subsample(key: Array, rows: Rows, shape: tuple[int, ...]) -> tuple[_Sample, Array]:
+    """The sample, and uniform draws of that shape."""
+    weights, size = rows.weights, math.prod(shape)
+    is_long = len(weights) > SEEDING_ROWS
+    draws = jax.random.uniform(key, (size + is_long * SEEDING_ROWS,), weights.dtype)
+    indices, shares = jnp.arange(len(weights)), weights / jnp.sum(weights)
+    if is_long:
+        indices, shares = (
+            _choose(draws[size:], weights),
+            jnp.full_like(draws[size:], 1 / SEEDING_ROWS),
         )
-    if by_divergence.any():
-        found = jax.vmap(lambda key: _k_medoids(key, few, statistics, num_components))(
-            keys[by_divergence]
-        )
-        labels = labels.at[by_divergence].set(found)
+        rows = rows.map(lambda value: value[indices])
+    few, statistics = rows._replace(weights=shares), rows.statistics()
+    centres = few.centres(matmul(shares, statistics)[None])
 
-    def seed(labels: Array) -> tuple[_em.Params, _em.Expectation]:
-        members = _memberships(labels, shares, num_components) + _shared_part(shares) * shares[None]
-        counts, unknown = jnp.sum(members, axis=1), jnp.full((), -jnp.inf, dtype)
-        parts, row_shares = members / counts[:, None], None
-        means = jax.lax.map(lambda part: weighted_mean(part, statistics.T), parts)
-        if (centres := _em.centres_of(few, means)) is not None:
-            means = _em.sums_around(few, parts, centres, jnp.zeros_like(means))
-        if partition_varies(rows.family):
-            row_shares = jnp.zeros((num_components, len(rows.x)), dtype).at[:, chosen].add(members)
-        return fallback, _em.Expectation(unknown, unknown, counts, means, centres, row_shares)
+    def around(family: Family, x: Array) -> Array:
+        return unbatched.statistic_around(family, x, None if centres is None else centres[0])
 
-    return jax.vmap(seed)(labels)
+    centred = broadcast_over(around, few.family, {"x": (few.x, few.family.event_shape)})
+    sample = _Sample(few, indices, statistics, centred.reshape(statistics.shape))
+    return sample, draws[:size].reshape(shape)
+
+
+def _around_centres(rows: Rows, parts: Array, means: Array) -> tuple[Array, Array | None]:
+    def of_restart(parts: Array, means: Array) -> tuple[Array, Array | None]:
+        if (centres := rows.centres(means)) is not None:
+            means = sums_around(rows, parts, centres, jnp.zeros_like(means))
+        return means, centres
+
+    return jax.vmap(of_restart)(parts, means)
+
+
+def _choose(draws: Array, weights: Array) -> Array:
+    """Indices in proportion to the weights, from uniform draws."""
+    xp = backend_of(draws, weights).xp
+    running = xp.cumsum(weights)
+    return xp.minimum(xp.searchsorted(running, (1 - draws) * running[-1]), len(weights) - 1)
 
 
 def _shared_part(shares: Array) -> Array:
-    return _SHARED_ROWS / jnp.sum(shares > 0).astype(shares.dtype)
+    return _SHARED_ROWS / (shares > 0).sum().astype(shares.dtype)
 
 
 def _memberships(labels: Array, shares: Array, count: int) -> Array:
-    return jnp.where(labels[None] == jnp.arange(count)[:, None], shares[None], 0)
+    return (labels[None] == np.arange(count)[:, None]) * shares[None]
 
 
-def _k_medoids(key: Array, rows: _em.MixtureData, statistics: Array, count: int) -> Array:
+def _k_medoids(draws: Array, sample: _Sample, survey: Survey, count: int) -> Array:
     """Labels by the likeliest of `count` members, each of which was fitted to one row.
 
     The distance is a loss of log-likelihood, and so suits the family: for counts, 1 is far from 30,
     while 3,000 is near 3,030.
     """
-    shares, shape, size = rows.weights, rows.family.param_shape, SEED_CANDIDATES * count
+    backend, shares, family = backend_of(draws), sample.rows.weights, sample.rows.family
+    xp, part = backend.xp, _shared_part(shares)
     # Half of the candidates are typical rows, and half are remote ones, which may be few.
-    typical_key, remote_key = jax.random.split(key)
-    typical = jax.random.choice(typical_key, len(shares), (size // 2,), p=shares)
-    points = _features(rows.x, statistics, shares, jnp.int32(2))
-    candidates = jnp.concatenate([typical, _spread_out(remote_key, points, shares, size // 2)])
-    centres = _em.centres_of(rows, matmul(shares, statistics)[None])
-
-    def around(family: Family, x: Array) -> Array:
-        return unbatched.statistic_around(
-            family, x, None if centres is None else centres[0]
-        ).reshape(-1)
-
-    moved = broadcast_over(around, rows.family, {"x": (rows.x, rows.family.event_shape)})
-    mean, part = matmul(shares, moved), _shared_part(shares)
-
-    def log_likelihoods(row: Array) -> Array:
-        own = _em.map_rows(lambda value: value[row], rows).family
-        eta = nearly_certain(
-            rough_inverse(own, ((1 - part) * moved[row] + part * mean).reshape(shape))
-        )
-        partitions = broadcast_over(unbatched.partition, rows.family, {"eta": (eta, shape)})
-        return matmul(moved, eta.reshape(-1)) - partitions
-
-    fits = jax.vmap(log_likelihoods)(candidates)
-    far = float(jnp.finfo(fits.dtype).max) ** 0.5
-    fits = jnp.where(jnp.isfinite(fits), fits, -far)
-    distances = jnp.max(fits, axis=0, keepdims=True) - fits
+    remote = _spread_out(draws[:, 1:], _features(sample, 2), shares)
+    candidates = xp.concatenate([_choose(draws[:, 0], shares), remote])
+    means = (1 - part) * sample.centred[candidates] + part * matmul(shares, sample.centred)[None]
+    if xp is np and has_only_partition(family):
+        eta = match_in_turn(family, survey, means)[0]
+    else:
+        eta = call_compiled(_rough_members, sample.rows, candidates, means)
+    fits = call_compiled(kernels, family, eta, sample.centred)
+    fits = xp.where(xp.isfinite(fits), fits, -(float(np.finfo(fits.dtype).max) ** 0.5))
+    distances = xp.max(fits, axis=0, keepdims=True) - fits
 
     def replace_one(step: Array, medoids: Array) -> Array:
         # In the first sweep, the medoids after this one are not yet chosen.
-        slots = jnp.arange(count)
+        slots = xp.arange(count)
         others = ((slots != step % count) & (slots < step))[:, None]
-        nearest = jnp.min(jnp.where(others, distances[medoids], jnp.inf), axis=0, keepdims=True)
-        best = jnp.argmin(matmul(jnp.minimum(nearest, distances), shares))
-        return medoids.at[step % count].set(best.astype(jnp.int32))
+        nearest = xp.min(xp.where(others, distances[medoids], np.inf), axis=0, keepdims=True)
+        best = xp.argmin(matmul(xp.minimum(nearest, distances), shares))
+        return backend.with_entry(medoids, step % count, best)
 
-    medoids = jax.lax.fori_loop(0, _SWEEPS * count, replace_one, jnp.zeros(count, jnp.int32))
-    return jnp.argmin(distances[medoids], axis=0).astype(jnp.int32)
-
-
-def _subsample(key: Array, weights: Array) -> tuple[Array, Array]:
-    """The indices of a few thousand rows that stand for all, and their shares."""
-    if len(weights) <= SEEDING_ROWS:
-        return jnp.arange(len(weights)), weights / jnp.sum(weights)
-    rows = jax.random.choice(key, len(weights), (SEEDING_ROWS,), p=weights)
-    return rows, jnp.full(SEEDING_ROWS, 1 / SEEDING_ROWS, weights.dtype)
+    medoids = backend.fori_loop(0, _SWEEPS * count, replace_one, xp.zeros(count, int))
+    return xp.argmin(distances[medoids], axis=0)
 
 
-def _features(x: Array, statistics: Array, shares: Array, geometry: Array) -> Array:
+def _rough_members(rows: Rows, indices: Array, means: Array) -> Array:
+    def of_row(index: Array, mu: Array) -> Array:
+        own = rows.map(lambda value: value[index]).family
+        return nearly_certain(rough_inverse(own, mu.reshape(own.param_shape))).reshape(-1)
+
+    return jax.vmap(of_row)(indices, means)
+
+
+def _features(sample: _Sample, geometry: Any) -> Array:
     """Points to cluster. `geometry % 3` picks `x`, `x` scaled by column, or `s(x)` scaled so.
 
     The first suits columns of one unit and the second mixed units. The third suits labels, angles
     and skewed data, for which distances between observations mislead.
     """
-    x = x.reshape(len(x), -1)
+    shares, x = sample.rows.weights, sample.rows.x.reshape(len(sample.indices), -1)
+    xp = backend_of(x).xp
     if jnp.iscomplexobj(x):
-        x = jnp.concatenate([x.real, x.imag], axis=1)
-    columns = jnp.concatenate([x, statistics], axis=1)
+        x = xp.concatenate([x.real, x.imag], axis=1)
+    columns = xp.concatenate([x, sample.statistics], axis=1)
     columns -= matmul(shares, columns)[None]
-    spread = matmul(shares, jnp.abs(columns))
-    is_statistic, geometry = jnp.arange(len(spread)) >= x.shape[1], geometry % 3
-    unit = jnp.where(geometry == 0, jnp.max(spread[: x.shape[1]]), spread)
+    spread = matmul(shares, xp.abs(columns))
+    is_statistic, geometry = xp.arange(len(spread)) >= x.shape[1], geometry % 3
+    unit = xp.where(geometry == 0, xp.max(spread[: x.shape[1]]), spread)
     used = (is_statistic == (geometry == 2)) & (spread > 0)
-    return jnp.where(used[None], columns / unit[None], 0)
+    return columns * xp.where(used, 1 / unit, 0)[None]
 
 
-def _k_means(key: Array, points: Array, shares: Array, count: int) -> Array:
-    """A label for each of the `(M, D)` points."""
+def _k_means(draws: Array, points: Array, shares: Array) -> Array:
+    """A label for each of the `(M, D)` points. Each row of `draws` places one centre."""
+    backend = backend_of(points)
 
     def labels(centres: Array) -> Array:
-        return jnp.argmin(_distances(centres, points), axis=0).astype(jnp.int32)
+        return _gaps(centres, points).argmin(axis=0)
 
     def lloyd(_: int, centres: Array) -> Array:
-        members = _memberships(labels(centres), shares, count)
-        mass = jnp.sum(members, axis=1, keepdims=True)
-        return jnp.where(mass > 0, matmul(members, points) / mass, centres)
+        members = _memberships(labels(centres), shares, len(centres))
+        mass = members.sum(axis=1, keepdims=True)
+        return backend.xp.where(mass > 0, matmul(members, points) / mass, centres)
 
-    start = points[_spread_out(key, points, shares, count)]
-    return labels(jax.lax.fori_loop(0, _LLOYD_STEPS, lloyd, start))
+    start = points[_spread_out(draws, points, shares)]
+    return labels(backend.fori_loop(0, _LLOYD_STEPS, lloyd, start))
 
 
-def _spread_out(key: Array, points: Array, shares: Array, count: int) -> Array:
+def _num_trials(count: int) -> int:
+    return 2 + int(math.log(count))
+
+
+def _spread_out(draws: Array, points: Array, shares: Array) -> Array:
     """Greedy k-means++: draw rows by their squared distance, and keep the one that helps most."""
-    num_candidates = 2 + int(math.log(count))
+    backend, squares = backend_of(points), (points**2).sum(axis=1)
+    xp = backend.xp
 
-    def add_centre(nearest: Array, draws: Array) -> tuple[Array, Array]:
-        is_first = jnp.isinf(nearest[0])
-        running = jnp.cumsum(shares * jnp.where(is_first, 1, nearest))
-        candidates = jnp.searchsorted(running, (1 - draws) * running[-1])
-        after = jnp.minimum(nearest[None], _distances(points[candidates], points))
-        best = jnp.where(is_first, 0, jnp.argmin(matmul(after, shares)))
-        return after[best], candidates[best]
+    def add_centre(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        nearest, chosen = state
+        trials = _choose(draws[step], shares * xp.where(step == 0, 1, nearest))
+        after = xp.clip(_gaps(points[trials], points) + squares[None], 0, nearest[None])
+        best = xp.where(step == 0, 0, xp.argmin(matmul(after, shares)))
+        return after[best], backend.with_entry(chosen, step, trials[best].astype(int))
 
-    draws = jax.random.uniform(key, (count, num_candidates), shares.dtype)
-    return jax.lax.scan(add_centre, jnp.full_like(shares, jnp.inf), draws)[1]
+    start = xp.full_like(shares, np.inf), xp.zeros(len(draws), int)
+    return backend.fori_loop(0, len(draws), add_centre, start)[1]
 
 
-def _distances(centres: Array, points: Array) -> Array:
-    squares = jnp.sum(centres**2, axis=1)[:, None] + jnp.sum(points**2, axis=1)[None]
-    return jnp.maximum(squares - 2 * matmul(centres, points.T), 0)
+def _gaps(centres: Array, points: Array) -> Array:
+    """Squared distances, less the points' own squared lengths."""
+    return (centres**2).sum(axis=1)[:, None] - 2 * matmul(centres, points.T)

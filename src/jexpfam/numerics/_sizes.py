@@ -61,6 +61,8 @@ PRODUCT_VECTOR_WEIGHT = 32
 KERNEL_ROWS = (512, 32768)
 # Rows above which the second is used.
 MIN_LONG_ROWS = 8192
+# The members for which EM compiles Newton's method, however many components there are.
+MEMBERS_PER_CALL = 12
 # The rows for which a summary is compiled: few enough for a small fit, and worth a call.
 PIECE_ROWS = 4096
 # Entries of X that the host scales and multiplies at a time for a Gram matrix.

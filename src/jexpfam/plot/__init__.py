@@ -1,4 +1,4 @@
-"""Pictures of densities, the simplex and GLM fits. Each takes and returns matplotlib axes."""
+"""Pictures of densities, series, the simplex and GLM fits. Each returns matplotlib axes."""
 
 import importlib.util
 
@@ -11,6 +11,7 @@ if importlib.util.find_spec("matplotlib") is None:
 
 from jexpfam.plot._densities import density, mixture_density, qq
 from jexpfam.plot._regression import coefficients, diagnostics, penalty_path
+from jexpfam.plot._series import states
 from jexpfam.plot._simplex import simplex_contours, simplex_density, simplex_path
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "simplex_contours",
     "simplex_density",
     "simplex_path",
+    "states",
 ]

@@ -18,7 +18,7 @@ from registry import CASES
 from saved_objects import answers
 
 import jexpfam as jef
-from jexpfam import bayes, energy, families, glm, mixture, optim, supports
+from jexpfam import bayes, energy, families, glm, hmm, mixture, optim, supports
 
 KEY = jax.random.key(0)
 
@@ -121,7 +121,18 @@ def approximations():
     ]
 
 
-GROUPS = [built_in_families, results, responses, regressions, approximations]
+def chains():
+    poisson = families.poisson()
+    fit = hmm.fit(KEY, poisson, [0, 1, 2, 1, 40, 50, 45, 3], 2, max_steps=20)
+    return [
+        families.chain(4, 3),
+        fit,
+        hmm.HMM(poisson, fit.initial, fit.transitions, fit.natural_params),
+        mixture.Mixture.from_logits(poisson, [-900.0, 0.0], [0.0, 9.0]),
+    ]
+
+
+GROUPS = [built_in_families, results, responses, regressions, approximations, chains]
 
 if __name__ == "__main__":
     assert jax.config.jax_enable_x64, __doc__

@@ -76,6 +76,24 @@ def match_moments(
     return _judged(steps, eta, outcome, num_steps, rounding)
 
 
+def member_with_mean(family: Family, mu: Array, inside: Array, start: Array) -> Array:
+    """The `η` of `match_moments` alone, which is far less to trace. It has no derivative.
+
+    `inside` is an ordinary point of the domain, and `start` any other that may be nearer.
+    """
+    if family.closed_forms.from_mean or family._traits.factors:
+        return match_moments(family, mu).eta
+    eta, outcome, _ = _solve(steps_for(Partition(family), mu, inside, False), start)
+    return nan_unless(_is_answer(outcome), eta)
+
+
+def has_only_partition(family: Family) -> bool:
+    """Whether one `A` is all that there is to go by, so that Newton's method does all the work."""
+    forms = family.closed_forms
+    has_help = forms.from_mean or forms.guess_from_mean or family.frame or family._traits.factors
+    return not (has_help or family.batch_shape)
+
+
 def descend(partition: Partition, mu: Array, allow_edge: bool = False) -> Match:
     """`match_moments` by Newton's method alone, on either backend and with no derivative."""
     inside = point_inside(partition, mu.dtype)

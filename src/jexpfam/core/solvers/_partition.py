@@ -15,7 +15,7 @@ from jexpfam.core._family import Family
 from jexpfam.numerics._backend import HOST, TRACED, Backend
 from jexpfam.numerics._linalg import total, two_derivatives
 from jexpfam.numerics._packing import join
-from jexpfam.numerics.tracing._double import compiled
+from jexpfam.numerics.tracing._double import call_compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ class HostPartition(Partition):
     _known: dict[bytes, Any] = dataclasses.field(default_factory=dict)
 
     def call(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        return jax.tree.map(np.asarray, compiled(function)(self.family, *arrays))
+        return call_compiled(function, self.family, *arrays)
 
     def values(self, points: Array) -> Array:
         shape = self.family.param_shape

@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jexpfam.numerics._arrays import epsilon
@@ -13,7 +14,8 @@ SATURATED = 1024.0
 
 def finite_logits(eta: Array, size: Array | float = SATURATED) -> Array:
     """Replace `±inf` by `±size`."""
-    return jnp.where(jnp.isinf(eta), jnp.sign(eta) * size, eta)
+    xp = np if isinstance(eta, np.ndarray) and np.isscalar(size) else jnp
+    return xp.where(xp.isinf(eta), xp.sign(eta) * size, eta)
 
 
 def cap_logits(eta: Array) -> Array:

@@ -100,6 +100,12 @@ def rounded_once(function: Callable[..., Any], *args: Any, like: Any) -> Any:
 compiled = functools.lru_cache(maxsize=4096)(jax.jit)
 
 
+def call_compiled(function: Callable[..., Any], *args: Any) -> Any:
+    """`compiled(function)(*args)`. Outside `jit` the results are NumPy's, which are quick."""
+    result = compiled(function)(*args)
+    return jax.tree.map(np.asarray, result) if is_eager(result) else result
+
+
 def would_round(*trees: Any) -> bool:
     """Whether float32 would change any of the numbers that NumPy can read among the leaves."""
 
