@@ -19,10 +19,9 @@ from jexpfam.glm._inference._wald import WaldTest
 from jexpfam.glm._responses import _catalogue as catalogue
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._links import Link, as_link, is_named
-from jexpfam.glm._responses._moderated import UncertainTheta
 from jexpfam.glm._responses._ordinal import _Ordinal, ordinal
 from jexpfam.glm._responses._response import Response
-from jexpfam.glm._responses._theta import EstimatedTheta
+from jexpfam.glm._responses._theta import EstimatedTheta, UncertainTheta
 from jexpfam.glm._responses._zero_inflated import _ZeroInflated, zero_inflated
 from jexpfam.glm._solving._basis import Basis
 from jexpfam.glm._solving._iterate import Iterate
@@ -88,7 +87,7 @@ def _likelihood(likelihood: Likelihood) -> Origin:
 def _response(response: Response) -> Origin:
     call = response._structure.origin
     if call.constructor == "glm.Response":
-        return origin(call.constructor, family=response.family, **dict(call.arguments))
+        return origin(call.constructor, **dict(call.arguments, family=response.family))
     return origin("response with args", response=call, args=response._args)
 
 

@@ -12,7 +12,7 @@ from jexpfam.glm._fitting._directly import Chunks
 from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._many import read_responses
 from jexpfam.glm._responses._catalogue import negative_binomial
-from jexpfam.glm._responses._moderated import ModeratedTheta
+from jexpfam.glm._responses._theta import ModeratedTheta
 from jexpfam.glm._solving._direct import Patience, Problem
 from jexpfam.glm._solving._frame import predictor
 from jexpfam.numerics._arrays import Data

@@ -17,9 +17,8 @@ from jexpfam.core._hooks import Function
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.glm._responses import _unit_families as unit
 from jexpfam.glm._responses._links import Link, LinkLike, as_link, link_origin, to_linear, to_mean
-from jexpfam.glm._responses._moderated import ModeratedTheta, UncertainTheta
 from jexpfam.glm._responses._response import Formulas, Response, ready_made
-from jexpfam.glm._responses._theta import EstimatedTheta
+from jexpfam.glm._responses._theta import EstimatedTheta, ModeratedTheta, UncertainTheta
 from jexpfam.numerics._arrays import Data, as_numbers
 from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics.special._elementary import (
@@ -124,8 +123,8 @@ def uncertain_negative_binomial(link: LinkLike) -> Response:
     """The response for a `ModeratedTheta`, with its `args` still to be set."""
     known = negative_binomial(1.0, link)
     call = origin("glm.negative_binomial with uncertain theta", link=link_origin(known.link))
-    structure = Structure(call, known._structure.fields)
-    return UncertainTheta.tree_unflatten(structure, [known.family, math.inf])
+    fields = {**known._structure.fields, "_arg_ndims": (0, 0)}
+    return UncertainTheta.tree_unflatten((Structure(call, fields), ()), [1.0, math.inf])
 
 
 def softmax(num_classes: int) -> Response:

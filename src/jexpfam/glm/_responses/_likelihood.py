@@ -11,9 +11,8 @@ from jax import Array
 
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._rows import check_finite, refuse_rows
-from jexpfam.glm._responses._auxiliary import Auxiliary
 from jexpfam.glm._responses._links import Link
-from jexpfam.glm._responses._row import RowModel, Start
+from jexpfam.glm._responses._row import Auxiliary, RowModel, Start
 from jexpfam.numerics._arrays import Data, Shape, are_equal, as_numbers
 from jexpfam.numerics.tracing._static import Structure, origin
 

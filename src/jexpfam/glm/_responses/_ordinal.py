@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core.inputs._ranges import require_size
-from jexpfam.glm._responses._auxiliary import Auxiliary
 from jexpfam.glm._responses._catalogue import binomial
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._links import LinkLike, as_link, link_origin, to_linear
+from jexpfam.glm._responses._row import Auxiliary
 from jexpfam.numerics._arrays import nan_unless
 from jexpfam.numerics._linalg import total
 from jexpfam.numerics.special._elementary import log1m_exp, softplus

@@ -1,6 +1,7 @@
 """A response: one row's likelihood, derived from a family, a link and a rule for the dispersion."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -27,7 +28,7 @@ from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics._linalg import inner, total, two_derivatives
 from jexpfam.numerics.solvers._status import Status
 from jexpfam.numerics.special._logits import cap_logits
-from jexpfam.numerics.tracing._static import Structure, origin
+from jexpfam.numerics.tracing._static import Origin, Structure, origin
 
 # The two-point Gauss rule for the weight 1 − t on [0, 1], as (node, weight).
 _GAUSS_RULE = [((4 + sign * math.sqrt(6)) / 10, (9 - sign * math.sqrt(6)) / 36) for sign in (-1, 1)]
@@ -98,23 +99,28 @@ class Response(Likelihood):
             )
         link, name = None if link is None else as_link(link), name or family.name
         options = {"estimate_dispersion": bool(estimate_dispersion), "name": name}
-        fields = {
-            "link": link,
-            "_is_canonical": link is None,
-            "_has_density": not estimate_dispersion,
-            **options,
-        }
-        structure = Structure(origin("glm.Response", link=link_origin(link), **options), fields)
-        vars(self).update(fields, family=family, _structure=structure)
+        call = origin("glm.Response", family=origin_of(family), link=link_origin(link), **options)
+        made = self._of(call, family, link=link, _is_canonical=link is None, **options)
+        vars(self).update(vars(made), family=family)
         keep_labels(self, family=family)
 
-    def tree_flatten(self) -> tuple[tuple[Family], Structure]:
-        return (self.family,), self._structure
+    @classmethod
+    def _of(cls, call: Origin, family: Family, **fields: Any) -> Self:
+        """The family's `args` become the response's, and the rest of it is static."""
+        fields = {
+            "_has_density": not fields.get("estimate_dispersion"),
+            "_has_poles": fields.get("_is_canonical", False) and family.domain is None,
+            "_single_precision": family.single_precision,
+            "_arg_ndims": family.arg_ndims,
+            "_bare_family": with_args(family, ()),
+        } | fields
+        return cls.tree_unflatten((Structure(call, fields), family.event_shape), family.args)
 
     @classmethod
-    def tree_unflatten(cls, structure: Structure, children: Sequence[Family]) -> Self:
-        response = object.__new__(cls)
-        vars(response).update(structure.fields, family=children[0], _structure=structure)
+    def tree_unflatten(cls, static: Any, args: Sequence[Any]) -> Self:
+        response = super().tree_unflatten(static, args)
+        family = vars(response)["_bare_family"]
+        vars(response)["family"] = with_args(family, args[: len(family.arg_ndims)])
         return response
 
     def __repr__(self) -> str:
@@ -124,40 +130,15 @@ class Response(Likelihood):
     def _title(self) -> str:
         return f"{self.name}, {'canonical' if self.link is None else self.link.name} link"
 
-    @property
+    @functools.cached_property
     def predictor_shape(self) -> Shape:  # type: ignore[override]
         """The shape of one row's linear predictor: `()` or `(K,)`."""
-        return self._structure.fields.get("predictor_shape", self.family.param_shape)
+        return self.family.param_shape
 
-    @property
+    @functools.cached_property
     def _has_deviance(self) -> bool | None:  # type: ignore[override]
         """A discrete family always has a saturated model, since its likelihood is at most 1."""
-        if "_has_deviance" in self._structure.fields:
-            return self._structure.fields["_has_deviance"]
         return unbatched.is_discrete(self._map_row_args(lambda arg: arg[0]).family) or None
-
-    @property
-    def _has_poles(self) -> bool:  # type: ignore[override]
-        return self._is_canonical and self.family.domain is None
-
-    @property
-    def _single_precision(self) -> bool:  # type: ignore[override]
-        return self.family.single_precision
-
-    @property
-    def _args(self) -> tuple[Any, ...]:  # type: ignore[override]
-        return self.family.args
-
-    @property
-    def _arg_ndims(self) -> tuple[int, ...]:  # type: ignore[override]
-        return tuple(self.family.arg_ndims)
-
-    @property
-    def _event_shape(self) -> Shape:  # type: ignore[override]
-        return self.family.event_shape
-
-    def _with_args(self, args: Sequence[Any]) -> Self:
-        return self.tree_unflatten(self._structure, [with_args(self.family, args)])
 
     def _for_observations(self, name: str, shape: Shape) -> Self:
         count_rows(self.family, name, jax.ShapeDtypeStruct(shape, np.float32))
@@ -408,9 +389,7 @@ def ready_made(
     """
     static = {"link": link_origin(link)} if static is None else static
     call = origin(f"glm.{name}", **static, **(variant or {}))
-    fields = {"link": link, "name": name, "_formulas": formulas, **fields}
-    fields.setdefault("_has_density", not fields.setdefault("estimate_dispersion", False))
-    return kind.tree_unflatten(Structure(call, fields), [family])
+    return kind._of(call, family, link=link, name=name, _formulas=formulas, **fields)
 
 
 def as_likelihood(response: Likelihood | Family) -> Likelihood:

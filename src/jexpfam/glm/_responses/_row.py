@@ -1,15 +1,19 @@
 """What the solver and the inference may ask of one row, whatever the response."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jexpfam.glm._responses._arguments import HasArgs
+from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.numerics._arrays import Shape
+from jexpfam.numerics.tracing._static import Origin, Structure
 
 # How much larger than a loss, or a difference of losses, its terms may be to leave it precise.
 MOST_CANCELLED = 1e3
@@ -25,8 +29,61 @@ class Start(NamedTuple):
     slopes: Array | None = None  # `_mean_slopes` at `valid`, if they were asked for
 
 
-class RowModel(HasArgs):
-    """Functions of one row, in JAX, where `z` has shape `(K,)`. Those with a body are defaults."""
+@dataclasses.dataclass(frozen=True)
+class Auxiliary:
+    """Describes the last of a likelihood's `args`, which the solver moves as a vector.
+
+    Attributes:
+        names: One for each parameter. With none, the object is false.
+        candidates: Vectors to start from. With several, the first is a limiting model, such as the
+            Poisson for `θ`. That is fitted first, and is kept unless another value beats it.
+        is_held: Whether the deviance and the covariance take them as known, as R does with `θ`.
+    """
+
+    names: tuple[str, ...] = ()
+    candidates: tuple[tuple[float, ...], ...] = ()
+    is_held: bool = False
+
+    allowed: ClassVar[ranges.Range] = ranges.FINITE
+    # Said in a summary of a value that is infinite.
+    limit_note: ClassVar[str] = ""
+    # Whether they take the intercept's place, and enter only as `auxiliary − z`.
+    are_thresholds: ClassVar[bool] = False
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def to_vector(self, value: Array) -> Array:
+        """From what users see, such as `θ`, to what the solver moves, such as `log θ`."""
+        return value
+
+    def from_vector(self, vector: Array) -> Array:
+        """Undo `to_vector`."""
+        return vector
+
+    def slopes(self, value: Array) -> Array | float:
+        """The derivative of `from_vector`, where it gives `value`."""
+        return 1.0
+
+    def can_fit(self, statistic: Array) -> Any:
+        """Whether valid rows with this summed statistic identify them."""
+        return True
+
+    def explain_no_fit(self) -> None:
+        """Raise with the reason, for rows that are valid but fail `can_fit`."""
+
+
+class RowModel:
+    """Traced values beside a static structure. Every subclass is registered with JAX."""
+
+    # The traced values, such as `trials`, and how many axes each has for one row. A further leading
+    # axis runs over the rows.
+    _args: tuple[Any, ...]
+    _arg_ndims: tuple[int, ...]
+    _structure: Structure
+    # The shape of one row's `y`; None until a fit has seen one.
+    _event_shape: Shape | None = None
+    _auxiliary = Auxiliary()
 
     predictor_shape: Shape
     estimate_dispersion = False
@@ -43,6 +100,46 @@ class RowModel(HasArgs):
     # Whether a saturated model exists. None leaves that to `_has_saturated_model`.
     _has_deviance: bool | None = False
 
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node_class(cls)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        return self._args, (self._structure, self._event_shape)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, args: Sequence[Any]) -> Self:
+        likelihood = object.__new__(cls)
+        fields = {"_structure": static[0], "_event_shape": static[1], "_args": tuple(args)}
+        vars(likelihood).update(static[0].fields, **fields)
+        return likelihood
+
+    def _made_by(self, call: Origin, **fields: Any) -> Self:
+        """Record the public call that made this, by which it is then compared and stored."""
+        structure = Structure(call, {**self._structure.fields, **fields})
+        return self.tree_unflatten((structure, self._event_shape), self._args)
+
+    def _with_args(self, args: Sequence[Any]) -> Self:
+        return self.tree_unflatten((self._structure, self._event_shape), args)
+
+    @functools.cached_property
+    def _per_row(self) -> tuple[bool, ...]:
+        """Which of `_args` have an axis of rows."""
+        return tuple(np.ndim(a) > ndim for a, ndim in zip(self._args, self._arg_ndims, strict=True))
+
+    def _map_row_args(self, function: Callable[[Any], Any]) -> Self:
+        if not any(self._per_row):
+            return self
+        pairs = zip(self._args, self._per_row, strict=True)
+        return self._with_args([function(arg) if per_row else arg for arg, per_row in pairs])
+
+    def _with_last_arg(self, values: Any) -> Self:
+        """Set the auxiliary parameters as users see them, such as `θ` and not `log θ`."""
+        return self._with_args([*self._args[:-1], values])
+
+    def _with_auxiliary(self, vector: Array) -> Self:
+        """Set them as the solver moves them."""
+        return self._with_last_arg(self._auxiliary.from_vector(vector))
+
     @functools.cached_property
     def _num_predictors(self) -> int:
         return math.prod(self.predictor_shape)
@@ -51,6 +148,8 @@ class RowModel(HasArgs):
     def _row_entries(self) -> int:
         """The number of entries in one row's Hessian."""
         return (self._num_predictors + len(self._auxiliary)) ** 2
+
+    # Functions of one row, in JAX, where `z` has shape `(K,)`. Those with a body are defaults.
 
     def _log_prob(self, z: Array, y: Array) -> Array:
         """`log p(y | z)` at dispersion 1, for a valid `y`."""

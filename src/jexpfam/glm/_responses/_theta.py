@@ -1,6 +1,6 @@
-"""The negative binomial with its `θ` as an auxiliary parameter."""
+"""A negative binomial whose `θ` is not known: fitted with the rest, or estimated beforehand."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core.inputs import _ranges as ranges
-from jexpfam.glm._responses._auxiliary import Auxiliary
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._links import as_link
 from jexpfam.glm._responses._response import Response
+from jexpfam.glm._responses._row import Auxiliary
 from jexpfam.glm._responses._unit_families import finite_theta
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics.saving._format import VERSION, builds, restore
 from jexpfam.numerics.special._gamma import digamma, gamma_excess
 
 # Stands for `log θ = inf`, the Poisson limit.
@@ -80,3 +81,55 @@ def _score(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Arr
         of_sum - digamma(y + 1) + log_ratio + log_mean,
     )
     return _with_score(*primals), sum(map(jnp.multiply, slopes, tangents[1:]))  # type: ignore[return-value]
+
+
+class ModeratedTheta(np.ndarray):
+    """Estimates of `θ`, each of which keeps its degrees of freedom when the array is indexed."""
+
+    _df_by_value: tuple[np.ndarray, np.ndarray]
+
+    @classmethod
+    def of(cls, values: np.ndarray, df: np.ndarray) -> Self:
+        theta, order = values.view(cls), np.argsort(values, axis=None)
+        theta._df_by_value = values.flat[order], df.flat[order]
+        return theta
+
+    @property
+    def df(self) -> np.ndarray:
+        """Those of a `χ²` that is as uncertain as the variance `μ + μ²/θ`."""
+        return np.interp(np.asarray(self), *self._df_by_value)
+
+    def __array_finalize__(self, source: Any) -> None:
+        vars(self).update(getattr(source, "__dict__", {}))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """An operation such as `clip` keeps them, by the nearest values. A summary is plain."""
+        result = super().__array_wrap__(array, context, False)
+        return result if array.ndim and array.dtype == self.dtype else np.asarray(array)[()]
+
+    def __getitem__(self, index: Any) -> Any:
+        """One entry is an array too, since a scalar could not keep them."""
+        entries = np.asarray(np.asarray(self)[index]).view(type(self))
+        entries.__array_finalize__(self)
+        return entries
+
+    def __reduce__(self) -> Any:
+        call = "glm.moderated_theta", {"values": np.array(self), "df": self.df}
+        return restore, (VERSION, call)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __str__(self) -> str:
+        return str(np.asarray(self))
+
+
+builds("glm.moderated_theta")(ModeratedTheta.of)
+
+
+class UncertainTheta(Response):
+    """Its `args` are a `θ` that a fit holds fixed, and the degrees of freedom of its error."""
+
+    @property
+    def _dispersion_df(self) -> Any:
+        return self._args[1]

@@ -10,10 +10,9 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._family import Family
-from jexpfam.glm._responses._auxiliary import Auxiliary
 from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.glm._responses._response import Response, as_likelihood
-from jexpfam.glm._responses._row import Start
+from jexpfam.glm._responses._row import Auxiliary, Start
 from jexpfam.numerics._labels import keep_labels
 from jexpfam.numerics.special._elementary import logit, sigmoid, softplus
 
