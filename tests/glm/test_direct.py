@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jexpfam as jef
 from jexpfam import glm
-from jexpfam.glm._fitting import _directly, _routes
+from jexpfam.glm._fitting import _many_routes, _routes
 from jexpfam.numerics._backend import solve_definite
 
 N = 60
@@ -76,7 +76,7 @@ def test_one_or_many_agree_with_the_safe_path(monkeypatch, response, draw):
     ]
     failed = sum(np.count_nonzero(many.status) for many, _ in found)
     assert len(handed_over) <= 2 * failed + 12, "nearly all of the 96 with an optimum are certified"
-    monkeypatch.setattr(_routes, "_is_plain", lambda *_: False)
+    monkeypatch.setattr(_routes, "is_plain", lambda *_: False)
     for (X, Y, options), (many, singles) in zip(problems(draw, 8), found, strict=True):
         for i, y in enumerate(Y):
             expected = glm.fit(response, X, y, **options)
@@ -90,7 +90,7 @@ def test_compiled_passes_agree_with_numpy(monkeypatch, response, draw):
     warnings.simplefilter("ignore", jef.ConvergenceWarning)
     X, Y, options = list(problems(draw, 6))[5]
     expected = glm.fit_many(response, X, Y, **options)
-    monkeypatch.setattr(_directly, "MIN_COMPILED_ENTRIES", 1)
+    monkeypatch.setattr(_many_routes, "MIN_COMPILED_ENTRIES", 1)
     fits = glm.fit_many(response, X, Y, **options)
     for i in range(len(Y)):
         assert_same(fits[i], expected[i])
@@ -99,7 +99,7 @@ def test_compiled_passes_agree_with_numpy(monkeypatch, response, draw):
 @pytest.mark.filterwarnings("ignore::jexpfam.ConvergenceWarning")
 @pytest.mark.parametrize("depths", [None, np.array([1, 2, 3, 1, 2, 3])])
 def test_groups_of_zeros_in_many_responses_need_no_single_fit(monkeypatch, depths):
-    monkeypatch.delattr(_routes, "_each_safely")
+    monkeypatch.delattr(_many_routes, "_each_safely")
     Y = np.array([[1, 4, 1, 0, 0, 0], [0, 0, 0, 2, 0, 1], [0] * 6, [1, 0, 2, 3, 3, 0]])
     offset, depth = (None, 3) if depths is None else (np.log(depths), 6)
     fits = glm.fit_many(glm.poisson(), np.arange(6)[:, None] >= 3, Y, offset=offset)
@@ -111,7 +111,7 @@ def test_groups_of_zeros_in_many_responses_need_no_single_fit(monkeypatch, depth
 
 
 def test_a_start_at_the_optimum_needs_no_single_fit(monkeypatch):
-    monkeypatch.delattr(_routes, "_each_safely")
+    monkeypatch.delattr(_many_routes, "_each_safely")
     Y, response = np.random.default_rng(0).poisson(4, (200, 6)), glm.negative_binomial(2.0)
     fits = glm.fit_many(response, np.empty((6, 0)), Y, offset=np.log([1, 2, 3, 1, 2, 3]))
     assert fits.converged.all()

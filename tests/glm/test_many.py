@@ -12,7 +12,7 @@ from scipy import stats as scipy_stats
 
 import jexpfam as jef
 from jexpfam import glm
-from jexpfam.glm._fitting import _directly, _routes
+from jexpfam.glm._fitting import _many_routes, _routes
 
 rng = np.random.default_rng(0)
 G, N = 18, 40
@@ -94,7 +94,7 @@ def test_members_are_single_fits(response, design, Y, options):
 )
 def test_stragglers_in_many_chunks_and_large_fits_in_turn(monkeypatch, limits):
     for name, value in {"HOST_RESPONSE_ENTRIES": 3000, **limits}.items():
-        monkeypatch.setattr(_routes if name.startswith("MAX") else _directly, name, value)
+        monkeypatch.setattr(_routes if name == "MAX_OUTER_PRODUCTS" else _many_routes, name, value)
     Y = np.tile(COUNTS, (4, 1))
     Y[5] *= CODES != 3  # it runs off, and takes more steps than the rest
     Y[40] = np.round(np.exp(12 * (CODES > 0) + X[:, 0]))  # it needs a basis of its own

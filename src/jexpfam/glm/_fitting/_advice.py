@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jexpfam.glm._data._running import Runner, holds_doubles, sum_rows
-from jexpfam.glm._fitting._submodels import fit_without
+from jexpfam.glm._fitting._routes import fit_without
 from jexpfam.glm._inference._identification import count_exact_rows
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import list_names

@@ -138,7 +138,7 @@ def read_specification(
         raise ValueError(f"`firth` needs {need}, which {likelihood} lacks. Use `l2`.")
     if cov_type is not None or firth or not penalty.is_smooth:
         require_hessian(math.prod(coefficients.params_shape))
-    return Specification(penalty, beta, max_steps, coefficients, cov_type)
+    return Specification(coefficients, penalty, beta, max_steps, cov_type)
 
 
 def require_hessian(count: int) -> None:

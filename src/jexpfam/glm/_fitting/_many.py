@@ -15,7 +15,7 @@ from jexpfam.glm._data._running import OnHost, can_fetch, holds_doubles
 from jexpfam.glm._data._stack import member
 from jexpfam.glm._fitting._advice import report_fit, warn_if_rounded
 from jexpfam.glm._fitting._fit import assemble, read_specification
-from jexpfam.glm._fitting._routes import fit_responses
+from jexpfam.glm._fitting._many_routes import fit_responses
 from jexpfam.glm._inference._identification import with_probes
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit

@@ -8,9 +8,9 @@ import numpy as np
 from jexpfam.glm._data._inputs import explain_invalid
 from jexpfam.glm._data._running import on_host
 from jexpfam.glm._data._stack import member
-from jexpfam.glm._fitting._directly import Chunks
 from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._many import read_responses
+from jexpfam.glm._fitting._many_routes import Chunks
 from jexpfam.glm._responses._catalogue import negative_binomial
 from jexpfam.glm._responses._theta import ModeratedTheta
 from jexpfam.glm._solving._direct import Patience, Problem

@@ -17,7 +17,7 @@ from jexpfam.glm._data._running import OnHost, for_fitting, on_host
 from jexpfam.glm._data._sources import HostRows
 from jexpfam.glm._fitting._advice import report_fit
 from jexpfam.glm._fitting._fit import assemble, read_specification
-from jexpfam.glm._fitting._safely import fit_safely
+from jexpfam.glm._fitting._routes import fit_safely
 from jexpfam.glm._inference._identification import with_probes
 from jexpfam.glm._inference._new_rows import Schema
 from jexpfam.glm._inference._result import Fit

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jexpfam.glm._data._batch import Batch
-from jexpfam.glm._fitting._submodels import fit_without
+from jexpfam.glm._fitting._routes import fit_without
 from jexpfam.glm._inference._anova import require_testable, warn_if_robust
 from jexpfam.glm._inference._identification import stands_in_for_aliased
 from jexpfam.glm._inference._new_rows import RowArguments

@@ -96,7 +96,7 @@ def _diagnose(
 ) -> tuple[Diagnostics, tuple[Array, Array]]:
     """The diagnostics, and the count and deviance (or else log-likelihood) of the rows."""
     batch, point, xp = source.whole(), fit.point, source.backend.xp
-    weights, spec = batch.weights_or_ones(), Specification(fit.penalty, None, 0, coefficients)
+    weights, spec = batch.weights_or_ones(), Specification(coefficients, fit.penalty)
     objective = Objective(source, spec, weights.sum(), fit.free)
     root, rank, _ = invert_information(objective, point, may_be_singular=divergent.any())
     view, z = point.on(batch)

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._inference._anova import require_testable, warn_if_robust
-from jexpfam.glm._inference._estimates import Internals, tail_of
+from jexpfam.glm._inference._estimates import tail_of
 from jexpfam.glm._inference._new_rows import RowArguments
 from jexpfam.glm._inference._result import Fit
 from jexpfam.glm._inference._summary import list_names
@@ -20,7 +19,6 @@ from jexpfam.glm._solving._objective import Objective, Specification
 from jexpfam.numerics._arrays import Data, epsilon
 from jexpfam.numerics.solvers._factor import factorize, factorize_any
 from jexpfam.numerics.solvers._status import warn
-from jexpfam.numerics.tracing._static import bind
 
 _MAX_STEPS = 60
 # In units of `χ²`: the gain at which a maximum is found, and the loss that counts as none.
@@ -59,9 +57,7 @@ def profile_intervals(
         level, y = y, None  # a formula needs no `y`, so the third argument may be the level
     run = training_runner(fit, RowArguments(X, y, weights, frequencies, offset))
     warn_if_robust("glm.profile_intervals", "`Fit.conf_int`", fit)
-    profile = bind(_all_limits, coefficients=fit._schema.coefficients)
-    operands = fit._internals, fit.dispersion, fit._test_df, tail_of(level), fit.divergent
-    limits, tried = run(profile, *operands)
+    limits, tried = run(_all_limits, fit, tail_of(level))
     if names := list_names(fit, (tried & np.isnan(limits).any(axis=1)).reshape(fit.params.shape)):
         warn(
             f"glm.profile_intervals: a limit of {names} is NaN, since the likelihood has no "
@@ -142,28 +138,19 @@ class _Profile(NamedTuple):
         return side * np.inf if high == np.inf and low > 1e6 * abs(start) else np.nan
 
 
-def _all_limits(
-    source: Source,
-    fit: Internals,
-    dispersion: Any,
-    df: Any,
-    tail: Any,
-    divergent: Any,
-    coefficients: CoefficientMap,
-) -> tuple[np.ndarray, np.ndarray]:
+def _all_limits(source: Source, fit: Fit, tail: Any) -> tuple[np.ndarray, np.ndarray]:
     """The limits of the flattened `params`, and which of them the model estimates."""
-    point, weight = fit.point, source.batch.weights_or_ones().sum()
-    objective = Objective(
-        source, Specification(fit.penalty, None, 0, coefficients), weight, fit.free
-    )
-    critical, places = critical_value(tail, df), coefficients.flat_index
+    point, free, coefficients = fit._internals.point, fit._internals.free, fit._schema.coefficients
+    weight: Any = source.batch.weights_or_ones().sum()
+    objective = Objective(source, Specification(coefficients, fit._internals.penalty), weight, free)
+    critical, places = critical_value(tail, fit._test_df), coefficients.flat_index
     squares = source.total(column_squares)
-    limits, tried = np.full((len(places), 2), np.nan), (places >= 0) & fit.free[places]
+    limits, tried = np.full((len(places), 2), np.nan), (places >= 0) & free[places]
     for index, place in zip(np.flatnonzero(tried), places[tried], strict=True):
-        chosen = point.coefficients(1.0 * (np.arange(len(fit.free)) == place))
-        row = point.flat(point.basis.pull_back(chosen)) * fit.free
-        profile, reach = _Profile(objective, 2 * weight / dispersion, row), None
-        if divergent.flat[index]:
+        chosen = point.coefficients(1.0 * (np.arange(len(free)) == place))
+        row = point.flat(point.basis.pull_back(chosen)) * free
+        profile, reach = _Profile(objective, 2 * weight / fit.dispersion, row), None
+        if np.ravel(fit.divergent)[index]:
             unit = np.sqrt(weight / squares[place // coefficients.shape[1], 0])
             reach = 2 * max(abs(row @ point.vector), 8 * unit)
         if (top := profile.peak(point)) is not None:

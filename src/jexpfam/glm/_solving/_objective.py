@@ -28,10 +28,10 @@ class Specification:
         differentiable: Whether to attach implicit derivatives, which cost time to trace.
     """
 
-    penalty: Penalty
-    init: Array | None
-    max_steps: Array | int
     coefficients: CoefficientMap = static()
+    penalty: Penalty = Penalty()
+    init: Array | None = None
+    max_steps: Array | int = 200
     cov_type: str | None = static(default=None)
     cluster_terms: tuple[tuple[int, int], ...] = static(default=())
     trusts_init: bool = static(default=False)

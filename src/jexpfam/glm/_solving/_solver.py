@@ -278,7 +278,7 @@ def solve_null(source: Source, spec: Specification, totals: Totals, zero: Iterat
     """Fit only the intercept and the auxiliary parameters that `zero` moves; NaN if that fails."""
     xp, freeze = source.backend.xp, source.backend.stop_gradient
     coefficients = CoefficientMap(True, (0,), spec.coefficients.predictor_shape)
-    null = Specification(Penalty(), None, 0, coefficients, differentiable=spec.differentiable)
+    null = Specification(coefficients, differentiable=spec.differentiable)
     fixed, start, max_steps = freeze((totals, zero, xp.maximum(spec.max_steps, 100)))
     movable = ~_redundant(null, fixed) & spec.coefficients.intercept
     free = xp.asarray(True) & start.flat(movable, True)
