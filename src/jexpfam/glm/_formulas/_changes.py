@@ -124,10 +124,8 @@ class Variables:
             both, is_curved, rough = (difference(step), difference(4 * step)), False, []
             for expression in users:
                 fine, coarse = (slopes(expression, *ends) for ends in both)
-                values, error = (
-                    abs(np.array([*both[0][0][expression].values()], float)),
-                    fine - coarse,
-                )
+                values = abs(np.array([*both[0][0][expression].values()], float))
+                error = fine - coarse
                 rounding = 64 * np.finfo(float).eps * values.max() / both[0][2]
                 is_curved |= (abs(error) > 1e-6 * abs(fine) + rounding).any(axis=0)
                 size = abs(fine).mean() + values.mean() / spread

@@ -14,8 +14,8 @@ from jexpfam.glm._data._design import lay_out
 from jexpfam.glm._data._inputs import offset_as_numbers
 from jexpfam.glm._formulas import _parsing
 from jexpfam.glm._formulas._changes import Variables
-from jexpfam.glm._formulas._frames import FrameReader
-from jexpfam.glm._formulas._parsing import alias, as_expression, columns_in, shown
+from jexpfam.glm._formulas._frames import FrameReader, warn_of_typing
+from jexpfam.glm._formulas._parsing import alias, as_expression, columns_in, shown, taken_as_typed
 from jexpfam.glm._formulas._terms import (
     Coding,
     EncodedDesign,
@@ -24,7 +24,6 @@ from jexpfam.glm._formulas._terms import (
     build_columns,
     find_blocks,
 )
-from jexpfam.glm._formulas._text import taken_as_typed, warn_of_typing
 from jexpfam.glm._formulas._values import Evaluator, Labels, Value, checksum
 from jexpfam.glm._inference._new_rows import Change, RowArguments
 from jexpfam.glm._responses._likelihood import Likelihood
@@ -161,9 +160,8 @@ class Encoding:
         source = np.maximum(np.cumsum(found.kept) - 1, 0)
 
         def rows(values: dict[str, Value]) -> RowArguments:
-            return self._assemble(
-                likelihood, given, found._replace(values=found.values | values), observed
-            )[0]
+            changed = found._replace(values=found.values | values)
+            return self._assemble(likelihood, given, changed, observed)[0]
 
         return rows({}), (
             Change(name, rows(low), rows(high), None if width is None else width[source])

@@ -1,7 +1,9 @@
 """Reading the columns of any data frame. Importing this needs the `formula` extra."""
 
+import collections
 import numbers
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import narwhals as nw
@@ -9,6 +11,10 @@ import numpy as np
 import pandas as pd
 
 from jexpfam.numerics._labels import require_aligned, require_one_order, row_labels
+from jexpfam.numerics.solvers._status import warn
+
+_NUMBER = re.compile(r"[-+−]?[$€£]?[-+−]?[.,]?\d[\d.,_ ]*(e[-+]?\d+)? ?[%$€£]?")
+_MISSING = {"", "?", "na", "n/a", "nan", "<na>", "null"}
 
 
 class FrameReader:
@@ -103,3 +109,26 @@ def with_plain_numbers(column: pd.Series) -> pd.Series:
     if values.dtype.kind in "iu":
         values = values.astype(np.int64 if values.max() < 2**63 else np.uint64, copy=False)
     return pd.Series(values.astype(np.float32) if values.dtype == np.float16 else values)
+
+
+def warn_of_typing(name: str, levels: Iterable[str]) -> None:
+    """Warn of numbers as text, of blanks, and of levels that differ only in case or spaces."""
+    spellings = collections.defaultdict(list)
+    for level in levels:
+        spellings[" ".join(level.split()).casefold()].append(level)
+    blanks = [level for key in sorted(_MISSING & spellings.keys()) for level in spellings.pop(key)]
+    words = [own[0] for key, own in spellings.items() if not _NUMBER.fullmatch(key)]
+    faults = []
+    if 2 * len(words) < len(spellings):
+        numerals = [own[0] for key, own in spellings.items() if _NUMBER.fullmatch(key)]
+        others = f", beside {words[:4]}" * bool(words)
+        faults.append(f"holds numbers as text, such as {numerals[:4]}{others}: convert them")
+    if alike := [own for own in spellings.values() if len(own) > 1]:
+        faults.append(f"has levels that differ only in case or spaces, {alike[:4]}: unify them")
+    if blanks:
+        faults.append(f"has the levels {blanks}, which look like missing values: make them None")
+    if faults:
+        warn(
+            f"Column `{name}` is read as a factor. It {'. It '.join(faults)}. If its levels are "
+            f"meant as they are, write `C({name})` or make the column categorical."
+        )

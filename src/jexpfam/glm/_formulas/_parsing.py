@@ -46,7 +46,6 @@ def as_expression(text: str, columns: Collection[str] = ()) -> str:
 
 
 def syntax_tree(expression: str) -> ast.expr:
-    """Parse one expression as Python."""
     try:
         return ast.parse(expression, mode="eval").body
     except SyntaxError:
@@ -87,15 +86,23 @@ def ranked_in(expression: str) -> set[str]:
     return {shown(node.id) for node in found if isinstance(node, ast.Name)}
 
 
+def taken_as_typed(expression: str) -> list[str]:
+    """The names whose text decides the value as it stands: alone, or in a comparison."""
+    nodes = [tree := syntax_tree(expression)]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Compare):
+            nodes += [node.left, *node.comparators]
+    return [shown(node.id) for node in nodes if isinstance(node, ast.Name)]
+
+
 def require_clear_logic(expression: str) -> str:
     """Refuse `a > 0 & b`, which is `a > (0 & b)` in Python. It needs the text as it was typed."""
     for node in ast.walk(syntax_tree(expression)):
         for side in [node.left, *node.comparators] if isinstance(node, ast.Compare) else []:
             if isinstance(side, ast.BinOp) and isinstance(side.op, ast.BitAnd | ast.BitOr):
                 inside = re.escape(ast.get_source_segment(expression, side) or "")
-                if not re.search(
-                    rf"\(\s*{inside}\s*\)", ast.get_source_segment(expression, node) or ""
-                ):
+                comparison = ast.get_source_segment(expression, node) or ""
+                if not re.search(rf"\(\s*{inside}\s*\)", comparison):
                     raise ValueError(
                         f"`{shown(expression)}` is evaluated as Python, where `&` and `|` come "
                         "before a comparison. Put each comparison in brackets, as in `(x > 0) & b`."

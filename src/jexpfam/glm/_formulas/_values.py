@@ -100,9 +100,8 @@ class Evaluator:
         for row in (first.argmin(), first.argmax()):
             alone = {name: c.iloc[[row]].reset_index(drop=True) for name, c in columns.items()}
             try:
-                pairs = list(
-                    zip(_arrays(value), _arrays(self.value(expression, alone, 1)), strict=True)
-                )
+                found = self.value(expression, alone, 1)
+                pairs = list(zip(_arrays(value), _arrays(found), strict=True))
             except ValueError:
                 return True
             for whole, own in pairs:
