@@ -35,8 +35,8 @@ class _Estimator(BaseEstimator):
     def _fit(
         self,
         response: Any,
-        given: Any,
         X: Any,
+        checked: Any,
         y: Any,
         sample_weight: Data | None,
         are_rates: bool = False,
@@ -52,7 +52,7 @@ class _Estimator(BaseEstimator):
         automatic = None if is_penalized else "model"
         self.fit_ = glm.fit(
             response,
-            given if hasattr(self, "feature_names_in_") else X,
+            X if hasattr(self, "feature_names_in_") else checked,
             y,
             intercept=self.fit_intercept,
             weights=weights,
@@ -63,10 +63,7 @@ class _Estimator(BaseEstimator):
             max_steps=self.max_steps,
         )
         self.n_iter_ = max(int(self.fit_.num_steps), 1)
-        params = np.array(self.fit_.params)
-        if len(params) > X.shape[1]:
-            return params[0], params[1:].T
-        return np.zeros_like(params[0])[()], params.T
+        return np.array(self.fit_.intercept)[()], np.array(self.fit_.coef).T
 
     def _predict(self, X: Any, kind: str) -> np.ndarray:
         check_is_fitted(self)
