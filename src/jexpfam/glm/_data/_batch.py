@@ -6,6 +6,7 @@ On the host, a fit compiles only those functions.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax import Array
 
 from jexpfam.glm._data._layouts import Design
 from jexpfam.glm._responses._likelihood import Likelihood
+from jexpfam.numerics._arrays import Shape
 from jexpfam.numerics._backend import HOST, Backend, backend_of
 from jexpfam.numerics._masking import without_junk
 from jexpfam.numerics._sizes import KERNEL_ROWS, MAX_STACKED_ROWS, MIN_LONG_ROWS
@@ -142,6 +144,63 @@ class Batch:
         return jax.tree.map(lambda values: values[..., 0], results)
 
 
+@pytree
+class Stack(Batch):
+    """The rows of several responses end to end, on a design that holds those of one."""
+
+    @classmethod
+    def of(cls, many: Batch, design: Design) -> "Stack":
+        """From NumPy arrays with a leading axis of responses."""
+
+        def as_rows(values: Any) -> np.ndarray:
+            event = values.shape[2:]
+            return np.broadcast_to(values, (*many.y.shape[:2], *event)).reshape(-1, *event)
+
+        def as_arg(values: np.ndarray, ndim: int) -> np.ndarray:
+            if values.ndim > 1 + ndim:
+                return as_rows(values)
+            return values[0] if len(values) == 1 else as_rows(values[:, None])
+
+        likelihood, columns = many.likelihood, (many.y, many.weights, many.frequencies, many.offset)
+        args = list(map(as_arg, likelihood._args, likelihood._arg_ndims))
+        rows: Any = (None if values is None else as_rows(values) for values in columns)
+        return cls(likelihood._with_args(args), design, *rows)
+
+    def add_up(self, values: Array) -> Array:
+        return values.reshape(*values.shape[:-1], -1, self.design.shape[0]).sum(axis=-1)
+
+    def for_rows(self, value: Array) -> Array:
+        return value.repeat(self.design.shape[0])
+
+    def once(self, function: Callable[..., Any], value: Array, args: Sequence[Array]) -> Any:
+        xp, given = self.backend.xp, iter(args)
+        likelihood = self.likelihood._map_row_args(lambda _: xp.moveaxis(next(given), -1, 0))
+        return Batch(likelihood, self.design, xp.moveaxis(value, -1, 0)).map_rows(function)
+
+
+# Many responses on one design are read into a `Batch` in which every array but the design has a
+# leading axis of responses. Its length is 1 if they share the array.
+
+
+def map_arrays(function: Callable[[Any], Any], many: Batch, design: Any) -> Batch:
+    """Apply `function` to every array but the design, which the caller supplies."""
+    return jax.tree.map(function, many.replace(design=None)).replace(design=design)
+
+
+def select(many: Batch, index: slice | np.ndarray) -> Batch:
+    """Some of the responses."""
+    return map_arrays(lambda v: v if len(v) == 1 else v[index], many, many.design)
+
+
+def member(many: Batch, index: int) -> Batch:
+    """The rows of one response."""
+    return map_arrays(lambda values: values[index % len(values)], many, many.design)
+
+
+def has_own_weights(many: Batch) -> bool:
+    return many.row_weights is not None and len(many.row_weights) > 1
+
+
 def map_traced(
     function: Callable[..., Any],
     likelihood: Likelihood,
@@ -201,21 +260,21 @@ def _in_chunks(
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Form:
-    """The structure of one row's results, and of each its shape, if it is a flag, and its rows."""
+    """How to read a kernel's results from its tables of floats."""
 
     structure: Any
-    leaves: tuple[tuple[tuple[int, ...], bool, int, int], ...]
+    shapes: tuple[Shape, ...]
+    are_flags: tuple[bool, ...]
 
     def unstack(self, tables: list[np.ndarray]) -> Any:
         """From one table of all results, or from one for each."""
-        arrays = []
-        for number, (shape, is_flag, start, stop) in enumerate(self.leaves):
-            table, first = (tables[0], start) if len(tables) == 1 else (tables[number], 0)
-            array = (
-                table[first : first + stop - start].reshape(*shape, -1) if shape else table[first]
-            )
-            arrays.append(array != 0 if is_flag else array)
-        return self.structure.unflatten(arrays)
+        if len(tables) == 1:
+            ends = itertools.accumulate(map(math.prod, self.shapes), initial=0)
+            tables = [tables[0][start:stop] for start, stop in itertools.pairwise(ends)]
+        return self.structure.unflatten(
+            (table != 0 if is_flag else table).reshape(*shape, -1)
+            for table, shape, is_flag in zip(tables, self.shapes, self.are_flags, strict=True)
+        )
 
 
 @jit_for_host
@@ -229,6 +288,6 @@ def _kernel(
     """
     leaves, structure = jax.tree.flatten(map_traced(function, likelihood, columns, y))
     rows = [leaf.real.astype(y.real.dtype).reshape(-1, len(y)) for leaf in leaves]
-    edges = itertools.pairwise(itertools.accumulate(map(len, rows), initial=0))
-    form = _Form(structure, tuple((v.shape[:-1], v.dtype == bool, *next(edges)) for v in leaves))
+    shapes = tuple(leaf.shape[:-1] for leaf in leaves)
+    form = _Form(structure, shapes, tuple(leaf.dtype == bool for leaf in leaves))
     return [jnp.concatenate(rows)] if len(y) <= KERNEL_ROWS[0] else rows, form

@@ -126,11 +126,9 @@ def check_design(laid_out: Design, used: Any = True) -> None:
 
 def split_designs(X: Any) -> tuple[Any, ...]:
     """The designs of a tuple that has one for each predictor; `()` for any other `X`."""
-    return (
-        X
-        if isinstance(X, tuple) and all(isinstance(p, Design) or np.ndim(p) == 2 for p in X)
-        else ()
-    )
+    if isinstance(X, tuple) and all(isinstance(part, Design) or np.ndim(part) == 2 for part in X):
+        return X
+    return ()
 
 
 def _to_device(values: Any) -> Any:

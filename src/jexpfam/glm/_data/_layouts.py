@@ -185,6 +185,7 @@ class Tiled(Design):
 
     tiles: tuple[Array, ...]
     num_rows: int = static()
+    _can_sample = True
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -213,10 +214,6 @@ class Tiled(Design):
 
     def _block(self, index: Array, start: Array, size: int) -> Design:
         return _Tile(self.tiles, index)
-
-    @property
-    def _can_sample(self) -> bool:
-        return True
 
     def _rows(self, rows: slice) -> Design:
         start, stop, step = rows.indices(self.num_rows)

@@ -66,10 +66,9 @@ class Names:
         if not labels_of(value):
             return value
         rows = self.rows if with_intercept else self.rows[self.coefficients.intercept :]
-        if len(self.columns) > len(set(self.columns)) == 1 and " | " not in str(
-            labels_of(value)[0]
-        ):
-            rows = tuple(name.split(" | ")[0] for name in rows)  # the designs' columns are alike
+        are_alike = len(self.columns) > len(set(self.columns)) == 1
+        if are_alike and " | " not in str(labels_of(value)[0]):
+            rows = tuple(name.split(" | ")[0] for name in rows)
         value = by_name(argument, value, rows, are_given=self.are_given)
         return by_name(argument, value, self.predictors, axis=1, are_given=False)
 

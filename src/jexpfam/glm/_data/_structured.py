@@ -123,9 +123,7 @@ class Coded(Design):
 
 
 class _NoDenseColumns(Design):
-    @property
-    def _num_dense(self) -> int:
-        return 0
+    _num_dense = 0
 
     def _with_dense(self, columns: Array) -> Self:
         return self

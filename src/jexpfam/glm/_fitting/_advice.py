@@ -101,16 +101,12 @@ def _explain_divergence(fit: Fit, run: Runner, can_refit: bool) -> str:
         """Whether as many rows are fitted exactly without these."""
         if not terms or not can_refit:
             return not terms
-        smaller, (fields, internals, _) = fit_without(
-            run.batch, coefficients, np.any(terms, axis=0)
-        )
-        return fields["divergent"].any() and exact_rows(smaller, internals.point) >= rows
+        smaller, refit = fit_without(run.batch, coefficients, np.any(terms, axis=0))
+        runs_off = refit.fields["divergent"].any()
+        return runs_off and exact_rows(smaller, refit.internals.point) >= rows
 
-    coefficients, count, point = (
-        fit._schema.coefficients,
-        fit.num_observations,
-        fit._internals.point,
-    )
+    coefficients, count = fit._schema.coefficients, fit.num_observations
+    point = fit._internals.point
     rows, divergent = exact_rows(run, point), np.ravel(fit.divergent)
     is_complete = rows >= round(float(count))
     suspects = [term.mask for term in fit._terms if divergent[term.mask].any()]

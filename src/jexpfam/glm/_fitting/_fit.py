@@ -159,6 +159,7 @@ def assemble(
 ) -> Fit:
     """The `Fit`, in which one number from the host is a NumPy scalar."""
     fields = jax.tree.map(lambda v: v[()] if isinstance(v, np.ndarray) else v, described.fields)
+    fields = dict.fromkeys(("covariance", "auxiliary", "auxiliary_std_errors")) | fields
     if fields["auxiliary"] is not None:
         likelihood = likelihood._with_last_arg(fields["auxiliary"])
     return Fit(

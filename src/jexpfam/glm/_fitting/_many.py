@@ -7,12 +7,11 @@ from jax import Array
 
 from jexpfam.core._family import Family
 from jexpfam.core.inputs._rows import check_weights
-from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._batch import Batch, member
 from jexpfam.glm._data._design import check_design, read_numbers
 from jexpfam.glm._data._inputs import offset_as_numbers, read_design, require_aligned_by_response
 from jexpfam.glm._data._names import columns_of
 from jexpfam.glm._data._running import OnHost, can_fetch, holds_doubles
-from jexpfam.glm._data._stack import member
 from jexpfam.glm._fitting._advice import report_fit, warn_if_rounded
 from jexpfam.glm._fitting._fit import assemble, read_specification
 from jexpfam.glm._fitting._many_routes import fit_responses
@@ -83,11 +82,8 @@ def fit_many(
     vars(fits.response)["_labels"] = row_labels(Y), None  # for offsets that `predict` is given
     if can_fetch(fits.status, fits.aliased):
         report_fit(fits, "glm.fit_many")
-        if (
-            holds_doubles(fits.params)
-            and fits.aliased.any()
-            and (fits.aliased == fits.aliased[0]).all()
-        ):
+        aliased = fits.aliased
+        if holds_doubles(fits.params) and aliased.any() and (aliased == aliased[0]).all():
             fits = with_probes(fits, OnHost.of(member(batch, 0)))
     return fits
 
@@ -112,16 +108,12 @@ def read_responses(
             f"`Y` must have shape (G, {', '.join(map(str, rows))}), a response to a row with an "
             f"entry for each row of `X`, but it has shape {np.shape(Y)}."
         )
-    offset = None if offset is None else offset_as_numbers(likelihood, offset, num_rows)
-    weights, frequencies, offset = (
-        _read_rows(name, value, len(Y), shape)
-        for name, value, shape in (
-            ("weights", weights, (num_rows,)),
-            ("frequencies", frequencies, (num_rows,)),
-            ("offset", offset, (num_rows, *likelihood.predictor_shape)),
-        )
-    )
-    offset = None if offset is None else offset.reshape(len(offset), num_rows, -1)
+    weights = _read_rows("weights", weights, len(Y), (num_rows,))
+    frequencies = _read_rows("frequencies", frequencies, len(Y), (num_rows,))
+    if offset is not None:
+        offset = offset_as_numbers(likelihood, offset, num_rows)
+        offset = _read_rows("offset", offset, len(Y), (num_rows, *likelihood.predictor_shape))
+        offset = offset.reshape(len(offset), num_rows, -1)
     likelihood = likelihood._for_observations("Y", rows) if event is None else likelihood
     batch = Batch(_lift_args(likelihood, len(Y), num_rows), design, Y, weights, frequencies, offset)
     _check_shared(batch)

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jexpfam.glm._data._batch import Batch
+from jexpfam.glm._data._batch import Batch, Stack, has_own_weights, map_arrays, member, select
 from jexpfam.glm._data._layouts import Dense, Design
 from jexpfam.glm._data._running import for_fitting, is_on_host, on_host, run_traced, to_host
-from jexpfam.glm._data._stack import Stack, has_own_weights, map_arrays, member, select
 from jexpfam.glm._fitting._routes import (
     conditioned,
     fit_batch,
@@ -23,8 +22,7 @@ from jexpfam.glm._fitting._routes import (
     is_small,
     with_dense_columns,
 )
-from jexpfam.glm._inference._direct_statistics import describe_direct
-from jexpfam.glm._inference._statistics import Described
+from jexpfam.glm._inference._statistics import Described, describe_direct
 from jexpfam.glm._solving._direct import PATIENT, Patience, Problem
 from jexpfam.glm._solving._frame import Frame
 from jexpfam.glm._solving._objective import Specification

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jexpfam.glm._data._batch import member
 from jexpfam.glm._data._inputs import explain_invalid
 from jexpfam.glm._data._running import on_host
-from jexpfam.glm._data._stack import member
 from jexpfam.glm._fitting._fit import read_specification
 from jexpfam.glm._fitting._many import read_responses
 from jexpfam.glm._fitting._many_routes import Chunks

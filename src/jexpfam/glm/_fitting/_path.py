@@ -207,31 +207,26 @@ def fit_path(
             response, X, y, intercept, weights, frequencies, offset, folds=folds
         )
         schema = Schema(coefficients, offset is not None, columns_of(X))
-    coefficients = schema.coefficients
+    likelihood, coefficients = batch.likelihood, schema.coefficients
     if not is_eager(batch, l1_ratio, penalties, penalty_factors):
         raise TypeError("`fit_path` runs outside `jit`, `grad` and `vmap`. Inside, use `glm.fit`.")
     if not 0 <= l1_ratio <= 1:
         raise ValueError(f"`l1_ratio` must be from 0 (ridge) to 1 (lasso), not {l1_ratio!r}.")
     factors = 1.0 if penalty_factors is None else penalty_factors
-    if (
-        factors := read_penalty("penalty_factors", factors, schema.names(batch.likelihood))
-    ) is None:
+    factors = read_penalty("penalty_factors", factors, schema.names(likelihood))
+    if factors is None:
         raise ValueError(
             "Nothing is penalised: `X` has no columns, or `penalty_factors` are all 0."
         )
-    spec = read_specification(
-        batch.likelihood, schema, l1_ratio, None, None, None, False, max_steps
-    )
+    spec = read_specification(likelihood, schema, l1_ratio, cov_type=None, max_steps=max_steps)
     labels, num_folds = _assign_folds(batch, folds, seed)
     run = runner_for(batch)
     warn_if_rounded(batch.design, run.dtype)
     scales = np.asarray(run(column_scales), float) if standardize else 1.0
     lasso, ridge = factors * scales, factors * scales**2
-    spec = spec.replace(
-        penalty=Penalty(
-            l1_ratio * lasso if l1_ratio else None, (1 - l1_ratio) * ridge if l1_ratio < 1 else None
-        )
-    )
+    l1 = l1_ratio * lasso if l1_ratio else None
+    l2 = (1 - l1_ratio) * ridge if l1_ratio < 1 else None
+    spec = spec.replace(penalty=Penalty(l1, l2))
 
     if penalties is None:
         if min_ratio is None:
@@ -239,9 +234,8 @@ def fit_path(
         if not 0 < min_ratio < 1:
             raise ValueError(f"`min_ratio` must lie between 0 and 1, not {min_ratio!r}.")
         shares = np.geomspace(1, min_ratio, ranges.require_size("num_penalties", num_penalties))
-        grid: Any = (
-            _largest_penalty(batch, run, spec, lasso) / max(l1_ratio, _LEAST_L1_RATIO) * shares
-        )
+        largest = _largest_penalty(batch, run, spec, lasso) / max(l1_ratio, _LEAST_L1_RATIO)
+        grid: Any = largest * shares
     else:
         grid = np.asarray(read_numbers("penalties", penalties), float)
         if grid.ndim != 1 or not grid.size or not np.all(np.isfinite(grid) & (grid >= 0)):
@@ -250,11 +244,11 @@ def fit_path(
 
     full = _follow(run, spec, grid)
     _require_valid(batch, full.status[0])
-    report(full.status, "glm.fit_path", advice_for(batch.likelihood))
+    report(full.status, "glm.fit_path", advice_for(likelihood))
     scores = _cross_validate(run, spec, grid, labels, num_folds) if num_folds else (None, None)
     params = np.stack([coefficients.to_params(beta) for beta in full.beta])
     arrays: Any = grid, params, full.auxiliary, *scores, full.status, full.num_steps
-    return Path(batch.likelihood, *arrays, float(l1_ratio), schema)  # type: ignore[call-arg]
+    return Path(likelihood, *arrays, float(l1_ratio), schema)  # type: ignore[call-arg]
 
 
 class _PathFit(NamedTuple):

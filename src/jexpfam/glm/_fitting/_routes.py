@@ -12,8 +12,7 @@ from jexpfam.glm._data._layouts import Dense, Design
 from jexpfam.glm._data._running import OnHost, Runner, for_fitting, runner_for
 from jexpfam.glm._data._sources import Source
 from jexpfam.glm._data._structured import Coded
-from jexpfam.glm._inference._direct_statistics import describe_direct
-from jexpfam.glm._inference._statistics import Described, describe
+from jexpfam.glm._inference._statistics import Described, describe, describe_direct
 from jexpfam.glm._solving._direct import Patience, Problem
 from jexpfam.glm._solving._frame import Frame
 from jexpfam.glm._solving._objective import Specification

@@ -138,10 +138,8 @@ class Estimates(HasCoefficients):
             for row in range(first, first + width):
                 factors = (row,) if encoding is None else encoding.terms[k][row - first]
                 places.setdefault(factors, []).append(row)
-            prefix, names = (
-                "" if is_shared else f"{self._names.predictors[k]}: ",
-                self._names.by_design[k],
-            )
+            prefix = "" if is_shared else f"{self._names.predictors[k]}: "
+            names = self._names.by_design[k]
             for factors, rows in places.items():
                 name = prefix + (names[rows[0] - first] if encoding is None else ":".join(factors))
                 predictor = None if is_shared else k

@@ -124,11 +124,9 @@ def as_measured(
 
 
 def row_measures(batch: Batch, point: Iterate, with_deviance: bool) -> _calculus.Measures:
-    """The measures of fit of each row."""
     view, z = point.on(batch)
-    return measures_at(
-        view.batch, z, point.gamma[0, 0] * point.basis.transform.ravel()[0], with_deviance
-    )
+    intercept = point.gamma[0, 0] * point.basis.transform.ravel()[0]
+    return measures_at(view.batch, z, intercept, with_deviance)
 
 
 def measures_at(

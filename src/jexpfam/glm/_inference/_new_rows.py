@@ -78,7 +78,6 @@ class Schema:
     probes: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def names(self, likelihood: Likelihood) -> Names:
-        """The names of the coefficients."""
         classes = (self.encoding and self.encoding.classes) or ()
         return Names.of(likelihood, self.coefficients, self.columns, classes)
 

@@ -90,7 +90,6 @@ class Fit(Estimates):
             kind: `"response"`, `"natural_params"` or `"linear"`; see `glm.predict`.
             response: The response with the per-row `args` of these rows, where they matter.
         """
-
         return self._map_fits(_predict, X, offset, kind, response)
 
     def predict_interval(

@@ -7,6 +7,7 @@ Nothing is repaired here: any other fit goes to the safe path.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +16,12 @@ import numpy as np
 from jexpfam.glm._data._batch import Batch
 from jexpfam.glm._solving import _frame
 from jexpfam.glm._solving._descent import DRIFTING, unit_of_gain
-from jexpfam.glm._solving._frame import LEAST_PIVOT, Frame, on_rows
+from jexpfam.glm._solving._frame import LEAST_PIVOT, Frame
 from jexpfam.glm._solving._objective import Specification
 from jexpfam.glm._solving._survey import is_pooled, totals_from
-from jexpfam.numerics._backend import solve_definite
+from jexpfam.numerics._backend import HOST, solve_definite
 from jexpfam.numerics._packing import triangle
+from jexpfam.numerics.tracing._jax_version import jit_for_host
 
 _MAX_PASSES = 60
 # Gains, in the units of `unit_of_gain`: one that ends the search as on the safe path, one that is
@@ -65,9 +67,15 @@ class Problem:
 
     def __init__(self, batch: Batch, frame: Frame, compiles: bool = False) -> None:
         self.batch, self.frame = jax.device_put(batch) if compiles else batch, frame
-        sums, self._moments = on_rows(_frame.first_sums, self.batch)
+        sums, self._moments = self.total(_frame.first_sums)
         self.totals: Any = totals_from(batch, sums, with_slopes=True)
         self._is_intercept = np.arange(len(frame.free)) < frame.zero.gamma.shape[1]
+
+    def total(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """`function(batch, *operands)` in NumPy. It is compiled whole if the rows are JAX's."""
+        if self.batch.backend is HOST:
+            return function(self.batch, *operands)
+        return jax.tree.map(np.asarray, _compiled(function, self.batch, *operands))
 
     def solve(self, spec: Specification, patience: Patience) -> tuple[Found, Any]:
         """The model, and the vectors of the null model. It is certified only if both are."""
@@ -93,8 +101,8 @@ class Problem:
     def terms(self, vectors: Any, share: Any, free: Any) -> Terms:
         """The Hessian has this `share` of the expected information, and the rest observed."""
         frame, lead, (width, size) = self.frame, vectors.shape[:-1], self.frame.zero.gamma.shape
-        loss, squares, gradient, blocks = on_rows(
-            _frame.newton_sums, self.batch, frame.products, vectors, share
+        loss, squares, gradient, blocks = self.total(
+            _frame.newton_sums, frame.products, vectors, share
         )
         if frame.products is not None:
             # With the responses innermost in memory, as `solve_definite` wants them.
@@ -117,7 +125,7 @@ class Problem:
         target, free = self.totals.start.valid, self.frame.free
         if free[0] and self.batch.offset is None:
             return self._with_intercept(target)
-        sums = on_rows(_frame.pull_toward, self.batch, target).reshape(*target.shape[1:], -1)
+        sums = self.total(_frame.pull_toward, target).reshape(*target.shape[1:], -1)
         movable = self._is_intercept if free[0] else free
         return np.where(movable, sums / self.totals.weight[..., None], 0)
 
@@ -172,7 +180,7 @@ class Problem:
             goes_on = (moves & is_fast & (num_steps < max_steps)) | (~moves & (ceiling < math.inf))
             running, was_full, before = running & goes_on, moves, pivots
             if likelihood._has_poles:
-                overshoot = np.maximum(on_rows(_frame.overshoot, self.batch, tried, step), 1)
+                overshoot = np.maximum(self.total(_frame.overshoot, tried, step), 1)
                 step, was_full = step / overshoot[..., None], moves & (overshoot == 1)
             new: Any = tried, tried + step, at.value + _ROUNDING * (abs(at.value) + unit), left
             if np.count_nonzero(~moves):  # a step that was refused shrinks
@@ -192,3 +200,8 @@ def _has_settled(hessian: Any, pivots: Any, before: Any) -> Any:
     is_regular = (pivots**2 > LEAST_PIVOT * hessian.diagonal(0, -2, -1)).all(axis=-1)
     drift = 2 * np.log(pivots / before)
     return is_regular & (abs(drift).max(axis=-1) < _SETTLED) & (abs(drift.sum(axis=-1)) < DRIFTING)
+
+
+@jit_for_host
+def _compiled(function: Callable[..., Any], *operands: Any) -> Any:
+    return function(*operands)

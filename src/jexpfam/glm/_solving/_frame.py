@@ -5,10 +5,8 @@ The rows are one response's, or a `Stack` of them. Flat vectors have shape `(F,)
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -23,7 +21,6 @@ from jexpfam.glm._solving._solver import fixed_basis
 from jexpfam.glm._solving._survey import row_totals
 from jexpfam.numerics._backend import HOST
 from jexpfam.numerics._packing import triangle
-from jexpfam.numerics.tracing._jax_version import jit_for_host
 
 # The least share of a column's information that the earlier columns may leave unexplained.
 LEAST_PIVOT = 1e-5
@@ -71,18 +68,6 @@ def _plain_basis(columns: Any, shares: Any, spec: Specification) -> Basis | None
         return None
     transform[1:, 1:] = np.linalg.inv(root.T)
     return Basis(centre, transform, HOST.xp.zeros(len(transform), bool))
-
-
-def on_rows(function: Callable[..., Any], batch: Batch, *operands: Any) -> Any:
-    """`function(batch, *operands)` in NumPy. It is compiled whole if the rows are JAX arrays."""
-    if batch.backend is HOST:
-        return function(batch, *operands)
-    return jax.tree.map(np.asarray, _compiled(function, batch, *operands))
-
-
-@jit_for_host
-def _compiled(function: Callable[..., Any], *operands: Any) -> Any:
-    return function(*operands)
 
 
 def predictor(batch: Batch, vectors: Array, with_offset: bool = True) -> Array:
