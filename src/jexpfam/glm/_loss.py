@@ -122,7 +122,7 @@ def _read_and_run(
         if not 0 < float(dispersion) < np.inf:
             raise ValueError(f"`dispersion` must be positive and finite, not {dispersion}.")
     batch, coefficients = read_batch(response, X, y, intercept, weights, None, offset)
-    names = Names.of(response, coefficients, columns_of(X))
+    names = Names(coefficients, columns_of(X), response._predictor_names)
     params = read_params("params", params, names)
     options = _Options(coefficients, bool(base_measure))
     run = bind(_run, options=options, gradient=gradient)

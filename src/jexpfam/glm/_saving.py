@@ -100,7 +100,7 @@ def _with_args(response: Likelihood, args: Any, event_shape: Shape | None = None
 def _schema(schema: Schema) -> Origin:
     encoding: Any = schema.encoding
     plain = encoding and origin("formula", data=encoding._to_plain())
-    names = Names(schema.coefficients, schema.columns, ())
+    names = Names(schema.coefficients, schema.columns)
     joined = names.rows[schema.coefficients.intercept :] if names.are_given else None
     return origin("schema", **(fields_of(schema) | {"encoding": plain, "names": joined}))
 

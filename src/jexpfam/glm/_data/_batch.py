@@ -80,6 +80,11 @@ class Batch:
     def replace(self, **fields: Any) -> "Batch":
         return type(self)(**(vars(self) | fields))
 
+    def with_auxiliary(self, vector: Array | None) -> "Batch":
+        if vector is None:
+            return self
+        return self.replace(likelihood=self.likelihood._with_auxiliary(vector))
+
     def select(self, pick: Callable[[Any], Any], design: Design) -> "Batch":
         """Apply `pick` to every per-row array but the design, which the caller supplies."""
         others = self.weights, self.frequencies, self.offset, self.groups

@@ -86,9 +86,8 @@ class CoefficientMap:
         if self._is_plain:
             return rows if self.intercept else backend.xp.pad(rows, ((1, 0), (0, 0)))
         index, flat = self.flat_index, backend.xp.zeros(math.prod(self.shape), params.dtype)
-        return backend.with_entry(flat, index[index >= 0], rows.ravel()[index >= 0]).reshape(
-            self.shape
-        )
+        flat = backend.with_entry(flat, index[index >= 0], rows.ravel()[index >= 0])
+        return flat.reshape(self.shape)
 
     def covariance_of_params(self, covariance: Array) -> Array:
         """From a covariance of the flattened coefficients to that of the flattened `params`."""
@@ -96,6 +95,5 @@ class CoefficientMap:
             first = 0 if self.intercept else self.shape[1]
             return covariance[..., first:, first:]
         index, xp = self.flat_index, backend_of(covariance).xp
-        return xp.where(
-            (index < 0) | (index < 0)[:, None], np.nan, covariance[..., index, :][..., index]
-        )
+        is_padding = (index < 0) | (index < 0)[:, None]
+        return xp.where(is_padding, np.nan, covariance[..., index, :][..., index])

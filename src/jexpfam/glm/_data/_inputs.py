@@ -127,9 +127,8 @@ def read_penalty(name: str, penalty: Data | None, names: Names) -> Any:
     penalty = backend.nan_unless(penalty >= 0, 1.0 * penalty)
     columns = penalty.reshape(shape[0], -1) if penalty.ndim else penalty
     coef = backend.xp.broadcast_to(columns, (shape[0], coefficients.shape[1]))
-    return coefficients.from_params(
-        backend.xp.pad(coef, ((int(coefficients.intercept), 0), (0, 0)))
-    )
+    params = backend.xp.pad(coef, ((int(coefficients.intercept), 0), (0, 0)))
+    return coefficients.from_params(params)
 
 
 def with_row_args(likelihood: Likelihood, num_rows: int) -> Likelihood:

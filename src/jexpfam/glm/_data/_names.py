@@ -7,7 +7,6 @@ from typing import Any
 from jexpfam.glm._data._coefficients import CoefficientMap
 from jexpfam.glm._data._design import split_designs
 from jexpfam.glm._data._layouts import Design
-from jexpfam.glm._responses._likelihood import Likelihood
 from jexpfam.numerics._labels import by_name, column_names, labels_of, take_columns
 
 # For each design, the names of its columns; `None` for a plain array.
@@ -25,22 +24,15 @@ class Names:
 
     coefficients: CoefficientMap
     columns: Columns
-    predictors: Sequence[str]
+    predictor_names: Sequence[str] | None = None
+    classes: Sequence[Any] = ()
 
-    @classmethod
-    def of(
-        cls,
-        likelihood: Likelihood,
-        coefficients: CoefficientMap,
-        columns: Columns,
-        classes: Any = (),
-    ) -> "Names":
-        """With the likelihood's predictors. Any `classes` of a formula go by their labels."""
-        names = likelihood._predictor_names or [
-            f"predictor {k}" for k in range(coefficients.shape[1])
-        ]
-        labels = {f"class {k}": str(label) for k, label in enumerate(classes)}
-        return cls(coefficients, columns, [labels.get(name, name) for name in names])
+    @property
+    def predictors(self) -> list[str]:
+        """Any `classes` of a formula go by their labels."""
+        numbered = [f"predictor {k}" for k in range(self.coefficients.shape[1])]
+        labels = {f"class {k}": str(label) for k, label in enumerate(self.classes)}
+        return [labels.get(name, name) for name in self.predictor_names or numbered]
 
     @property
     def are_given(self) -> bool:

@@ -121,12 +121,9 @@ def _profiles(problem: Problem) -> tuple[Any, Any]:
         fitted = (
             gammaln(y + theta) - gammaln(theta) + (y + theta) * np.log(share) - y * np.log(theta)
         )
-        root = HOST.cholesky(
-            ((mean * share) @ products)[:, index] * (1 + _LIFT * np.eye(len(index)))
-        )
-        score = nan_where_it_fails(
-            np.linalg.solve, root, (((y - mean) * share) @ columns)[..., None]
-        )
+        information, gradient = (mean * share) @ products, ((y - mean) * share) @ columns
+        root = HOST.cholesky(information[:, index] * (1 + _LIFT * np.eye(len(index))))
+        score = nan_where_it_fails(np.linalg.solve, root, gradient[..., None])
         # A Newton step from the rough means gives what fitting them again at this θ would gain.
         gain = (score**2).sum(axis=(1, 2)) / 2
         return fitted.sum(axis=1) + gain - np.log(root.diagonal(0, 1, 2)).sum(axis=1)

@@ -381,9 +381,8 @@ def _without_overflow(function: Callable[..., Any], /, *args: Any, **keywords: A
     def redone(dtype: type) -> Any:
         own, *others = (v.astype(dtype) if _is_integers(v) else v for v in given)
         try:
-            return (function if own is owner else getattr(own, function.__name__))(
-                *others, **keywords
-            )
+            converted = function if own is owner else getattr(own, function.__name__)
+            return converted(*others, **keywords)
         except Exception:  # the function takes no such numbers
             return None
 

@@ -113,9 +113,8 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
         for name in ("df_residual", "deviance", "log_likelihood", "dispersion", "_test_df")
     )
     by_likelihood = (usable & np.isnan(deviance)).any(axis=-1, keepdims=True)
-    misfit = np.where(
-        by_likelihood | (fits[0].auxiliary is not None), -2 * log_likelihood, deviance
-    )
+    by_likelihood |= fits[0].auxiliary is not None
+    misfit = np.where(by_likelihood, -2 * log_likelihood, deviance)
     # `df_residual` is a count less the rank, and in float32 a large count rounds the rank away.
     ranks = np.stack([np.asarray(fit._internals.free).sum(axis=-1) for fit in fits], axis=-1)
     largest = ranks.argmax(axis=-1)[..., None]
@@ -146,9 +145,8 @@ def anova(*fits: Fit, test: str | None = None) -> Anova:
     warn_if_robust("glm.anova", "`glm.wald_test`", *fits)
     df = np.abs(added)
     with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has dispersion 0
-        statistic, p_values = upper_tail(
-            np.maximum(gain, 0) / (dispersion if is_estimated else 1), df, spare, test
-        )
+        chi2 = np.maximum(gain, 0) / (dispersion if is_estimated else 1)
+        statistic, p_values = upper_tail(chi2, df, spare, test)
     return Anova(df_residual, deviance, log_likelihood, df, statistic, p_values, test)
 
 

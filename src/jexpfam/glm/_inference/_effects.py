@@ -141,10 +141,8 @@ def _batch(fit: Fit, rows: RowArguments, base: RowArguments) -> Batch:
     run = runner_for_new_rows(likelihood, design, offset, "response", None)
     shares = np.ones(design.shape[0])
     if base.frequencies is not None:
-        given = as_weights(
-            read_numbers("frequencies", base.frequencies), len(shares), "frequencies"
-        )
-        check_weights(given, "frequencies")
+        given = read_numbers("frequencies", base.frequencies)
+        check_weights(as_weights(given, len(shares), "frequencies"), "frequencies")
         shares = shares * np.asarray(given)
     for mask in (base.kept, base.weights):
         shares = shares if mask is None else shares * (mask != 0)

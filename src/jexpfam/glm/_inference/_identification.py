@@ -138,9 +138,8 @@ def _find_probes(fit: Estimates, run: Runner) -> dict[str, np.ndarray]:
             divergent[0], probe[0] = True, probe[0] - flat[probe.size :].mean()
         probes["divergent"] = divergent * probe / _LEAK
     # Thresholds move as an intercept would, so their probe has a row for one.
-    layout = dataclasses.replace(
-        coefficients, intercept=coefficients.intercept or not fit.response._has_intercept
-    )
+    has_first_row = coefficients.intercept or not fit.response._has_intercept
+    layout = dataclasses.replace(coefficients, intercept=has_first_row)
     return {kind: np.asarray(layout.to_params(probe)) for kind, probe in probes.items()}
 
 

@@ -79,7 +79,7 @@ class Schema:
 
     def names(self, likelihood: Likelihood) -> Names:
         classes = (self.encoding and self.encoding.classes) or ()
-        return Names.of(likelihood, self.coefficients, self.columns, classes)
+        return Names(self.coefficients, self.columns, likelihood._predictor_names, classes)
 
     def read(
         self, likelihood: Likelihood, rows: RowArguments, observed: bool = False

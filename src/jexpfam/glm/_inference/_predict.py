@@ -62,10 +62,9 @@ def predict(
     """
     likelihood = as_likelihood(response)
     design, coefficients = read_design(likelihood, X, intercept)
-    require_aligned(
-        X=X, offset=offset, response=likelihood if reads_args(likelihood, kind) else None
-    )
-    names = Names.of(likelihood, coefficients, columns_of(X))
+    labelled = likelihood if reads_args(likelihood, kind) else None
+    require_aligned(X=X, offset=offset, response=labelled)
+    names = Names(coefficients, columns_of(X), likelihood._predictor_names)
     params = read_params("params", params, names)
     result = predict_rows(likelihood, coefficients, params, design, offset, kind)
     explain_non_finite(result, design, offset)

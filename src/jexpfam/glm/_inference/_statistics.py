@@ -128,7 +128,7 @@ def describe_direct(
     fields = _measures.criteria(problem.batch.likelihood, measured, count, rank)
     aliased: Any = coefficients.free & ~zero.coefficients(free)
     index, shape = coefficients.flat_index, (*lead, *coefficients.params_shape)
-    beta = _rows_for_beta(zero, found.vectors[..., None])[..., 0]
+    beta = zero.rows_for_beta(found.vectors[..., None])[..., 0]
     fields |= {
         "params": np.where(index < 0, 0, beta[..., index]).reshape(shape),
         "divergent": (divergent[..., index] & (index >= 0)).reshape(shape),
@@ -139,7 +139,7 @@ def describe_direct(
     covariance = None
     if spec.cov_type is not None:
         dispersion, missing = fields["dispersion"][..., None, None], aliased.ravel() | divergent
-        of_beta = np.where(missing[..., None], np.nan, _rows_for_beta(zero, root))
+        of_beta = np.where(missing[..., None], np.nan, zero.rows_for_beta(root))
         fields["covariance"] = coefficients.covariance_of_params(dispersion * of_beta @ of_beta.mT)
         covariance = dispersion * root @ root.mT
 
@@ -186,15 +186,10 @@ def _divergent(problem: Problem, found: Found) -> Any:
     step, _ = solve_definite(at.hessian, -at.gradient)
     hessians = at.hessian, problem.terms(found.vectors + step, observed, free).hessian
     roots = [_inverse_root(hessian, free) for hessian in hessians]
-    before, after = ((_rows_for_beta(zero, root) ** 2).sum(axis=-1) for root in roots)
+    before, after = ((zero.rows_for_beta(root) ** 2).sum(axis=-1) for root in roots)
     inflation = (roots[1] ** 2).sum(axis=-1) * hessians[1].diagonal(0, -2, -1)
     is_resolved = found.has_faded & (inflation * _LOST < 1).all(axis=-1)
     return is_resolved[..., None] & free & (after > GROWTH * before)
-
-
-def _rows_for_beta(point: Iterate, matrices: Any) -> Any:
-    rows = matrices.swapaxes(0, -2)
-    return point.rows_for_beta(rows.reshape(len(rows), -1)).reshape(rows.shape).swapaxes(0, -2)
 
 
 def _summed_measures(batch: Batch, vectors: Array, with_deviance: bool) -> Measures:

@@ -92,16 +92,14 @@ def _facts(fit: Estimates) -> list[tuple[str, str]]:
     if encoding is not None:
         facts.append(("Formula", encoding.formula))
         if encoding.classes is not None:
-            facts.append(
-                ("Classes", ", ".join(f"{k} = {c}" for k, c in enumerate(encoding.classes)))
-            )
+            classes = ", ".join(f"{k} = {label}" for k, label in enumerate(encoding.classes))
+            facts.append(("Classes", classes))
         if encoding.num_dropped:
             observations += f" ({encoding.num_dropped} dropped for missing values)"
     rule = "Pearson estimate" if fit.response.estimate_dispersion else "fixed"
     is_observed = fit.cov_type == "model" and not fit.response._has_information
-    covariance = _COVARIANCES.get(
-        "observed" if is_observed else fit.cov_type, f"{fit.cov_type} (robust)"
-    )
+    kind = "observed" if is_observed else fit.cov_type
+    covariance = _COVARIANCES.get(kind, f"{kind} (robust)")
     if (clusters := fit._internals.num_clusters) is not None:
         covariance += f", {' and '.join(map(number, np.asarray(clusters)))} clusters"
     facts += [

@@ -75,9 +75,8 @@ class Basis:
 
     def contract(self, beta: Array) -> Array:
         """`gamma` from `beta`, dropping aliased coefficients."""
-        return self.unmix(
-            self._shifted(backend_of(beta).xp.where(self.aliased[:, None], 0, beta), 1)
-        )
+        kept = backend_of(beta).xp.where(self.aliased[:, None], 0, beta)
+        return self.unmix(self._shifted(kept, 1))
 
     def pull_back(self, gradient: Array) -> Array:
         """A gradient in `gamma` from one in `beta`: the transpose of `expand`."""
@@ -153,10 +152,9 @@ class View:
 
     def gram(self, weights: Array) -> Array:
         """`Σ weights · x xᵀ` in the basis, summed in the precision of `weights`: `(P, P)`."""
-        lazy, dtype = self._lazy, self.batch.y.real.dtype
-        gram = self.design._gram(weights, None if lazy is None else lazy.centre).astype(
-            dtype, copy=False
-        )
+        lazy = self._lazy
+        gram = self.design._gram(weights, None if lazy is None else lazy.centre)
+        gram = gram.astype(self.batch.y.real.dtype, copy=False)
         if lazy is not None:
             return lazy.mix(lazy.mix(gram, transpose=True).T, transpose=True)
         scale = self.backend.xp.where(np.arange(len(gram)) == 0, self._one, 1)
@@ -225,9 +223,8 @@ def column_scales(source: Source) -> Array:
     xp, size = source.backend.xp, 1 + source.batch.design._num_dense
     sums, _ = source.total(_column_moments, None)
     centre = sums[1:size, 0] / (weight := sums[0, 0])
-    sums, squares = source.total(
-        _column_moments, Basis(centre, xp.ones(size, sums.dtype), sums[:, 0] < 0)
-    )
+    centred = Basis(centre, xp.ones(size, sums.dtype), sums[:, 0] < 0)
+    sums, squares = source.total(_column_moments, centred)
     variance = squares / weight - (sums / weight) ** 2
     return xp.where(variance > 64 * epsilon(sums) * squares / weight, xp.sqrt(variance), 1)
 

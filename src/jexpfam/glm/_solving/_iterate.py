@@ -50,8 +50,9 @@ class Iterate:
 
     def rows_for_beta(self, matrix: Array) -> Array:
         """From a row for each entry of the flat vector to one for each of the flattened `beta`."""
-        size = self.gamma.size
-        return self.basis.expand(matrix[:size].reshape(len(self.gamma), -1)).reshape(size, -1)
+        rows = matrix.swapaxes(0, -2)[: self.gamma.size]  # it may be a stack of matrices
+        of_beta = self.basis.expand(rows.reshape(len(self.gamma), -1))
+        return of_beta.reshape(rows.shape).swapaxes(0, -2)
 
     def rows_for_auxiliary(self, likelihood: Likelihood, matrix: Array) -> Array:
         """The same for the auxiliary parameters. Thresholds take up the shift of centring."""
@@ -73,9 +74,7 @@ class Iterate:
 
     def on(self, batch: Batch) -> tuple[View, Array]:
         """The rows in this basis and with these auxiliary parameters, and the linear predictor."""
-        if self.auxiliary is not None:
-            batch = batch.replace(likelihood=batch.likelihood._with_auxiliary(self.auxiliary))
-        view = View(batch, self.basis)
+        view = View(batch.with_auxiliary(self.auxiliary), self.basis)
         return view, view.predictor(self.gamma)
 
     def derivatives(self, batch: Batch) -> tuple[View, Derivatives]:

@@ -100,9 +100,8 @@ def orthogonalize(
     def with_indicators() -> Basis:
         """Find the aliased columns among factors or sparse ones, from one Gram matrix."""
         gram = source.total(weighted_gram, basis) / weight
-        gram = spec.penalty.add_to_gram(
-            gram, basis.expand(xp.eye(len(gram), dtype=gram.dtype)), free
-        )
+        expansion = basis.expand(xp.eye(len(gram), dtype=gram.dtype))
+        gram = spec.penalty.add_to_gram(gram, expansion, free)
         known, places = basis.aliased | (backend.diagonal(gram) == 0), spec.coefficients.places()
         if places is None:
             aliased = xp.concatenate([basis.aliased[:size], dependent_columns(gram, known)[size:]])

@@ -100,12 +100,10 @@ class Penalty:
 
     # The nonsmooth part. With one, the basis only rescales, so a zero stays a zero.
 
-    def _kinks(self, point: Iterate) -> Array:
+    def _kinks(self, point: Iterate, free: Array | None = None) -> Array:
         assert self.l1 is not None
-        return point.flat(point.basis.mix(self.l1))
-
-    def _free_kinks(self, point: Iterate, free: Array) -> Array:
-        return backend_of(point.gamma).xp.where(free, self._kinks(point), 0)
+        kinks = point.flat(point.basis.mix(self.l1))
+        return kinks if free is None else backend_of(point.gamma).xp.where(free, kinks, 0)
 
     def nonsmooth(self, point: Iterate) -> tuple[Array | float, Array | float]:
         """The value of the lasso term, and its gradient, which is taken as 0 at a kink."""
@@ -133,14 +131,14 @@ class Penalty:
         """The step that minimises the quadratic model plus any lasso term."""
         if self.l1 is None:
             return -factor.solve(gradient)
-        return lasso_step(hessian, gradient, point.vector, self._free_kinks(point, free), free)
+        return lasso_step(hessian, gradient, point.vector, self._kinks(point, free), free)
 
     def least_gain(self, point: Iterate, terms: Terms, free: Array) -> Array | float:
         """What is certainly left to gain, by the optimality conditions and not by the step."""
         if self.l1 is None:
             return 0.0  # the gain of Newton's step is itself a norm of the gradient
         assert terms.expected is not None
-        kinks = self._free_kinks(point, free)
+        kinks = self._kinks(point, free)
         return coordinate_gain(terms.expected, terms.gradient, point.vector, kinks)
 
 
@@ -177,9 +175,8 @@ class Jeffreys(Penalty):
             return terms
 
         def through_inverse(direction: Array) -> Array:
-            change = view.hessian(
-                (slopes * view.change(direction[:, None])[None, None, :, 0]).sum(2)
-            )
+            moved = view.change(direction[:, None])[None, None, :, 0]
+            change = view.hessian((slopes * moved).sum(2))
             inverse = backend.matmul(root, root.T)
             return along(view.spread(backend.matmul(inverse, change), inverse))
 

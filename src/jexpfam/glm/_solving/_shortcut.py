@@ -157,8 +157,7 @@ def _weight(rows: Source) -> Array:
 
 def _summed_slope(batch: Batch, beta: Array, auxiliary: Array | None) -> tuple[Array, Array]:
     """The loss and its gradient in the user's coordinates, which spares each block the basis."""
-    if auxiliary is not None:
-        batch = batch.replace(likelihood=batch.likelihood._with_auxiliary(auxiliary))
+    batch = batch.with_auxiliary(auxiliary)
     view = View(batch)
     loss, residual = batch.map_rows(loss_and_residual, view.predictor(beta))
     return batch.sum(loss)[0], view.gradient(batch.weigh(residual))
@@ -177,8 +176,7 @@ def _is_promising(sample: Optimum, spec: Specification) -> Array:
     if spec.cov_type is None:
         return promising
     # For the covariance, it also squares their condition number.
-    inverse = backend.solve_triangular(
-        transform, backend.xp.eye(len(transform), dtype=transform.dtype)
-    )
+    identity = backend.xp.eye(len(transform), dtype=transform.dtype)
+    inverse = backend.solve_triangular(transform, identity)
     inflation = (transform**2).sum(axis=1) * (inverse**2).sum(axis=0)
     return promising & (inflation < eps**-0.4).all()

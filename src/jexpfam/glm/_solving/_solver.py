@@ -33,7 +33,8 @@ _STEPS_TO_SECOND_START = 6
 
 def starting_point(objective: Objective, zero: Iterate, target: Array) -> Array:
     """A flat vector whose predictor is near `target` and valid in all rows, or `init` if better."""
-    spec, basis, xp = objective.spec, zero.basis, objective.source.backend.xp
+    spec, basis, backend = objective.spec, zero.basis, objective.source.backend
+    xp = backend.xp
 
     def with_coefficients(gamma: Array) -> Array:
         return zero.flat(xp.where(zero.coefficients(objective.free), gamma, 0), zero.auxiliary)
@@ -52,9 +53,7 @@ def starting_point(objective: Objective, zero: Iterate, target: Array) -> Array:
     if init is None:
         return default
     both = xp.stack([init, default])
-    values = objective.source.backend.map(
-        lambda vector: objective.value(zero.moved_to(vector))[0], both
-    )
+    values = backend.map(lambda vector: objective.value(zero.moved_to(vector))[0], both)
     return xp.where(values[0] <= values[1], both[0], both[1])
 
 
@@ -154,9 +153,8 @@ def solve(
         """Find a basis, and express in it the start, or in later rounds the current point."""
         old = point.basis
         if spec.reweights:
-            point = point.replace(
-                basis=orthogonalize(source, spec, initial, weight, point, is_first)
-            )
+            basis = orthogonalize(source, spec, initial, weight, point, is_first)
+            point = point.replace(basis=basis)
 
         def start() -> Array:
             return starting_point(objective_at(point, False), point, target)
@@ -164,9 +162,8 @@ def solve(
         def carry_over() -> Array:
             return point.flat(point.basis.unmix(old.mix(point.gamma)), point.auxiliary)
 
-        return point.moved_to(
-            start() if is_first is True else backend.cond(is_first, start, carry_over)
-        )
+        vector = start() if is_first is True else backend.cond(is_first, start, carry_over)
+        return point.moved_to(vector)
 
     def one_round(state: _Round) -> _Round:
         point, descent, moves_auxiliary, num_bases, first_scales, _ = state
@@ -264,10 +261,8 @@ def _from_second_start(
 ) -> Descent:
     """Descend again from near the unpenalised optimum, and keep the better of the two optima."""
     spec, xp = objective.spec, objective.source.backend.xp
-    convex = objective._replace(
-        spec=spec.replace(penalty=Penalty(spec.penalty.l1, spec.penalty.l2))
-    )
-    outside = descend(convex, point, count, _STEPS_TO_SECOND_START)
+    convex = spec.replace(penalty=Penalty(spec.penalty.l1, spec.penalty.l2))
+    outside = descend(objective._replace(spec=convex), point, count, _STEPS_TO_SECOND_START)
     second = descend(objective, point.moved_to(outside.vector), count, spec.max_steps, False, first)
     margin = epsilon(first.value) ** 0.75 * (1 + abs(first.value))
     is_better = (second.status == Status.CONVERGED.value) & (second.value < first.value - margin)

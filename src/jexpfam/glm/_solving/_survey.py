@@ -64,9 +64,8 @@ def totals_from(batch: Batch, sums: tuple[Array, ...], with_slopes: bool) -> Tot
     """From the `row_totals` of all rows."""
     (weight, count, bad, statistic, *args), batch = sums, _unfitted(batch)
     xp, likelihood = batch.backend.xp, batch.likelihood
-    is_valid = (
-        (bad == 0) & (weight > 0) & xp.isfinite(weight) & likelihood._auxiliary.can_fit(statistic)
-    )
+    has_weight = (weight > 0) & xp.isfinite(weight)
+    is_valid = (bad == 0) & has_weight & likelihood._auxiliary.can_fit(statistic)
     for faults in (~xp.isfinite(statistic), *map(xp.isnan, args)):
         is_valid &= ~faults.reshape(-1, *weight.shape).any(axis=0)
     for arg, per_row in zip(likelihood._args, likelihood._per_row, strict=True):
@@ -102,6 +101,4 @@ def is_pooled(batch: Batch, totals: Totals) -> bool:
 
 
 def _unfitted(batch: Batch) -> Batch:
-    if (first := first_auxiliary(batch.likelihood, batch.y)) is None:
-        return batch
-    return batch.replace(likelihood=batch.likelihood._with_auxiliary(first))
+    return batch.with_auxiliary(first_auxiliary(batch.likelihood, batch.y))
