@@ -6,7 +6,6 @@ On the host, a fit compiles only those functions.
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -270,12 +269,12 @@ class _Form:
     structure: Any
     shapes: tuple[Shape, ...]
     are_flags: tuple[bool, ...]
+    edges: tuple[int, ...]  # between the results, where they share one table
 
     def unstack(self, tables: list[np.ndarray]) -> Any:
         """From one table of all results, or from one for each."""
         if len(tables) == 1:
-            ends = itertools.accumulate(map(math.prod, self.shapes), initial=0)
-            tables = [tables[0][start:stop] for start, stop in itertools.pairwise(ends)]
+            tables = [tables[0][start:stop] for start, stop in itertools.pairwise(self.edges)]
         return self.structure.unflatten(
             (table != 0 if is_flag else table).reshape(*shape, -1)
             for table, shape, is_flag in zip(tables, self.shapes, self.are_flags, strict=True)
@@ -294,5 +293,6 @@ def _kernel(
     leaves, structure = jax.tree.flatten(map_traced(function, likelihood, columns, y))
     rows = [leaf.real.astype(y.real.dtype).reshape(-1, len(y)) for leaf in leaves]
     shapes = tuple(leaf.shape[:-1] for leaf in leaves)
-    form = _Form(structure, shapes, tuple(leaf.dtype == bool for leaf in leaves))
+    edges = tuple(itertools.accumulate(map(len, rows), initial=0))
+    form = _Form(structure, shapes, tuple(leaf.dtype == bool for leaf in leaves), edges)
     return [jnp.concatenate(rows)] if len(y) <= KERNEL_ROWS[0] else rows, form
