@@ -68,7 +68,9 @@ def seeds(
     found = xp.where(by_divergence, divergent[restarts // 2], euclidean[restarts // 2])
 
     members = _each(lambda one: _memberships(one, shares, count), found)
-    shared = _shared_part(shares) + (restarts % 3 == 2).astype(shares.dtype) * labels.overlap / count
+    shared = (
+        _shared_part(shares) + (restarts % 3 == 2).astype(shares.dtype) * labels.overlap / count
+    )
     members += shared[:, None, None] * shares[None, None]
     sizes = xp.sum(members, axis=2)
     parts, mean = members / sizes[..., None], matmul(shares, sample.statistics)[None]
