@@ -187,6 +187,14 @@ def test_three_functions_and_a_support_give_entropy_and_moments():
 
 
 @pytest.mark.slow
+def test_moments_of_a_density_that_is_piled_against_its_ends():
+    built_in, eta = jef.families.beta(), np.array([[1e-3, 1e-3], [0.01, 5], [3, 0.05]])
+    bare = built_in.replace(closed_forms=jef.ClosedForms())
+    assert_allclose(jef.mean(bare, eta), stats.beta(*eta.T).mean(), rtol=1e-8)
+    assert_allclose(jef.variance(bare, eta), stats.beta(*eta.T).var(), rtol=1e-8)
+
+
+@pytest.mark.slow
 def test_continuous_draws_follow_the_density_and_are_reparameterised():
     gamma = dataclasses.replace(jef.families.gamma(), sampler=None)
     shape = np.array([0.2, 3, 1e4])

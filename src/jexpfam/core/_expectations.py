@@ -7,7 +7,6 @@ from jax import Array
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._divergences import kl_divergence
 from jexpfam.core._family import Family, require_family
-from jexpfam.core._hooks import Function
 from jexpfam.core._unbatched import saturate, support_of
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.supports._integration import Enumerated, Integrated, UnnormalizedDensity, lay_out
@@ -22,7 +21,7 @@ def mean(family: Family, eta: Data) -> Array:
     For the mean of the statistic, `E[s(x)]`, see `to_mean`. A family without a closed form must
     name its support; the result is then NaN if the integral diverges.
     """
-    return _expected(bind(_moment, name="mean"), "mean", family, eta)
+    return _expected("mean", family, eta)
 
 
 def variance(family: Family, eta: Data) -> Array:
@@ -31,24 +30,7 @@ def variance(family: Family, eta: Data) -> Array:
     For the covariance of the statistic, see `fisher_information`. A family without a closed form
     must name its support; the result is then NaN if the integral diverges.
     """
-    return _expected(bind(_moment, name="variance"), "variance", family, eta)
-
-
-def _expected(function: Function, name: str, family: Family, eta: Data) -> Array:
-    require_family(family)
-    is_derived = getattr(family.closed_forms, name) is None
-    return map_examples(function, family, {"eta": eta}, always_double=is_derived)
-
-
-def _moment(family: Family, eta: Array, name: str) -> Array:
-    formula = getattr(family.closed_forms, name)
-    if formula is None:
-        field = f"`closed_forms=jexpfam.ClosedForms({name}=...)`"
-        density = density_of(family, eta, f"The {name} of x needs a sum or an integral", field)
-        value = density.moment(1 if name == "mean" else 2)
-    else:
-        value = cast(formula(eta, *family.args), eta.dtype)
-    return nan_unless(unbatched.in_domain(family, eta), value)
+    return _expected("variance", family, eta)
 
 
 def entropy(family: Family, eta: Data) -> Array:
@@ -57,7 +39,7 @@ def entropy(family: Family, eta: Data) -> Array:
     The last term does not follow from `A`. Unless `M` is constant, the family must name its
     support or have a closed form.
     """
-    return _expected(_entropy, "entropy", family, eta)
+    return _expected("entropy", family, eta)
 
 
 def cross_entropy(family: Family, eta_p: Data, eta_q: Data) -> Array:
@@ -66,19 +48,32 @@ def cross_entropy(family: Family, eta_p: Data, eta_q: Data) -> Array:
     return entropy(family, eta_p) + divergence
 
 
-def _entropy(family: Family, eta: Array) -> Array:
-    if family.closed_forms.entropy is not None:
-        value = jnp.asarray(family.closed_forms.entropy(eta, *family.args), eta.dtype)
+def _expected(name: str, family: Family, eta: Data) -> Array:
+    """The quantity with that name in `ClosedForms`, by its formula or else derived."""
+    require_family(family)
+    is_derived = getattr(family.closed_forms, name) is None
+    return map_examples(bind(_of_member, name=name), family, {"eta": eta}, always_double=is_derived)
+
+
+def _of_member(family: Family, eta: Array, name: str) -> Array:
+    field = f"`closed_forms=jexpfam.ClosedForms({name}=...)`"
+    if (formula := getattr(family.closed_forms, name)) is not None:
+        value = cast(formula(eta, *family.args), eta.dtype)
+    elif name != "entropy":
+        density = density_of(family, eta, f"The {name} of x needs a sum or an integral", field)
+        value = density.moment(1 if name == "mean" else 2)
     elif not is_integrable(family) and (measure := _constant_measure(family, eta)) is not None:
-        local = eta
-        if family.frame is not None and family.frame.statistic is None:
-            local = unbatched.shift(family, eta, unbatched.member_centre(family, eta))
-        mu = unbatched.mean_map(family, unbatched.saturate(family, local))
-        value = -unbatched.dual_value(family, local, mu) - measure
+        value = -_dual_at_mean(family, eta) - measure
     else:
-        field = "`closed_forms=jexpfam.ClosedForms(entropy=...)`"
         value = density_of(family, eta, "Entropy needs E[M(x)]", field).entropy()
     return nan_unless(unbatched.in_domain(family, eta), value)
+
+
+def _dual_at_mean(family: Family, eta: Array) -> Array:
+    """`A*(∇A(η))`, around the member if its frame moves `x` itself."""
+    if family.frame is not None and family.frame.statistic is None:
+        eta = unbatched.shift(family, eta, unbatched.member_centre(family, eta))
+    return unbatched.dual_value(family, eta, unbatched.mean_map(family, saturate(family, eta)))
 
 
 def _constant_measure(family: Family, eta: Array) -> Array | None:

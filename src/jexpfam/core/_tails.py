@@ -1,6 +1,5 @@
 """The distribution function of a scalar observation, its tails and its quantiles."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,11 +15,9 @@ from jexpfam.core._family import Family
 from jexpfam.core.inputs import _ranges as ranges
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.supports._entrywise import Support, real
-from jexpfam.core.supports._integration import Enumerated
-from jexpfam.core.supports._tail_integrals import integrated_tails
 from jexpfam.numerics._arrays import FOR_SINGLE, Data, epsilon, nan_unless, result_type, to_single
 from jexpfam.numerics.solvers._implicit import implicit_root
-from jexpfam.numerics.special._tails import Tails, finite_tails
+from jexpfam.numerics.special._tails import Tails
 from jexpfam.numerics.tracing._static import bind
 
 
@@ -181,10 +178,7 @@ def _inner_tails(family: Family, eta: Array) -> Callable[[Array], Tails]:
     if (formula := family.closed_forms.log_tails) is not None:
         return lambda x: formula(eta, x, *family.args)
     field = "`closed_forms=jexpfam.ClosedForms(log_tails=...)`"
-    density = density_of(family, eta, "A tail needs a sum or an integral", field)
-    if isinstance(density, Enumerated):
-        return lambda x: finite_tails(density.logits, density.points <= x)
-    return functools.partial(integrated_tails, density)
+    return density_of(family, eta, "A tail needs a sum or an integral", field).log_tails
 
 
 def _divide(product: Callable[[Array], Array], value: Array) -> Array:

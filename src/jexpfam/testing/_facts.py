@@ -1,6 +1,7 @@
 """Everything that `check_family` compares, computed in one compiled call."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from jexpfam.core.inputs._batching import broadcast_over, cast_args
 from jexpfam.core.solvers._domain import interior_point
 from jexpfam.core.supports._constrained import Circle
 from jexpfam.core.supports._integration import Enumerated, Integrated
-from jexpfam.numerics._arrays import cast, float_dtype, nan_unless
+from jexpfam.numerics._arrays import Shape, cast, float_dtype, nan_unless
 from jexpfam.numerics._linalg import matmul, two_derivatives, whiten
 from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints
 
@@ -58,7 +59,13 @@ def _facts(family: Family, eta: Array) -> Facts:
             facts["hint_inside"] = unbatched.in_domain(family, interior_point(family, eta.dtype))
     with blame("`support` is not usable"):
         support, integrable = unbatched.support_of(family), is_integrable(family)
-    facts["closed"] = _closed_forms(family, eta, mu)
+    event = family.event_shape
+    shapes = {"from_mean": eta.shape, "entropy": (), "mean": event, "variance": event}
+    facts["closed"] = {
+        name: _closed_form(family, name, shape, mu if name == "from_mean" else eta)
+        for name, shape in shapes.items()
+        if getattr(family.closed_forms, name) is not None
+    }
     facts["standard"] = [_round_trip(family, eta, form) for form in standard_forms(family)]
     if (free := family.unconstrained) is not None:
         with blame("`unconstrained` is not traceable, or gives a wrong shape"):
@@ -90,16 +97,9 @@ def _facts(family: Family, eta: Array) -> Facts:
     return facts
 
 
-def _closed_forms(family: Family, eta: Array, mu: Array) -> Facts:
-    event = family.event_shape
-    shapes = {"from_mean": eta.shape, "entropy": (), "mean": event, "variance": event}
-    values = {}
-    for name, shape in shapes.items():
-        if (formula := getattr(family.closed_forms, name)) is not None:
-            with blame(f"`closed_forms.{name}` is not traceable, or gives a wrong shape"):
-                argument = mu if name == "from_mean" else eta
-                values[name] = _shaped(formula(argument, *family.args), shape, eta)
-    return values
+def _closed_form(family: Family, name: str, shape: Shape, *values: Array) -> Array:
+    with blame(f"`closed_forms.{name}` is not traceable, or gives a wrong shape"):
+        return _shaped(getattr(family.closed_forms, name)(*values, *family.args), shape, values[0])
 
 
 def _formulas_of_partition(family: Family, eta: Array) -> Facts:
@@ -110,23 +110,17 @@ def _formulas_of_partition(family: Family, eta: Array) -> Facts:
         points = jnp.stack([eta, -eta, jnp.zeros_like(eta), jnp.full_like(eta, jnp.nan)])
         with blame("`closed_forms.in_domain` is not traceable, or gives a wrong shape"):
             found = jax.vmap(lambda eta: unbatched.in_domain(family, eta).reshape(()))(points)
-        facts["in_domain"] = (
-            points,
-            found,
-            jax.vmap(lambda eta: unbatched.in_domain(bare, eta))(points),
-        )
+        expected = jax.vmap(lambda eta: unbatched.in_domain(bare, eta))(points)
+        facts["in_domain"] = points, found, expected
     if forms.kl_divergence is not None:
         other = _another_member(family, eta)
-        with blame("`closed_forms.kl_divergence` is not traceable, or gives a wrong shape"):
-            found = _shaped(forms.kl_divergence(eta, other, *family.args), (), eta)
+        found = _closed_form(family, "kl_divergence", (), eta, other)
         facts["kl_divergence"] = found, other, unbatched.partition(family, other)
-    if (solve := forms.solve_fisher) is not None:
+    if forms.solve_fisher is not None:
         image = unbatched.fisher_product(family, eta, _another_member(family, eta) - eta)
         dampings = jnp.array([0, 0.5], eta.dtype)
-        with blame("`closed_forms.solve_fisher` is not traceable, or gives a wrong shape"):
-            found = jax.vmap(lambda d: _shaped(solve(eta, image, d, *family.args), eta.shape, eta))(
-                dampings
-            )
+        solve = functools.partial(_closed_form, family, "solve_fisher", eta.shape, eta, image)
+        found = jax.vmap(solve)(dampings)
         facts["solve_fisher"] = found.reshape(2, -1), dampings, image.reshape(-1)
     return facts
 
@@ -195,7 +189,7 @@ def _shaped(value: Any, shape: tuple[int, ...], like: Array) -> Array:
 
 def _sums(family: Family, density: Enumerated) -> Facts:
     """What the sum over a finite support says."""
-    probs = jnp.exp(density.log_probs())
+    probs = density.probs
     s = jax.vmap(lambda x: unbatched.statistic(family, x).reshape(-1))(density.points)
     s = jnp.where(probs[:, None] > 0, s, 0)
     mu = probs @ s
@@ -246,6 +240,5 @@ def _at_point(family: Family, eta: Array, x: Array, frame: Facts | None) -> Fact
         with blame("`closed_forms.inner_product` is not traceable, or gives a wrong shape"):
             facts["implied"] = jax.grad(unbatched.inner_product, 1)(family, eta, x).reshape(-1)
     if family.closed_forms.log_prob is not None:
-        with blame("`closed_forms.log_prob` is not traceable, or gives a wrong shape"):
-            facts["log_prob"] = _shaped(unbatched.unchecked_log_prob(family, eta, x), (), eta)
+        facts["log_prob"] = _closed_form(family, "log_prob", (), eta, x)
     return facts

@@ -22,7 +22,13 @@ from jexpfam.numerics.quadrature._draws import choose, draw_from_rule
 from jexpfam.numerics.quadrature._integrand import Integrand
 from jexpfam.numerics.quadrature._rule import EXTRA_PANELS, Rule, WeightedPoints, fit_rule
 from jexpfam.numerics.quadrature._smooth import Grid, log_integral, smooth_grid
-from jexpfam.numerics.special._elementary import log_sum_exp
+from jexpfam.numerics.special._elementary import (
+    log1m_exp,
+    log_softmax,
+    log_sum_exp,
+    softmax_entropy,
+)
+from jexpfam.numerics.special._tails import Tails, finite_tails, swapped_unless, with_complement
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
 
@@ -135,22 +141,23 @@ class Enumerated:
     points: Array
     logits: Array
 
+    @property
+    def probs(self) -> Array:
+        return jnp.exp(log_softmax(self.logits))
+
     def log_partition(self) -> Array:
         return log_sum_exp(self.logits)
 
-    def log_probs(self) -> Array:
-        # Subtracting the largest first keeps the digits of a near-certain outcome.
-        shifted = self.logits - self.logits[jnp.argmax(self.logits)]
-        return shifted - log_sum_exp(shifted)
-
     def entropy(self) -> Array:
-        log_probs = self.log_probs()
-        return -inner(jnp.exp(log_probs), log_probs)
+        return softmax_entropy(self.logits)
+
+    def log_tails(self, x: Array) -> Tails:
+        return finite_tails(self.logits, self.points <= x)
 
     def expect(self, f: Callable[[Array], Array]) -> Array:
         """The mean of `f(x)`. It need not be finite at a point with no probability."""
         values = jax.vmap(f)(self.points)
-        probs = jnp.expand_dims(jnp.exp(self.log_probs()), range(1, values.ndim))
+        probs = jnp.expand_dims(self.probs, range(1, values.ndim))
         return jnp.sum(probs * without_junk(values, probs > 0), axis=0)
 
     def moment(self, order: int, f: Callable[[Array], Array] = jnp.asarray) -> Array:
@@ -161,7 +168,7 @@ class Enumerated:
         return self.expect(lambda x: jnp.real((f(x) - mean) * jnp.conj(f(x) - mean)))
 
     def draw(self, key: Array) -> Array:
-        probs = jnp.exp(self.log_probs())
+        probs = self.probs
         return nan_unless(jnp.isfinite(jnp.sum(probs)), self.points[choose(key, probs)])
 
 
@@ -181,17 +188,34 @@ class Integrated:
         )
         return nan_unless(self.rule.resolved, jnp.log(mass) - log_density / mass)
 
-    def expect(self, f: Callable[[Array], Array], is_smooth: bool = False) -> Array:
+    def log_tails(self, x: Array) -> Tails:
+        """The log chances up to `x` and beyond it, for an `x` inside the support.
+
+        The tail without the mode gets a rule of its own, so it keeps its digits however far out it
+        is. If that is not resolved it is NaN, and the other is 0, which still tells the side.
+        """
+        integrand, mode = self.rule.integrand, self.rule.mode
+        is_lower = x < mode
+        # Both tails are computed. The unused one starts at the mode, to keep derivatives finite.
+        lower = _log_mass(integrand, high=jnp.where(is_lower, x, mode))
+        upper = _log_mass(integrand, low=jnp.where(is_lower, mode, x + float(integrand.discrete)))
+        tail, resolved = (jnp.where(is_lower, *pair) for pair in zip(lower, upper, strict=True))
+        total = self.log_partition()
+        steep, is_steep = _steep_tail(integrand, jnp.where(resolved, mode, x), is_lower, total)
+        tail = jnp.where(resolved, tail - total, steep)
+        unknown = swapped_unless(is_lower, (jnp.full_like(x, jnp.nan), jnp.zeros_like(x)))
+        pairs = zip(with_complement(is_lower, tail), unknown, strict=True)
+        return tuple(jnp.where(resolved | is_steep, *pair) for pair in pairs)  # type: ignore[return-value]
+
+    def expect(self, f: Callable[[Array], Array]) -> Array:
         """The mean of a real `f(x)`, with a rule for each of its entries; NaN if that diverges."""
         shape = jax.eval_shape(f, self.rule.mode).shape
         if not shape:
-            return self._expect_scalar(f, is_smooth)
-        of_entry = jax.vmap(
-            lambda index: self._expect_scalar(lambda x: f(x).ravel()[index], is_smooth)
-        )
+            return self._expect_scalar(f)
+        of_entry = jax.vmap(lambda index: self._expect_scalar(lambda x: f(x).ravel()[index]))
         return of_entry(jnp.arange(math.prod(shape))).reshape(shape)
 
-    def _expect_scalar(self, f: Callable[[Array], Array], is_smooth: bool) -> Array:
+    def _expect_scalar(self, f: Callable[[Array], Array]) -> Array:
         """`|f| p` may lie where `p` is negligible, so a second rule is fitted to `p · envelope`."""
         first, integrand = self.rule, self.rule.integrand
 
@@ -218,20 +242,84 @@ class Integrated:
 
         second = Integrand(integrand.chart, terms, jnp.pad(integrand.coefficients, (1, 0)))
         least_panels = jnp.where(above + below == 0, EXTRA_PANELS, EXTRA_PANELS // 4)
-        rule = fit_rule(second, None if is_smooth else least_panels)
-        shift = jnp.sum(integrand.coefficients * (rule.centre[1:] - first.centre))
-        mean = jnp.exp(shift + rule.offset - first.offset) / mass * rule.total(share, True)
+        rule = fit_rule(second, least_panels)
+        mean = _ratio_of_scales(rule, first) / mass * rule.total(share, True)
         return nan_unless(first.resolved & rule.resolved, mean)
 
     def moment(self, order: int, f: Callable[[Array], Array] = jnp.asarray) -> Array:
-        """The mean of `f(x)`, or for `order` 2 its variance; NaN if that diverges."""
-        centre = jax.lax.stop_gradient(f(self.rule.mode))
-        if order == 1:
-            return centre + self.expect(lambda x: f(x) - centre, is_smooth=True)
-        shift, square = self.expect(
-            lambda x: jnp.stack([gap := f(x) - centre, gap**2]), is_smooth=True
-        )
-        return square - shift**2
+        """The mean of a smooth `f(x)`, or for `order` 2 its variance; NaN if that diverges.
+
+        It is much cheaper than `expect`, since one rule, for `p · radius^order`, serves all powers.
+        """
+        first, centre = self.rule, jax.lax.stop_gradient(f(self.rule.mode))
+
+        def gaps_at(points: WeightedPoints) -> Array:
+            return without_junk(jax.vmap(f)(points.x) - centre, points.mass > 0)
+
+        def magnitudes(points: WeightedPoints) -> Array:
+            magnitude = jnp.sum(points.mass * jnp.abs(gaps_at(points)) ** order)
+            return jnp.stack([jnp.sum(points.mass), jax.lax.stop_gradient(magnitude)])
+
+        # At this scale the bulk and the tails of `p` weigh about the same in the second rule.
+        mass, magnitude = first.total(magnitudes)
+        scale = jax.lax.stop_gradient(jnp.where(magnitude > 0, magnitude / mass, 1)) ** (1 / order)
+
+        def terms(x: Array) -> Array:
+            radius = jnp.hypot(1, (f(x) - centre) / scale)
+            return first.integrand.terms(x).at[-1].add(order * jnp.log(radius))
+
+        def raw_moments(points: WeightedPoints) -> Array:
+            gaps = gaps_at(points) / scale
+            radii = jnp.hypot(1, gaps)
+            powers = [(gaps / radii) ** k * radii ** (k - order) for k in range(1, order + 1)]
+            return jnp.sum(points.mass[None] * jnp.stack(powers), axis=1)
+
+        rule = fit_rule(Integrand(first.integrand.chart, terms, first.integrand.coefficients))
+        means = _ratio_of_scales(rule, first) / mass * rule.total(raw_moments)
+        value = centre + scale * means[0] if order == 1 else scale**2 * (means[1] - means[0] ** 2)
+        return nan_unless(first.resolved & rule.resolved, value)
 
     def draw(self, key: Array) -> Array:
         return draw_from_rule(key, self.rule)
+
+
+def _ratio_of_scales(rule: Rule, first: Rule) -> Array:
+    """`exp` of the gap in `log_scale`, term by term. Any further terms of `rule` come first."""
+    gaps = rule.centre[-len(first.centre) :] - first.centre
+    return jnp.exp(jnp.sum(first.integrand.coefficients * gaps) + rule.offset - first.offset)
+
+
+def _log_mass(whole: Integrand, **bound: Array) -> tuple[Array, Array]:
+    """The log integral with one bound moved, and whether it is resolved."""
+    chart = dataclasses.replace(whole.chart, **bound)
+    rule = fit_rule(Integrand(chart, whole.terms, whole.coefficients))
+    mass = rule.total(lambda points: jnp.where(rule.resolved, jnp.sum(points.mass), 0))
+    return rule.log_scale + jnp.log(jnp.where(rule.resolved, mass, 1)), rule.resolved
+
+
+def _steep_tail(integrand: Integrand, x: Array, is_lower: Array, total: Array) -> Tails:
+    """The tail of a density that falls exponentially, and whether that is right to rounding.
+
+    It serves so far out that the tail is narrower than the floats there can resolve.
+    """
+    outwards = jnp.where(is_lower, -1, 1).astype(x.dtype)
+
+    def height(x: Array) -> Array:
+        return integrand.exponent(integrand.tabulate(x[None]))[0] - total
+
+    def fall(x: Array) -> Array:
+        if integrand.discrete:
+            return height(x) - height(x + outwards)
+        return -jax.jvp(height, (x,), (outwards,))[1]
+
+    x = x + (integrand.discrete & ~is_lower)
+    top, rate = height(x), fall(x)
+    is_falling = (rate > 0) & (rate < jnp.inf)
+    rate = jnp.where(is_falling, rate, 1)
+    width = -log1m_exp(-rate) if integrand.discrete else -jnp.log(rate)
+    # How much the rate changes over the width of the tail bounds the error in its log.
+    reach = jnp.ceil(1 / rate) if integrand.discrete else 1 / rate
+    bend = jnp.abs(fall(x + outwards * reach) / rate - 1)
+    is_remote = top < -math.log(float(jnp.finfo(x.dtype).max)) / epsilon(x) ** 0.6
+    is_steep = is_falling & (bend < epsilon(x) ** 0.6 * -top)
+    return top + jnp.where(is_falling, width, 0), is_steep | is_remote
