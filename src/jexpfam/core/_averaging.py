@@ -43,8 +43,6 @@ from jexpfam.numerics.tracing._closures import as_operand, indexing_allowed
 from jexpfam.numerics.tracing._double import rounded_once
 from jexpfam.numerics.tracing._jax_version import is_eager
 
-Rows = Mapping[str, tuple[Any, Shape]]
-
 _DEFAULT_DRAWS = 1024
 
 
@@ -88,15 +86,14 @@ def expectation(
     """
     if not callable(f):
         raise TypeError(f"`f` must be a function, not {f!r}. It comes first, before the family.")
-    eta, named = read_members(family, eta, rows, row_ndims)
+    members = Members(family, eta, rows, row_ndims)
     if key is not None:
-        draws = draws_for(
-            key, family, eta, named, _DEFAULT_DRAWS if num_samples is None else num_samples
-        )
-        return jax.tree.map(draws.mean, at_draws(f, family, draws, named))
+        draws, values = members.draw(key, f, _DEFAULT_DRAWS if num_samples is None else num_samples)
+        return jax.tree.map(draws.mean, values)
     if num_samples is not None:
         raise ValueError("`num_samples` needs a `key`. Without one the expectation is exact.")
     _require_integrable(family)
+    eta, named = members.eta, members.rows
     exact = functools.partial(_exact, f, {name: shape for name, (_, shape) in named.items()})
     result = rounded_once(exact, family, eta, [value for value, _ in named.values()], like=eta)
     if is_eager(result) and has_nan(result) and not warn_if_outside(family, {"eta": eta}):
@@ -107,35 +104,43 @@ def expectation(
     return result
 
 
-def read_members(
-    family: Family, eta: Data, rows: Sequence[Data], row_ndims: Sequence[int]
-) -> tuple[Any, Rows]:
-    """`eta`, and each of `rows` by name with the shape of one entry."""
-    require_family(family)
-    given = {f"rows[{i}]": row for i, row in enumerate(rows)}
-    require_aligned(eta=eta, **given, family=family)
-    values = {name: as_numbers_or_indices(name, row) for name, row in given.items()}
-    ndims = np.atleast_1d(row_ndims).tolist() or [0] * len(rows)
-    if len(ndims) != len(rows) or any(
-        n > np.ndim(v) for n, v in zip(ndims, values.values(), strict=True)
-    ):
-        raise ValueError(f"`row_ndims` must give the trailing axes of each of `rows`, not {ndims}.")
-    pairs = zip(values.items(), ndims, strict=True)
-    named = {name: (v, np.shape(v)[np.ndim(v) - ndim :]) for (name, v), ndim in pairs}
-    _batch_of(family, eta := as_parameters("eta", eta), named)
-    return eta, named
+class Members:
+    """A batch of members `eta`, each with one entry of each of `rows`.
 
+    Attributes:
+        rows: By its name in messages, each array and the shape of one of its entries.
+        batch: The shape to which the members and the entries broadcast.
+    """
 
-def draws_for(key: Array, family: Family, eta: Any, rows: Rows, num_samples: int) -> Draws:
-    """Draws of each member, and other ones for each of the rows that share it."""
-    count, shape = require_size("num_samples", num_samples), _batch_of(family, eta, rows)
-    spread = (jnp if isinstance(eta, Array) else np).broadcast_to(eta, shape + family.param_shape)
-    return take_draws(key, family, spread, count, scored_parts(family))
+    def __init__(
+        self, family: Family, eta: Data, rows: Sequence[Data], row_ndims: Sequence[int]
+    ) -> None:
+        require_family(family)
+        given = {f"rows[{i}]": row for i, row in enumerate(rows)}
+        require_aligned(eta=eta, **given, family=family)
+        values = {name: as_numbers_or_indices(name, row) for name, row in given.items()}
+        ndims = np.atleast_1d(row_ndims).tolist() or [0] * len(rows)
+        if len(ndims) != len(rows) or any(
+            n > np.ndim(v) for n, v in zip(ndims, values.values(), strict=True)
+        ):
+            raise ValueError(
+                f"`row_ndims` must give the trailing axes of each of `rows`, not {ndims}."
+            )
+        pairs = zip(values.items(), ndims, strict=True)
+        self.rows = {name: (v, np.shape(v)[np.ndim(v) - ndim :]) for (name, v), ndim in pairs}
+        self.family, self.eta = family, as_parameters("eta", eta)
+        operands = {"eta": (self.eta, family.param_shape), **self.rows, **arg_operands(family)}
+        advice = " If each entry of `rows` is a vector, say so with `row_ndims`." * bool(rows)
+        self.batch = common_batch(operands, advice)
 
-
-def at_draws(f: Function, family: Family, draws: Draws, rows: Rows) -> Any:
-    """`f` at every draw of every member."""
-    return map_batches(of_observation(f, family), {"x": (draws.x, family.event_shape), **rows})
+    def draw(self, key: Array, f: Function, num_samples: int) -> tuple[Draws, Any]:
+        """Draws of each member, other ones for each of the rows that share it, and `f` at all."""
+        family, count = self.family, require_size("num_samples", num_samples)
+        xp = jnp if isinstance(self.eta, Array) else np
+        spread = xp.broadcast_to(self.eta, self.batch + family.param_shape)
+        draws = take_draws(key, family, spread, count, scored_parts(family))
+        operands = {"x": (draws.x, family.event_shape), **self.rows}
+        return draws, map_batches(of_observation(f, family), operands)
 
 
 def of_observation(f: Function, family: Family) -> Function:
@@ -158,11 +163,6 @@ def example_observation(family: Family, dtype: Any) -> Any:
     return jax.eval_shape(
         lambda *values: draw(jax.random.key(0), *values), first_member(family), eta
     )
-
-
-def _batch_of(family: Family, eta: Any, rows: Rows) -> Shape:
-    advice = " If each entry of `rows` is a vector, say so with `row_ndims`." * bool(rows)
-    return common_batch({"eta": (eta, family.param_shape), **rows, **arg_operands(family)}, advice)
 
 
 def _require_integrable(family: Family) -> None:

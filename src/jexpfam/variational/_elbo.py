@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jexpfam.core._averaging import at_draws, draws_for, read_members
+from jexpfam.core._averaging import Members
 from jexpfam.core._density import log_prob
 from jexpfam.core._family import Family
 from jexpfam.core._hooks import Function
@@ -48,10 +48,9 @@ def elbo(
         >>> float(jef.variational.elbo(key, exponential, -2.0, lambda x: -2 * x))
         -0.693147
     """
-    eta, named = read_members(family, eta, rows, row_ndims)
-    draws = draws_for(key, family, eta, named, num_samples)
-    still = eta if is_concrete(eta) else jax.lax.stop_gradient(eta)
-    values = at_draws(checked_density(log_density), family, draws, named)
+    members = Members(family, eta, rows, row_ndims)
+    draws, values = members.draw(key, checked_density(log_density), num_samples)
+    still = members.eta if is_concrete(members.eta) else jax.lax.stop_gradient(members.eta)
     return draws.mean(values - log_prob(family, still, draws.x))
 
 
