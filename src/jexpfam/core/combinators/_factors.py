@@ -17,16 +17,11 @@ from jexpfam.core._expectations import entropy, mean, variance
 from jexpfam.core._family import Family, with_args
 from jexpfam.core._hooks import ClosedForms, Frame, Traits
 from jexpfam.core._sampling import draw
+from jexpfam.core.combinators._inheritance import blank_family
 from jexpfam.core.solvers._domain import interior_point
 from jexpfam.numerics import _variates as variates
 from jexpfam.numerics._arrays import Shape, float_dtype, nan_unless
 from jexpfam.numerics._packing import join, split
-
-
-def blank_family(structure: Any) -> Family:
-    """A family of that tree structure whose `args` are stand-ins with the right number of axes."""
-    family = structure.unflatten([0.0] * structure.num_leaves)
-    return with_args(family, [np.zeros((1,) * ndim) for ndim in family.arg_ndims])
 
 
 class EqualFactors(NamedTuple):
@@ -71,11 +66,14 @@ class FactorRuns:
             for run, family, *values in groups
         ]
 
-    def over_params(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        return lambda eta, *args: join(self.map(function, args, eta))
+    def joined(self, function: Callable[..., Array], *shapes: list[Shape]) -> Callable[..., Array]:
+        """The vector of every `function(factor, *its_values)`, from whole values and then `args`.
 
-    def over_observations(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        return lambda x, *args: join(self.map_pieces(function, args, split(x, self.event_shapes)))
+        Each of `shapes` is `param_shapes` or `event_shapes`, and says how one value is cut.
+        """
+        return lambda *values: join(
+            self.map_pieces(function, values[len(shapes) :], *map(split, values, shapes))
+        )
 
 
 class Copies(FactorRuns):
@@ -107,36 +105,29 @@ class Copies(FactorRuns):
 
 def joint_family(factors: FactorRuns, event_shape: Shape, traits: Traits, **fields: Any) -> Family:
     """The family of arrays whose entries, in order, make one observation of each factor."""
-    blanks = factors.blanks
+    blanks, params, events = factors.blanks, factors.param_shapes, factors.event_shapes
 
-    def summed(function: Callable[..., Array]) -> Callable[..., Array]:
-        return lambda *values: jnp.sum(function(*values))
+    def summed(function: Callable[..., Array], *shapes: list[Shape]) -> Callable[..., Array]:
+        return lambda *values: jnp.sum(factors.joined(function, *shapes)(*values))
 
     def as_observation(function: Callable[..., Array]) -> Callable[..., Array]:
         return lambda *values: function(*values).reshape(event_shape)
 
-    def log_prob(eta: Array, x: Array, *args: Array) -> Array:
-        pieces = split(eta, factors.param_shapes), split(x, factors.event_shapes)
-        return jnp.sum(join(factors.map_pieces(unbatched.unchecked_log_prob, args, *pieces)))
-
-    def inner_product(eta: Array, x: Array, *args: Array) -> Array:
-        pieces = split(eta, factors.param_shapes), split(x, factors.event_shapes)
-        return jnp.sum(join(factors.map_pieces(unbatched.inner_product, args, *pieces)))
-
     def sampler(key: Array, eta: Array, *args: Array) -> Array:
         ends = np.cumsum([run.repeats for run in factors.runs])
         keys = jnp.split(variates.split(key, (int(ends[-1]),)), ends[:-1])
-        etas = split(eta, factors.param_shapes)
+        etas = split(eta, params)
         return join(factors.map_pieces(lambda f, key, eta: draw(key, f, eta), args, keys, etas))
 
     def start(*args: Array) -> Array:
         return join(factors.map(lambda family: interior_point(family, float_dtype(*args)), args))
 
+    has_product = any(blank.closed_forms.inner_product for blank in blanks)
     is_exact = all(blank.closed_forms.from_mean is not None for blank in blanks)
     return Family(
-        sufficient_statistic=factors.over_observations(unbatched.statistic),
-        log_base_measure=summed(factors.over_observations(unbatched.base_measure)),
-        log_partition=summed(factors.over_params(unbatched.guarded_partition)),
+        sufficient_statistic=factors.joined(unbatched.statistic, events),
+        log_base_measure=summed(unbatched.base_measure, events),
+        log_partition=summed(unbatched.guarded_partition, params),
         args=tuple(np.zeros((1,) * ndim) for ndim in factors.arg_ndims),
         arg_ndims=factors.arg_ndims,
         event_shape=event_shape,
@@ -144,15 +135,13 @@ def joint_family(factors: FactorRuns, event_shape: Shape, traits: Traits, **fiel
         interior_point=start,
         sampler=as_observation(sampler),
         closed_forms=ClosedForms(
-            from_mean=factors.over_params(_invert_mean) if is_exact else None,
-            log_prob=log_prob,
-            entropy=summed(factors.over_params(entropy)),
-            mean=as_observation(factors.over_params(mean)),
-            variance=as_observation(factors.over_params(variance)),
-            in_domain=lambda *values: jnp.all(factors.over_params(unbatched.in_domain)(*values)),
-            inner_product=inner_product
-            if any(b.closed_forms.inner_product for b in blanks)
-            else None,
+            from_mean=factors.joined(_invert_mean, params) if is_exact else None,
+            log_prob=summed(unbatched.unchecked_log_prob, params, events),
+            entropy=summed(entropy, params),
+            mean=as_observation(factors.joined(mean, params)),
+            variance=as_observation(factors.joined(variance, params)),
+            in_domain=lambda *values: jnp.all(factors.joined(unbatched.in_domain, params)(*values)),
+            inner_product=summed(unbatched.inner_product, params, events) if has_product else None,
         ),
         frame=_frame(factors),
         single_precision=all(blank.single_precision for blank in blanks),
@@ -180,7 +169,7 @@ def _frame(factors: FactorRuns) -> Frame | None:
         pieces = split(x, factors.event_shapes), split_centre(centre, args)
         return join(factors.map_pieces(unbatched.statistic_around, args, *pieces))
 
-    return Frame(factors.over_params(_centre), shift, statistic)
+    return Frame(factors.joined(_centre, factors.param_shapes), shift, statistic)
 
 
 def _centre(family: Family, mu: Array) -> Array:

@@ -15,14 +15,13 @@ from jexpfam.core._family import (
     Family,
     arg_batch_shapes,
     layout_of,
-    made_by,
-    origin_of,
     require_family,
     standard_forms,
     with_args,
 )
 from jexpfam.core._hooks import Parameterization, Traits
 from jexpfam.core.combinators._factors import Copies, EqualFactors, joint_family
+from jexpfam.core.combinators._inheritance import recorded_as
 from jexpfam.core.combinators._product import conjugate_of
 from jexpfam.core.inputs._ranges import require_size
 from jexpfam.core.supports._constrained import Joint
@@ -30,7 +29,6 @@ from jexpfam.core.supports._entrywise import Integers, Interval, Support
 from jexpfam.numerics._arrays import Shape
 from jexpfam.numerics._layout import Layout
 from jexpfam.numerics.saving._format import builds
-from jexpfam.numerics.tracing._static import origin
 
 
 def independent(family: Family, shape: int | Sequence[int]) -> Family:
@@ -66,15 +64,19 @@ def independent(family: Family, shape: int | Sequence[int]) -> Family:
         )
     pairs = zip(family.arg_ndims, batches, strict=True)
     arg_ndims = tuple(ndim + min(len(batch), len(shape)) for ndim, batch in pairs)
-    run = EqualFactors(jax.tree.structure(family), family.param_shape, math.prod(shape))
-    return with_args(_independent(run, shape, arg_ndims), family.args)
+    blank = _build(family, param_shape=family.param_shape, shape=shape, arg_ndims=arg_ndims)
+    return with_args(blank, family.args)
 
 
-# Equal inputs give the same functions, so that their summaries can be added.
-@functools.lru_cache(maxsize=1024)
-def _independent(run: EqualFactors, shape: Shape, arg_ndims: tuple[int, ...]) -> Family:
+@builds("independent")
+def _build(family: Family, **keywords: Shape) -> Family:
+    return _independent(jax.tree.structure(family), **keywords)
+
+
+@recorded_as("independent")
+def _independent(blank: Family, param_shape: Shape, shape: Shape, arg_ndims: Shape) -> Family:
+    run = EqualFactors(jax.tree.structure(blank), param_shape, math.prod(shape))
     copies = Copies(run, shape, arg_ndims)
-    (blank,) = copies.blanks
     support: Any = blank.support or unbatched.known_support(blank)
 
     def layout(*args: Any) -> Layout:
@@ -85,7 +87,7 @@ def _independent(run: EqualFactors, shape: Shape, arg_ndims: tuple[int, ...]) ->
         support = functools.partial(_each_on_its_own, copies)
     elif support is not None and (type(support) not in (Interval, Integers) or blank.event_shape):
         support = Joint(((support, copies.event_shapes[0]),))
-    family = joint_family(
+    return joint_family(
         copies,
         event_shape=shape + blank.event_shape,
         traits=Traits(conjugate=conjugate_of(copies), layout=layout),
@@ -93,20 +95,6 @@ def _independent(run: EqualFactors, shape: Shape, arg_ndims: tuple[int, ...]) ->
         standard=[_standard(copies, form) for form in standard_forms(blank)],
         name=f"independent({blank.name}, {shape})",
     )
-    call = origin(
-        "independent",
-        family=origin_of(blank),
-        param_shape=run.param_shape,
-        shape=shape,
-        arg_ndims=arg_ndims,
-    )
-    return made_by(call, family)
-
-
-@builds("independent")
-def _rebuild(family: Family, param_shape: Shape, shape: Shape, arg_ndims: Shape) -> Family:
-    run = EqualFactors(jax.tree.structure(family), param_shape, math.prod(shape))
-    return _independent(run, shape, arg_ndims)
 
 
 def _standard(copies: Copies, form: Parameterization) -> Parameterization:
@@ -127,39 +115,22 @@ def _standard(copies: Copies, form: Parameterization) -> Parameterization:
 def _each_on_its_own(copies: Copies, *args: Array) -> Support:
     pairs = zip(args, copies.arg_ndims, copies.blanks[0].arg_ndims, strict=True)
     first = [arg[(0,) * (ndim - own)] if ndim > own else arg for arg, ndim, own in pairs]
-    return _Each(copies, args, unbatched.support_of(with_args(copies.blanks[0], first)))  # type: ignore[arg-type]
+    support: Any = unbatched.support_of(with_args(copies.blanks[0], first))
+    return _Each(((support, copies.event_shapes[0]),), copies, args)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Each(Support):
-    """Arrays whose entries lie on the supports that their own `args` give."""
+class _Each(Joint):
+    """Arrays whose entries lie on the supports of their own `args`. `parts` holds the first."""
 
     copies: Copies
     args: tuple[Array, ...]
-    first: Support
-
-    @property
-    def is_discrete(self) -> bool:  # type: ignore[override]
-        return self.first.is_discrete
-
-    @property
-    def holds_integers(self) -> bool:
-        return self.first.holds_integers
 
     def _map(self, function: Callable[[Any, Array], Array], x: Array) -> Array:
-        rows = [x.reshape(self.copies.event_shapes[0])]
-        return self.copies.map_pieces(
-            lambda one, x: function(unbatched.support_of(one), x), self.args, rows
-        )[0]
+        def of_one(one: Family, x: Array) -> Array:
+            return function(unbatched.support_of(one), x)
 
-    def contains(self, x: Array) -> Array:
-        return jnp.all(self._map(lambda support, x: support.contains(x), x))
-
-    def member(self, like: Array) -> Array:
-        return self._map(lambda support, x: support.member(x), like).reshape(like.shape)
-
-    def _repair(self, x: Array, rounding: float) -> Array:
-        return self._map(lambda support, x: support._repair(x, rounding), x).reshape(x.shape)
+        return self.copies.joined(of_one, self.copies.event_shapes)(x, *self.args)
 
     def __repr__(self) -> str:
-        return f"the arrays of entries on sets such as {self.first}"
+        return f"the arrays of entries on sets such as {self.parts[0][0]}"

@@ -1,10 +1,51 @@
-"""What a family keeps of another whose `η` it shares, and whose `args` it extends."""
+"""Making a family from another, and what it keeps if it shares `η` and extends `args`."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from jexpfam.core._family import Family, layout_of, standard_forms, with_args
+import jax
+import numpy as np
+
+from jexpfam.core._family import Family, layout_of, made_by, origin_of, standard_forms, with_args
 from jexpfam.core._hooks import Bijection, Function
+from jexpfam.core.inputs._batching import broadcast_over
+from jexpfam.numerics.tracing._static import origin
+
+
+def blank_family(structure: Any) -> Family:
+    """A family of that tree structure whose `args` are stand-ins with the right number of axes."""
+    family = structure.unflatten([0.0] * structure.num_leaves)
+    return with_args(family, [np.zeros((1,) * ndim) for ndim in family.arg_ndims])
+
+
+def recorded_as(name: str) -> Callable[[Function], Function]:
+    """Mark a function from a blank family to another, whose origin is then `name` and the keywords.
+
+    It is called with a tree structure in place of the family. Equal inputs give the same functions,
+    so that their summaries can be added.
+    """
+
+    def decorate(make: Function) -> Function:
+        @functools.lru_cache(maxsize=1024)
+        def cached(structure: Any, *facts: Any, **keywords: Any) -> Family:
+            blank = blank_family(structure)
+            call = origin(name, family=origin_of(blank), **keywords)
+            return made_by(call, make(blank, *facts, **keywords))
+
+        return cached
+
+    return decorate
+
+
+def for_any_args(look: Function, family: Family) -> Any:
+    """What `look(family)` can tell of one example with no values for its `args`."""
+    found = []
+    jax.eval_shape(
+        lambda family: broadcast_over(lambda one: found.append(look(one)), family, {}), family
+    )
+    return found[0]
 
 
 def inherited(function: Any, num_added: int) -> Any:

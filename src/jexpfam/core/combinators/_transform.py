@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,7 @@ from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
 from jexpfam.core._expectations import entropy, is_integrable, laid_out
-from jexpfam.core._family import (
-    Family,
-    made_by,
-    origin_of,
-    require_family,
-    with_args,
-)
+from jexpfam.core._family import Family, require_family, with_args
 from jexpfam.core._hooks import (
     FORMS_OF_PARTITION,
     ClosedForms,
@@ -29,9 +23,13 @@ from jexpfam.core._hooks import (
 )
 from jexpfam.core._sampling import draw
 from jexpfam.core._tails import cumulative, ends_of
-from jexpfam.core.combinators._factors import blank_family
-from jexpfam.core.combinators._inheritance import inherited, inherited_layout, inherited_parameters
-from jexpfam.core.inputs._batching import broadcast_over
+from jexpfam.core.combinators._inheritance import (
+    for_any_args,
+    inherited,
+    inherited_layout,
+    inherited_parameters,
+    recorded_as,
+)
 from jexpfam.core.supports._constrained import Image, Joint
 from jexpfam.core.supports._entrywise import Finite, Interval, Support, real
 from jexpfam.core.supports._integration import lay_out
@@ -39,7 +37,6 @@ from jexpfam.numerics._arrays import Shape, as_numbers, cast, float_dtype
 from jexpfam.numerics.saving._format import builds
 from jexpfam.numerics.special._tails import Tails, finite_tails, swapped_unless
 from jexpfam.numerics.tracing._jax_version import is_concrete
-from jexpfam.numerics.tracing._static import origin
 
 
 def transform(
@@ -85,51 +82,38 @@ def transform(
     if not isinstance(args, tuple | list):
         raise TypeError("`args` must be a tuple with one entry per argument, such as `(scale,)`.")
     args = [as_numbers(f"args[{i}]", arg) for i, arg in enumerate(args)]
-    blank = _transform(
-        jax.tree.structure(family),
-        _support_facts(family),
-        forward,
-        inverse,
-        len(args),
-        log_det_jacobian,
-        support,
-        name,
+    blank = _build(
+        family,
+        forward=forward,
+        inverse=inverse,
+        num_args=len(args),
+        log_det_jacobian=log_det_jacobian,
+        support=support,
+        name=name,
     )
     return with_args(blank, [*family.args, *args])
 
 
-class _SupportFacts(NamedTuple):
-    """What can be done on a family's support, whatever the values of its `args`."""
-
-    is_discrete: bool
-    is_integrable: bool
-
-
-def _support_facts(family: Family) -> _SupportFacts:
-    kinds = []
-
-    def look(family: Family) -> None:
-        kinds.append(_SupportFacts(unbatched.is_discrete(family), is_integrable(family)))
-
-    jax.eval_shape(
-        lambda family: broadcast_over(look, family, {}) if family.args else look(family), family
-    )
-    return kinds[0]
+@builds("transform")
+def _build(family: Family, **keywords: Any) -> Family:
+    facts = for_any_args(lambda one: (unbatched.is_discrete(one), is_integrable(one)), family)
+    blank = _transform(jax.tree.structure(family), *facts, **keywords)
+    return with_args(blank, [*family.args, *[1.0] * keywords["num_args"]])
 
 
-# Equal inputs give the same functions, so that their summaries can be added.
-@functools.lru_cache(maxsize=1024)
+@recorded_as("transform")
 def _transform(
-    structure: Any,
-    kind: _SupportFacts,
+    blank: Family,
+    is_discrete: bool,
+    can_integrate: bool,
     forward: Function,
     inverse: Function,
     num_args: int,
     log_det_jacobian: Function | None,
-    given_support: Support | Callable[..., Support] | None,
+    support: Support | Callable[..., Support] | None,
     name: str | None,
 ) -> Family:
-    blank, cut = blank_family(structure), structure.num_leaves  # where the base's `args` end
+    cut = len(blank.args)  # where the base's `args` end
     event_shape = _output_shape(forward, inverse, blank.event_shape, num_args)
 
     def base(args: Sequence[Array]) -> Family:
@@ -139,10 +123,13 @@ def _transform(
         x = cast(inverse(y, *args[cut:]), jnp.finfo(y.dtype).dtype)
         return _snap(unbatched.known_support(base(args)), x)
 
+    def maps(args: Sequence[Array]) -> tuple[Function, Function]:
+        return (lambda x: forward(x, *args[cut:])), (lambda y: source(y, args))
+
     def log_volume(y: Array, args: Sequence[Array]) -> Array | float:
         if log_det_jacobian is not None:
             return log_det_jacobian(y, *args[cut:])
-        if kind.is_discrete:
+        if is_discrete:
             return 0.0
         return _log_det_jacobian(lambda y: inverse(y, *args[cut:]), y, base(args))
 
@@ -151,26 +138,23 @@ def _transform(
         value = unbatched.log_prob(base(args), eta, source(y, args))
         return jnp.where(value == -jnp.inf, value, value + log_volume(y, args))
 
-    def support(*args: Array) -> Support:
-        if given_support is not None:
-            return given_support(*args[cut:])  # type: ignore[operator]
-        maps = (lambda x: forward(x, *args[cut:])), (lambda y: source(y, args))
-        return _image(unbatched.support_of(base(args)), blank.event_shape, *maps)
+    def image(*args: Array) -> Support:
+        if support is not None:
+            return support(*args[cut:])  # type: ignore[operator]
+        return _image(unbatched.support_of(base(args)), blank.event_shape, *maps(args))
 
     def sampler(key: Array, eta: Array, *args: Array) -> Array:
         return forward(draw(key, base(args), eta), *args[cut:])
 
     def moment(order: int) -> Function:
-        return lambda eta, *args: laid_out(base(args), eta).moment(
-            order, lambda x: forward(x, *args[cut:])
-        )
+        return lambda eta, *args: laid_out(base(args), eta).moment(order, maps(args)[0])
 
-    has_support = given_support is not None or blank.support is not None
-    is_static = isinstance(given_support, Support) or not has_support
-    image = given_support if is_static or cut + num_args else support()
+    has_support = support is not None or blank.support is not None
+    is_static = isinstance(support, Support) or not has_support
+    fixed_image = support if is_static or cut + num_args else image()
     # Many `x` round to the end of a bounded image, so moments of `y` are integrated over `x`.
-    is_lossy = kind.is_discrete or _is_bounded(image)
-    in_base = kind.is_integrable and is_lossy and not event_shape
+    is_lossy = is_discrete or _is_bounded(fixed_image)
+    in_base = can_integrate and is_lossy and not event_shape
 
     def statistic_around(y: Array, centre: Array, *args: Array) -> Array:
         return unbatched.statistic_around(base(args), source(y, args), centre)
@@ -179,25 +163,24 @@ def _transform(
         return unbatched.inner_product(base(args), eta, source(y, args))
 
     def log_tails(eta: Array, y: Array, *args: Array) -> Tails:
-        maps = (lambda x: forward(x, *args[cut:])), (lambda y: source(y, args))
-        return _image_tails(base(args), eta, y, *maps)
+        return _image_tails(base(args), eta, y, *maps(args))
 
     keep = functools.partial(inherited, num_added=num_args)
     pair, forms, frame = blank._traits.conjugate, blank.closed_forms, blank.frame
-    family = Family(
+    return Family(
         sufficient_statistic=lambda y, *args: unbatched.statistic(base(args), source(y, args)),
         log_base_measure=lambda y, *args: (
             unbatched.base_measure(base(args), source(y, args)) + log_volume(y, args)
         ),
         log_partition=keep(blank.log_partition),
         event_shape=event_shape,
-        support=given_support if is_static else support,
+        support=support if is_static else image,
         domain=keep(blank.domain),
         sampler=sampler,
         closed_forms=ClosedForms(
             **{name: keep(getattr(forms, name)) for name in FORMS_OF_PARTITION},
             log_prob=log_prob,
-            entropy=(lambda eta, *args: entropy(base(args), eta)) if kind.is_discrete else None,
+            entropy=(lambda eta, *args: entropy(base(args), eta)) if is_discrete else None,
             mean=moment(1) if in_base else None,
             variance=moment(2) if in_base else None,
             inner_product=None if forms.inner_product is None else inner_product,
@@ -211,27 +194,11 @@ def _transform(
             factors=blank._traits.factors,
             layout=inherited_layout(blank),
             edges=keep(blank._traits.edges),
-            smooth_draws=not kind.is_discrete and (not blank.sampler or blank._traits.smooth_draws),
+            smooth_draws=not is_discrete and (not blank.sampler or blank._traits.smooth_draws),
             num_args=cut if blank._traits.num_args is None else blank._traits.num_args,
         ),
         **inherited_parameters(blank, num_args),
     )
-    call = origin(
-        "transform",
-        family=origin_of(blank),
-        forward=forward,
-        inverse=inverse,
-        num_args=num_args,
-        log_det_jacobian=log_det_jacobian,
-        support=given_support,
-        name=name,
-    )
-    return made_by(call, family)
-
-
-@builds("transform")
-def _rebuild(family: Family, num_args: int, **given: Any) -> Family:
-    return transform(family, args=[1.0] * num_args, **given)
 
 
 def _output_shape(forward: Function, inverse: Function, shape: Shape, num_args: int) -> Shape:

@@ -1,7 +1,6 @@
 """The family on a part of its support."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +11,16 @@ import numpy as np
 from jax import Array
 
 from jexpfam.core import _unbatched as unbatched
-from jexpfam.core._family import Family, made_by, origin_of, require_family, with_args
+from jexpfam.core._family import Family, require_family, with_args
 from jexpfam.core._hooks import ClosedForms, Traits
 from jexpfam.core._tails import Cumulative, cumulative, ends_of, on_the_line
-from jexpfam.core.combinators._factors import blank_family
-from jexpfam.core.combinators._inheritance import inherited, inherited_layout, inherited_parameters
+from jexpfam.core.combinators._inheritance import (
+    for_any_args,
+    inherited,
+    inherited_layout,
+    inherited_parameters,
+    recorded_as,
+)
 from jexpfam.core.inputs._batching import map_examples
 from jexpfam.core.solvers._domain import interior_point
 from jexpfam.core.supports._entrywise import Finite, Integers, Interval, Support, real
@@ -27,7 +31,6 @@ from jexpfam.numerics.saving._format import builds
 from jexpfam.numerics.special._elementary import log1m_exp
 from jexpfam.numerics.special._tails import Tails, from_smaller, with_complement
 from jexpfam.numerics.tracing._jax_version import eagerly, is_concrete
-from jexpfam.numerics.tracing._static import origin
 
 
 def truncate(family: Family, low: Data | None = None, high: Data | None = None) -> Family:
@@ -59,13 +62,9 @@ def truncate(family: Family, low: Data | None = None, high: Data | None = None) 
             f"Truncation needs the support of the {family.name} family. Add one, such as "
             "`support=jexpfam.supports.positive()`."
         )
-    structure, support = jax.tree.structure(family), family.support
-    if isinstance(support, Finite) and not family.event_shape:
-        return with_args(
-            _on_fixed_support(structure, _points_between(support, bounds)), family.args
-        )
-    truncated = _truncate(structure, tuple(bounds))
-    truncated = with_args(truncated, [*family.args, *bounds.values()])
+    if isinstance(support := family.support, Finite) and not family.event_shape:
+        return with_args(_build(family, points=_points_between(support, bounds)), family.args)
+    truncated = with_args(_build(family, bounds=tuple(bounds)), [*family.args, *bounds.values()])
     with eagerly():
         if is_concrete(truncated) and not np.all(map_examples(_has_room, truncated)):
             raise ValueError(
@@ -73,8 +72,20 @@ def truncate(family: Family, low: Data | None = None, high: Data | None = None) 
                 f"which are {low} and {high}."
             )
         if _drops_first_count(family, bounds):
-            return with_args(_without_first_count(structure), family.args)
+            return with_args(_build(family, bounds="above the first"), family.args)
     return truncated if bounds else family
+
+
+@builds("truncate")
+def _build(family: Family, **keywords: Any) -> Family:
+    return _truncate(jax.tree.structure(family), **keywords)
+
+
+@recorded_as("truncate")
+def _truncate(blank: Family, bounds: Any = None, points: Finite | None = None) -> Family:
+    if points is not None:
+        return Family.from_support(support=points, **_shared_fields(blank, 0))
+    return _on_window(blank, bounds) if isinstance(bounds, tuple) else _without_first_count(blank)
 
 
 def _points_between(support: Finite, bounds: dict[str, Any]) -> Finite:
@@ -98,15 +109,12 @@ def _drops_first_count(family: Family, bounds: dict[str, Any]) -> bool:
     low: Any = bounds.get("low")
     if set(bounds) != {"low"} or np.ndim(low) or not is_concrete(low):
         return False
-    firsts = []
+    return for_any_args(_first_count, family) == math.ceil(float(low)) - 1
 
-    def look(family: Family) -> None:
-        support = unbatched.support_of(family)
-        if type(support) is Integers and is_concrete(support.low):
-            firsts.append(float(support.low))
 
-    jax.eval_shape(functools.partial(map_examples, look), family)
-    return firsts == [math.ceil(float(low)) - 1]
+def _first_count(family: Family) -> float | None:
+    support = unbatched.support_of(family)
+    return float(support.low) if type(support) is Integers and is_concrete(support.low) else None
 
 
 def _shared_fields(blank: Family, num_bounds: int) -> dict[str, Any]:
@@ -122,17 +130,9 @@ def _shared_fields(blank: Family, num_bounds: int) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(maxsize=256)
-def _on_fixed_support(structure: Any, support: Finite) -> Family:
-    blank = blank_family(structure)
-    family = Family.from_support(support=support, **_shared_fields(blank, 0))
-    return made_by(origin("truncate", family=origin_of(blank), points=support), family)
-
-
-# Equal inputs give the same functions, so that their summaries can be added.
-@functools.lru_cache(maxsize=1024)
-def _truncate(structure: Any, names: tuple[str, ...]) -> Family:
-    blank, cut = blank_family(structure), structure.num_leaves
+def _on_window(blank: Family, names: tuple[str, ...]) -> Family:
+    """The family with the bounds of these `names` as further `args`."""
+    cut = len(blank.args)
 
     def support(*args: Array) -> Support:
         return _between(with_args(blank, args[:cut]), dict(zip(names, args[cut:], strict=True)))
@@ -147,28 +147,24 @@ def _truncate(structure: Any, names: tuple[str, ...]) -> Family:
 
     fields = _shared_fields(blank, len(names))
     if blank.closed_forms.log_tails is None:
-        family = Family.from_support(support=support, **fields)
-    else:
-        fields["closed_forms"] = dataclasses.replace(
-            fields["closed_forms"],
-            log_prob=lambda eta, x, *args: window(eta, args).log_prob(x),
-            log_tails=lambda eta, x, *args: window(eta, args).log_tails(x),
-        )
-        family = Family(
-            log_partition=lambda eta, *args: window(eta, args).log_partition(),
-            support=support,
-            domain=blank.domain and (lambda *_: True),
-            sampler=sampler,
-            **fields,
-        )
-    return made_by(origin("truncate", family=origin_of(blank), bounds=names), family)
+        return Family.from_support(support=support, **fields)
+    fields["closed_forms"] = dataclasses.replace(
+        fields["closed_forms"],
+        log_prob=lambda eta, x, *args: window(eta, args).log_prob(x),
+        log_tails=lambda eta, x, *args: window(eta, args).log_tails(x),
+    )
+    return Family(
+        log_partition=lambda eta, *args: window(eta, args).log_partition(),
+        support=support,
+        domain=blank.domain and (lambda *_: True),
+        sampler=sampler,
+        **fields,
+    )
 
 
-@functools.lru_cache(maxsize=256)
-def _without_first_count(structure: Any) -> Family:
+def _without_first_count(blank: Family) -> Family:
     """A family of counts less its first, such as zero. The mass left is `1 − p(first)`: no tail."""
-    blank = blank_family(structure)
-    general = _truncate(structure, ("low",))
+    general = _build(blank, bounds=("low",))
 
     def first(args: Sequence[Array]) -> float:
         return float(ends_of(with_args(blank, args))[0])
@@ -191,23 +187,13 @@ def _without_first_count(structure: Any) -> Family:
     fields["closed_forms"] = dataclasses.replace(
         fields["closed_forms"], log_prob=log_prob, log_tails=tails
     )
-    family = Family(
+    return Family(
         log_partition=log_partition,
         support=with_bound(general.support, 0),
         domain=blank.domain,
         sampler=with_bound(general.sampler, 2),
         **fields,
     )
-    return made_by(origin("truncate", family=origin_of(blank), bounds="above the first"), family)
-
-
-@builds("truncate")
-def _rebuild(family: Family, bounds: Any = None, points: Any = None) -> Family:
-    structure = jax.tree.structure(family)
-    if points is not None:
-        return _on_fixed_support(structure, points)
-    is_general = isinstance(bounds, tuple)
-    return _truncate(structure, bounds) if is_general else _without_first_count(structure)
 
 
 def _between(base: Family, bounds: dict[str, Any]) -> Support:

@@ -22,6 +22,7 @@ from jexpfam.numerics._layout import Layout
 from jexpfam.numerics.saving._format import saved_as
 from jexpfam.numerics.tracing._double import in_wide_mode
 from jexpfam.numerics.tracing._jax_version import eagerly
+from jexpfam.numerics.tracing._static import bind
 
 
 class Role(enum.Enum):
@@ -71,15 +72,9 @@ _HOOK_SIGNATURES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _LayoutOf:
+def _layout_for(*args: Any, statistic: Function, event_shape: Shape) -> Layout:
     """From one example's `args`, whose shapes may matter, to the layout of `s`."""
-
-    statistic: Function
-    event_shape: Shape
-
-    def __call__(self, *args: Any) -> Layout:
-        return traced_layout(self.statistic, self.event_shape, tuple(map(np.shape, args)))
+    return traced_layout(statistic, event_shape, tuple(map(np.shape, args)))
 
 
 @saved_as(lambda adapted: adapted.function)
@@ -90,7 +85,7 @@ class _Adapted:
     function: Function
     signature: Signature
     takes_integers: bool
-    layout: _LayoutOf | None
+    layout: Function | None
 
     def __call__(self, *values: Any, **params: Any) -> Any:
         takes, returns = self.signature
@@ -114,7 +109,7 @@ def adapted(fields: Mapping[str, Any], arg_shapes: tuple[Shape, ...]) -> dict[st
     statistic, layout = fields["sufficient_statistic"], Layout.of(0.0)
     if takes_integers:
         statistic = _Adapted(statistic, Signature(takes=(OBSERVATION,)), True, None)
-    layout_of = _LayoutOf(statistic, fields["event_shape"])
+    layout_of = bind(_layout_for, statistic=statistic, event_shape=fields["event_shape"])
     # A family that is made from others is flat already, and its `args` are only stand-ins yet.
     if fields["_traits"].layout is None:
         # `replace` may still mend a wrong `event_shape`. If not, the first use reports it.

@@ -163,23 +163,20 @@ class Joint(Support):
     def holds_integers(self) -> bool:
         return all(support.holds_integers for support, _ in self.parts)
 
-    def _pieces(self, x: Array) -> list[tuple[Support, Array]]:
-        pieces = split(x, [shape for _, shape in self.parts])
-        return [(support, piece) for (support, _), piece in zip(self.parts, pieces, strict=True)]
+    def _map(self, function: Callable[[Any, Array], Array], x: Array) -> Array:
+        """`function(support, observation)` for each observation in `x`, in one vector."""
+        supports, shapes = zip(*self.parts, strict=True)
+        pairs = zip(supports, split(x, list(shapes)), strict=True)
+        return join([jax.vmap(functools.partial(function, part))(piece) for part, piece in pairs])
 
     def contains(self, x: Array) -> Array:
-        return jnp.all(join([jax.vmap(part.contains)(piece) for part, piece in self._pieces(x)]))
+        return jnp.all(self._map(lambda support, x: support.contains(x), x))
 
     def member(self, like: Array) -> Array:
-        members = [jax.vmap(part.member)(piece) for part, piece in self._pieces(like)]
-        return join(members).reshape(like.shape)
+        return self._map(lambda support, x: support.member(x), like).reshape(like.shape)
 
     def _repair(self, x: Array, rounding: float) -> Array:
-        pieces = self._pieces(x)
-        repaired = [
-            jax.vmap(functools.partial(part._repair, rounding=rounding))(v) for part, v in pieces
-        ]
-        return join(repaired).reshape(x.shape)
+        return self._map(lambda support, x: support._repair(x, rounding), x).reshape(x.shape)
 
     def __repr__(self) -> str:
         return "the product of " + " and ".join(str(support) for support, _ in self.parts)
