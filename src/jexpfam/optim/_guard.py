@@ -63,8 +63,7 @@ def keep_in_domain(family: Family) -> optax.GradientTransformationExtraArgs:
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         require_params("keep_in_domain", params)
-        shortened = jax.tree.map(lambda eta, step: shorten(family, eta, step), params, updates)
-        return like(shortened, params), state
+        return jax.tree.map(functools.partial(shorten, family), params, updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -78,7 +77,8 @@ def keep_from_running_away(family: Family) -> optax.GradientTransformationExtraA
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         updates, state = inside.update(updates, state, params)
-        return jax.tree.map(functools.partial(_trusted, family), params, updates), state
+        shorten_runaway = functools.partial(_rescale, _trusted_size, family)
+        return jax.tree.map(shorten_runaway, params, updates), state
 
     return optax.GradientTransformationExtraArgs(inside.init, update)
 
@@ -86,23 +86,15 @@ def keep_from_running_away(family: Family) -> optax.GradientTransformationExtraA
 def limit_kl(family: Family, max_kl: float | Array) -> optax.GradientTransformation:
     """Shorten each member's update until `KL(old ‖ new)` is at most `max_kl`."""
     require_non_negative(max_kl=max_kl)
-    return optax.stateless_with_tree_map(lambda step, eta: _within_kl(family, eta, step, max_kl))
+    return optax.stateless_with_tree_map(
+        lambda step, eta: _rescale(_size_within_kl, family, eta, step, max_kl)
+    )
 
 
 @jax.jit
 def shorten(family: Family, eta: Array, step: Array) -> Array:
     """`keep_in_domain` for one array of shape `batch + param_shape`."""
     return _rescale(_size_in_domain, family, eta, without_overflow(like(step, eta)))
-
-
-@jax.jit
-def _within_kl(family: Family, eta: Array, step: Array, max_kl: Array) -> Array:
-    return like(_rescale(_size_within_kl, family, eta, step, max_kl), eta)
-
-
-@jax.jit
-def _trusted(family: Family, eta: Array, step: Array) -> Array:
-    return like(_rescale(_trusted_size, family, eta, step), eta)
 
 
 def _size_in_domain(family: Family, eta: Array, step: Array) -> Array:
@@ -146,13 +138,14 @@ def runaway_kl(family: Family, eta: Array, end: Array, size: Array) -> Array:
     return jnp.where((size < 1) | overshoots | saturates, there, 0)
 
 
+@jax.jit(static_argnums=0)
 def _rescale(
     size_of: Callable[..., Array], family: Family, eta: Array, step: Array, *settings: Array
 ) -> Array:
     """Multiply each member's step by `size_of(family, eta, step)`, which is not differentiated."""
     frozen, start, direction, settings = jax.lax.stop_gradient((family, eta, step, settings))
     sizes = over_members(size_of, frozen, {"params": start, "updates": direction}, *settings)
-    return step * sizes.reshape(sizes.shape + (1,) * len(family.param_shape))
+    return like(step * sizes.reshape(sizes.shape + (1,) * len(family.param_shape)), eta)
 
 
 def without_overflow(step: Array) -> Array:
