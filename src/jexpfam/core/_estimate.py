@@ -25,7 +25,7 @@ from jexpfam.core.solvers._fisher import (
 from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._packing import join
-from jexpfam.numerics._report import Report, number
+from jexpfam.numerics._report import Report, describe_result, number
 from jexpfam.numerics._sizes import COLUMNS_AT_ONCE, MAX_COVARIANCE_SIZE, MAX_DENSE_FISHER
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status
@@ -169,11 +169,7 @@ class Estimate(HasStatus, HasCriteria):
         return Report.of(f"Maximum likelihood: {self.family.name}", facts, table, notes)
 
     def __repr__(self) -> str:
-        return (
-            f"Estimate({self.family}, natural_params={self.natural_params!s}, "
-            f"mean_params={self.mean_params!s}, log_likelihood={self.log_likelihood!s}, "
-            f"status={describe_status(self.status)})"
-        )
+        return describe_result(self, "natural_params", "mean_params", "log_likelihood")
 
     def tree_flatten(self) -> tuple[list[Any], None]:
         return list(vars(self).values()), None

@@ -12,14 +12,9 @@ from jexpfam.core.inputs._ranges import require_size
 from jexpfam.core.inputs._rows import as_rows
 from jexpfam.energy._learning import Kernel, LogDensity, step_chains
 from jexpfam.numerics._arrays import float_dtype
+from jexpfam.numerics._report import describe_result
 from jexpfam.numerics.saving._format import saved
-from jexpfam.numerics.solvers._status import (
-    HasStatus,
-    Status,
-    describe_status,
-    first_status,
-    report,
-)
+from jexpfam.numerics.solvers._status import HasStatus, Status, first_status, report
 from jexpfam.numerics.tracing._static import pytree
 
 # `std_error` is unreliable if the effective sample size is below this share or count of chains.
@@ -59,11 +54,7 @@ class AnnealingResult(HasStatus):
     num_steps: Array
 
     def __repr__(self) -> str:
-        return (
-            f"AnnealingResult(log_partition={self.log_partition!s}, std_error={self.std_error!s}, "
-            f"effective_sample_size={self.effective_sample_size!s}, "
-            f"status={describe_status(self.status)})"
-        )
+        return describe_result(self, "log_partition", "std_error", "effective_sample_size")
 
 
 def annealed_importance_sampling(

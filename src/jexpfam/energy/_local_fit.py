@@ -18,20 +18,14 @@ from jexpfam.numerics._labels import require_aligned
 from jexpfam.numerics._layout import Layout
 from jexpfam.numerics._masking import fill_unused
 from jexpfam.numerics._packing import join
+from jexpfam.numerics._report import describe_result
 from jexpfam.numerics._sizes import (
     MAX_LOCAL_STATISTICS,
     MIN_SPARSE_STATISTICS,
     MIN_STATISTIC_BLOCK_ROWS,
 )
 from jexpfam.numerics.saving._format import saved
-from jexpfam.numerics.solvers._status import (
-    HasStatus,
-    Status,
-    describe_status,
-    first_status,
-    report,
-    warn,
-)
+from jexpfam.numerics.solvers._status import HasStatus, Status, first_status, report, warn
 from jexpfam.numerics.tracing._closures import as_operand, indexing_allowed
 from jexpfam.numerics.tracing._double import estimated
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager
@@ -80,17 +74,14 @@ class LocalEstimate(HasStatus):
         return (self.covariance if is_scalar else self.covariance.diagonal(0, -2, -1)) ** 0.5
 
     def __repr__(self) -> str:
-        return (
-            f"LocalEstimate(natural_params={self.natural_params!s}, "
-            f"std_errors={self.std_errors!s}, status={describe_status(self.status)})"
-        )
+        return describe_result(self, "natural_params", "std_errors")
 
 
 class Method(NamedTuple):
     """A way to fit. `terms` gives `s(x)` and then `M(x)` in one vector.
 
     Attributes:
-        design: From `(terms, support, x, entry)` to the design of a `LocalLoss`.
+        design: From `(support, terms, x, entry)` to the design of a `LocalLoss`.
         contains: From `(support, x)` to whether a row is on the support.
         applies: From `(terms, x, curvature, support)` to whether the method suits these terms.
     """
@@ -187,15 +178,11 @@ def _as_loss(
     weights = jnp.ones(len(x), x.dtype) if weights is None else cast(weights, x.dtype)
     x = fill_unused(x, is_sound)
     sizes = jnp.max(jnp.abs(jax.vmap(inspect)(x[:MIN_STATISTIC_BLOCK_ROWS])[1]), axis=0)
-    design = jax.tree_util.Partial(functools.partial(_design, method, support), terms)
+    design = jax.tree_util.Partial(functools.partial(method.design, support), terms)
     loss = LocalLoss(
         design, x, weights / jnp.sum(weights), columns, method.loss, method.is_quadratic
     )
     return loss, sizes, ~(weights >= 0) | (~is_sound & (weights != 0))
-
-
-def _design(method: Method, support: Support, terms: Function, x: Array, entry: Array) -> Array:
-    return method.design(terms, support, x, entry)
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -3,6 +3,7 @@
 Each entry of each row has a few predictors, which are linear in `η`, and a convex loss of them.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -87,34 +88,29 @@ class LocalLoss:
         """One pass over the rows. What the caller does not use is not computed."""
 
         def of_rows(x: Array, shares: Array) -> Sums:
-            def add_entry(sums: Any, entry: Array) -> tuple[Any, None]:
-                used: Any = slice(self.size) if self.columns is None else self.columns[entry]
-                table = jax.vmap(self.design, (0, None))(x, entry)
-                design, offset = table[..., used], table[..., -1]
-                values, slopes, curvatures = jax.vmap(lambda z: two_derivatives(self.loss, z))(
-                    jnp.sum(design * eta[used][None, None], axis=2) + offset
-                )
-                weighted = (
-                    jnp.sum(curvatures[..., None] * design[:, None], axis=2) * shares[:, None, None]
-                )
-                block = matmul(jax.lax.collapse(design, 0, 2).T, jax.lax.collapse(weighted, 0, 2))
-                square = (used, used) if self.columns is None else jnp.ix_(used, used)
-                value, gradients, hessian = sums
-                gradients = gradients.at[:, used].add(jnp.sum(slopes[..., None] * design, axis=1))
-                return (
-                    value + jnp.sum(shares * values),
-                    gradients,
-                    hessian.at[square].add(block),
-                ), None
-
             shapes = (), (len(x), self.size), (self.size, self.size)
             start = tuple(jnp.zeros(shape, eta.dtype) for shape in shapes)
+            add_entry = jax.checkpoint(functools.partial(self._add_entry, eta, x, shares))
             entries = np.arange(x[0].size, dtype=np.int32)
-            value, gradients, hessian = jax.lax.scan(jax.checkpoint(add_entry), start, entries)[0]
+            (value, gradients, hessian), _ = jax.lax.scan(add_entry, start, entries)
             spread = matmul(gradients.T * shares[None], gradients) if with_spread else None
             return Sums(value, matmul(shares, gradients), hessian, spread)
 
         return self._total(of_rows)
+
+    def _add_entry(self, eta: Array, x: Array, shares: Array, sums: Any, entry: Array) -> Any:
+        """A step of a `scan` over entries, which carries the loss, each row's gradient and `H`."""
+        value, gradients, hessian = sums
+        used: Any = slice(self.size) if self.columns is None else self.columns[entry]
+        square = (used, used) if self.columns is None else jnp.ix_(used, used)
+        table = jax.vmap(self.design, (0, None))(x, entry)
+        design, offset = table[..., used], table[..., -1]  # rows × predictors × statistics
+        predictors = jnp.sum(design * eta[used][None, None], axis=2) + offset
+        values, slopes, curvatures = jax.vmap(lambda z: two_derivatives(self.loss, z))(predictors)
+        weighted = jnp.sum(curvatures[..., None] * design[:, None], axis=2) * shares[:, None, None]
+        block = matmul(jax.lax.collapse(design, 0, 2).T, jax.lax.collapse(weighted, 0, 2))
+        gradients = gradients.at[:, used].add(jnp.sum(slopes[..., None] * design, axis=1))
+        return (value + jnp.sum(shares * values), gradients, hessian.at[square].add(block)), None
 
 
 class Minimum(NamedTuple):

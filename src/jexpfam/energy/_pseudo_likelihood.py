@@ -65,7 +65,7 @@ def _contains(support: Support, x: Array) -> Array:
     )
 
 
-def _changes(terms: Function, support: Support, x: Array, entry: Array) -> Array:
+def _changes(support: Support, terms: Function, x: Array, entry: Array) -> Array:
     """How the terms change when one entry takes each of its other values."""
     values, is_entry = _values(support, x.dtype), (jnp.arange(x.size) == entry).reshape(x.shape)
     ranks = jnp.arange(len(values) - 1)

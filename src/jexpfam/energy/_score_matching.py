@@ -48,7 +48,7 @@ def score_matching(
     return fit_locally(_METHOD, statistic, x, support, log_base_measure, weights)
 
 
-def _expansion(terms: Function, support: Support, x: Array, entry: Array, z: Array) -> Array:
+def _expansion(support: Support, terms: Function, x: Array, entry: Array, z: Array) -> Array:
     """The terms and their first two derivatives, as one entry moves."""
     axis = (jnp.arange(x.size) == entry).reshape(x.shape).astype(x.dtype)
 
@@ -61,14 +61,14 @@ def _expansion(terms: Function, support: Support, x: Array, entry: Array, z: Arr
     return jnp.stack([value, slope, curvature])
 
 
-def _derivatives(terms: Function, support: Support, x: Array, entry: Array) -> Array:
+def _derivatives(support: Support, terms: Function, x: Array, entry: Array) -> Array:
     def beside() -> Array:
         size, limits = jnp.abs(x.ravel()[entry]), jnp.finfo(x.dtype)
         z = limits.eps**0.75 * jnp.minimum(size, limits.eps**-0.25) + limits.tiny**0.25
-        return _expansion(terms, support, x, entry, z)[1:]
+        return _expansion(support, terms, x, entry, z)[1:]
 
     # Autodiff can fail at single points, as for `x ** jnp.arange(3)` at zero.
-    found = _expansion(terms, support, x, entry, jnp.zeros((), x.dtype))[1:]
+    found = _expansion(support, terms, x, entry, jnp.zeros((), x.dtype))[1:]
     is_lost = jnp.isnan(found)
     return jnp.where(is_lost, compute_where(jnp.any(is_lost), beside, found), found)
 
@@ -80,10 +80,9 @@ def _loss(derivatives: Array) -> Array:
 def _is_smooth(terms: Function, x: Array, curvature: Array, support: Support) -> Array:
     """Autodiff misses the spike in a derivative at a jump or a kink, which would bias the fit.
 
-    On lines through some rows, this closes in on any change of the value or the slope that the next
-    derivative does not account for.
+    So one mixture of the terms is searched for either, on lines through some rows.
     """
-    size, eps, zero = x[0].size, epsilon(x), jnp.zeros((), x.dtype)
+    size, zero = x[0].size, jnp.zeros((), x.dtype)
     lines = np.arange(max(_LEAST_LINES, _LINES_PER_ENTRY * size), dtype=np.int32)
     rows = x[np.random.default_rng(0).integers(len(x), size=len(lines))]
     spreads, signs = jnp.std(rows, axis=0).ravel(), np.cos(np.arange(len(curvature)), dtype=x.dtype)
@@ -91,39 +90,37 @@ def _is_smooth(terms: Function, x: Array, curvature: Array, support: Support) ->
     def is_rough(line: tuple[Array, Array]) -> Array:
         row, entry = line
         # The line reaches about one deviation each way, over which each term changes by about 1.
-        speed = _expansion(lambda x: jnp.pad(x.ravel(), (0, 1)), support, row, entry, zero)[
-            1, entry
-        ]
-        reach = jnp.minimum(spreads[entry] / jnp.abs(speed), 2 + spreads[entry])
+        _, speeds, _ = _expansion(support, lambda x: jnp.pad(x.ravel(), (0, 1)), row, entry, zero)
+        reach = jnp.minimum(spreads[entry] / jnp.abs(speeds[entry]), 2 + spreads[entry])
         mix = jnp.append(signs * jnp.where(curvature > 0, curvature**-0.5 / reach, 1), 1)
-        mix = jnp.stack([mix, mix * reach, mix * reach**2])
-
-        def halve(step: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            middle, width, _ = state
-            points = reach * (middle + width * np.array([-1, 0, 1], x.dtype))
-            table = jax.vmap(functools.partial(_expansion, terms, support, row, entry))(points)
-            orders = jnp.sum(table * mix[None], axis=2)
-            missed = (
-                jnp.diff(orders[:, :2], axis=0) - width * (orders[1:, 1:] + orders[:-1, 1:]) / 2
-            )
-            sizes = 1 + eps**0.5 * jnp.sum(jnp.abs(table[1, 0] * mix[0])) + jnp.abs(orders[1, 1])
-            missed = jnp.sum(jnp.abs(missed), axis=1) / sizes
-            return (
-                middle + jnp.where(missed[1] > missed[0], width, -width) / 2,
-                width / 2,
-                missed.max(),
-            )
-
-        return jax.lax.fori_loop(0, _NUM_HALVINGS, halve, (zero, zero + 1, zero))[2] > eps**0.25
+        weights = jnp.stack([mix, mix * reach, mix * reach**2])
+        along = functools.partial(_expansion, support, terms, row, entry)
+        return _has_break(lambda t: weights * along(reach * t), zero)
 
     return ~jnp.any(jax.lax.map(is_rough, (rows, lines % size), batch_size=_LEAST_LINES))
 
 
+def _has_break(expansion: Function, centre: Array) -> Array:
+    """Whether a sum jumps or has a kink within 1 of `centre`.
+
+    `expansion(t)` gives the terms and their two derivatives. Bisection closes in on any change of
+    the value or the slope that the trapezoid rule on the next derivative does not account for.
+    """
+
+    def halve(step: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        middle, width, _ = state
+        table = jax.vmap(expansion)(middle + width * np.array([-1, 0, 1], centre.dtype))
+        orders = jnp.sum(table, axis=2)  # a value, a slope and a curvature for each point
+        expected = width * (orders[1:, 1:] + orders[:-1, 1:]) / 2
+        missed = jnp.sum(jnp.abs(jnp.diff(orders[:, :2], axis=0) - expected), axis=1)
+        missed /= 1 + epsilon(centre) ** 0.5 * jnp.sum(jnp.abs(table[1, 0])) + jnp.abs(orders[1, 1])
+        towards_worse = jnp.where(missed[1] > missed[0], width, -width) / 2
+        return middle + towards_worse, width / 2, missed.max()
+
+    start = centre, jnp.ones_like(centre), jnp.zeros_like(centre)
+    return jax.lax.fori_loop(0, _NUM_HALVINGS, halve, start)[2] > epsilon(centre) ** 0.25
+
+
 _METHOD = Method(
-    "score_matching",
-    _derivatives,
-    _loss,
-    True,
-    lambda support, x: support.contains(x),
-    _is_smooth,
+    "score_matching", _derivatives, _loss, True, lambda support, x: support.contains(x), _is_smooth
 )

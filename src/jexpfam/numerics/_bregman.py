@@ -32,7 +32,7 @@ _MAX_PANELS = 300
 _TOLERANCE = {4: 3e-5, 8: 1e-11}
 
 
-def bregman(f: Convex, a: Array, b: Array, screen: Screen = lambda: (True, False)) -> Array:
+def bregman(f: Convex, a: Array, b: Array, screen: Screen) -> Array:
     """`f(a) − f(b) − (a − b)·∇f(b)` for one pair of points; never negative.
 
     Entries of `b` may be `−inf` if `f` stays finite there, and those of `a` if `b`'s are. Pairs for

@@ -3,9 +3,10 @@
 import html
 import math
 from collections.abc import Sequence
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 from jexpfam.numerics.saving._format import builds, saved_as
+from jexpfam.numerics.solvers._status import describe_status
 from jexpfam.numerics.tracing._static import origin
 
 Table = Sequence[Sequence[str]]
@@ -44,6 +45,13 @@ def number(value: SupportsFloat, digits: int = 6, blank: str = "NaN") -> str:
     if math.isnan(value):
         return blank
     return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.{digits}g}"
+
+
+def describe_result(result: Any, *names: str) -> str:
+    """A solver's result in one line: its family if it has one, the named fields and its status."""
+    family = [str(result.family)] if hasattr(result, "family") else []
+    fields = [*family, *(f"{name}={getattr(result, name)!s}" for name in names)]
+    return f"{type(result).__name__}({', '.join(fields)}, status={describe_status(result.status)})"
 
 
 def _as_text(

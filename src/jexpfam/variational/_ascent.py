@@ -14,10 +14,11 @@ natural gradient is small, and known to be so.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jexpfam.core._family import Family
@@ -116,20 +117,22 @@ def ascend(
         lead = at.lead + rate * directions[state.round.choice]
         ahead, share = _advance(family, at, lead, share, measured, is_accepted)
         narrower, back = afresh(_NARROWING * at.eta, at.trust), afresh(at.accepted, at.trust / 8)
+        retreat = optax.tree.where(is_too_wide, narrower, back)
+
         terms = _Sums(
             zero + 1, measured.elbo, at.eta, gradients, directions, squared_lengths, 1 - share
         )
-        terms = _choose(is_accepted, terms, no_sums._replace(held_back=zero + 1))
-        sums = jax.tree.map(jnp.add, state.sums, terms)
+        terms = optax.tree.where(is_accepted, terms, no_sums._replace(held_back=zero + 1))
+        sums = optax.tree.add(state.sums, terms)
 
         is_over = (num_steps == state.round.end) | (num_steps == max_steps)
         following, is_steady, has_converged = _review(state.round, sums, tolerance)
         has_converged &= is_over
         has_failed = ~is_finite & (at.floor == -jnp.inf) & ~is_too_wide
         after = Ascent(
-            _choose(is_accepted, ahead, _choose(is_too_wide, narrower, back)),
-            _choose(is_over & ~is_steady, no_sums, sums),
-            _choose(is_over, following, state.round),
+            optax.tree.where(is_accepted, ahead, retreat),
+            optax.tree.where(is_over & ~is_steady, no_sums, sums),
+            optax.tree.where(is_over, following, state.round),
             jnp.where(is_too_wide, spread, 0),
             jnp.where(is_over & (sums.num_steps > 0), sums.eta / sums.num_steps, state.answer),
             num_steps,
@@ -143,15 +146,14 @@ def ascend(
         index, state, history = carry
         after, elbo = step(state)
         history = history.at[index].set(jnp.where(state.running, elbo, jnp.nan))
-        return index + 1, _choose(state.running, after, state), history
+        return index + 1, optax.tree.where(state.running, after, state), history
 
     none, length, inf = jnp.int32(0), jnp.int32(_FIRST_ROUND), zero + jnp.inf
     first = _Round(length, length, zero + _LARGEST_RATE, -inf, inf, none)
     state = Ascent(afresh(start, zero + 1), no_sums, first, inf, start, none, none, jnp.bool(True))
     carry = none, state, jnp.full(max_steps, jnp.nan, start.dtype)
-    return jax.lax.while_loop(lambda carry: largest_in_any_lane(carry[1].running), record, carry)[
-        1:
-    ]
+    carry = jax.lax.while_loop(lambda carry: largest_in_any_lane(carry[1].running), record, carry)
+    return carry[1:]
 
 
 def _is_too_wide(spread: Array, wider_spread: Array) -> Array:
@@ -204,7 +206,3 @@ def _review(last: _Round, sums: _Sums, tolerance: Array) -> tuple[_Round, Array,
 
 def _products(directions: Array, gradients: Array) -> Array:
     return jnp.abs(jnp.sum((directions * gradients).reshape(len(gradients), -1), axis=1))
-
-
-def _choose(condition: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

@@ -20,8 +20,9 @@ from jexpfam.core.inputs._batching import as_parameters, cast_args
 from jexpfam.core.inputs._ranges import require_size
 from jexpfam.core.solvers._domain import interior_point, require_interior_point
 from jexpfam.numerics._arrays import Data, cast, float_dtype
+from jexpfam.numerics._report import describe_result
 from jexpfam.numerics.saving._format import saved
-from jexpfam.numerics.solvers._status import HasStatus, Status, describe_status, report
+from jexpfam.numerics.solvers._status import HasStatus, Status, report
 from jexpfam.numerics.tracing._closures import as_operand
 from jexpfam.numerics.tracing._double import estimated
 from jexpfam.numerics.tracing._jax_version import is_concrete, is_eager, jit_for_host
@@ -72,11 +73,7 @@ class Approximation(HasStatus):
     num_steps: Array
 
     def __repr__(self) -> str:
-        return (
-            f"Approximation({self.family}, elbo={self.elbo!s}, "
-            f"elbo_std_error={self.elbo_std_error!s}, pareto_k={self.pareto_k!s}, "
-            f"status={describe_status(self.status)})"
-        )
+        return describe_result(self, "elbo", "elbo_std_error", "pareto_k")
 
 
 @key_first
