@@ -66,18 +66,17 @@ def loss() -> Workload:
     return Workload("log_loss and its gradient, 2¹⁷ rows", gradients(losses, eta), 1e-4, 21)
 
 
+def plain_newton(mu: jax.Array) -> jax.Array:
+    def step(_: int, eta: jax.Array) -> jax.Array:
+        newton = jnp.linalg.solve(jax.hessian(partition)(eta), jax.grad(partition)(eta) - mu)
+        trials = eta - 0.5 ** jnp.arange(10)[:, None] * newton
+        return trials[jnp.argmax((trials[:, 0] > 0) & (trials[:, 1] < 0))]
+
+    return jax.lax.fori_loop(0, 30, step, jnp.array([1, -1 / mu[1]]))
+
+
 def fit() -> Workload:
-    @jax.jit
-    def plain(x: jax.Array) -> jax.Array:
-        mu = jax.vmap(statistic)(x).mean(axis=0)
-
-        def step(_: int, eta: jax.Array) -> jax.Array:
-            newton = jnp.linalg.solve(jax.hessian(partition)(eta), jax.grad(partition)(eta) - mu)
-            trials = eta - 0.5 ** jnp.arange(10)[:, None] * newton
-            return trials[jnp.argmax((trials[:, 0] > 0) & (trials[:, 1] < 0))]
-
-        return jax.lax.fori_loop(0, 30, step, jnp.array([1, -1 / mu[1]]))
-
+    plain = jax.jit(lambda x: plain_newton(jax.vmap(statistic)(x).mean(axis=0)))
     x = jax.device_put(np.float32(np.random.default_rng(0).gamma(3, 2, 300)))
     traced = jax.jit(lambda x: jef.fit(GAMMA, x).natural_params)
     contenders = {
@@ -86,6 +85,32 @@ def fit() -> Workload:
         "plain JAX": lambda: plain(x),
     }
     return Workload("fit, 300 rows", contenders, 1e-3, 21)
+
+
+def mixture() -> Workload:
+    """The peer makes one run from a good split. `hmm.fit` has no peer, and shows what it adds."""
+
+    @jax.jit
+    def plain(x: jax.Array) -> jax.Array:
+        def step(_: int, shares: jax.Array) -> jax.Array:
+            eta = jax.vmap(plain_newton)(shares.T @ rows / shares.sum(axis=0)[:, None])
+            joint = rows @ eta.T - jax.vmap(partition)(eta) + jnp.log(shares.mean(axis=0))
+            return jax.nn.softmax(joint)
+
+        rows = jax.vmap(statistic)(x)
+        return jax.lax.fori_loop(0, 100, step, jax.nn.one_hot(jnp.int32(x > 5), 2)).mean(axis=0)
+
+    def with_states() -> None:
+        jef.hmm.fit(key, GAMMA, x, 2)
+
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    x = np.float32(np.r_[rng.gamma(6, 0.3, 100), rng.gamma(20, 0.6, 200)])
+    contenders = {
+        OURS: lambda: np.sort(jef.mixture.fit(key, GAMMA, x, 2).weights),
+        f"{OURS}, hmm.fit": with_states,
+        "plain JAX": lambda: plain(x),
+    }
+    return Workload("mixture.fit, 300 rows, 2 components", contenders, 2e-3, 11)
 
 
 def integrated_head() -> Workload:
@@ -103,7 +128,7 @@ def integrated_head() -> Workload:
     return Workload("log_loss and its gradient, integrated, 1,024 rows", contenders, 1e-4, 21)
 
 
-WORKLOADS = {work.__name__: work for work in (kl, loss, fit, integrated_head)}
+WORKLOADS = {work.__name__: work for work in (kl, loss, fit, mixture, integrated_head)}
 
 
 def run() -> list[Timing]:

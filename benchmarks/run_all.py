@@ -4,6 +4,18 @@
 
 Each benchmark has a process of its own, so that none inherits compiled code or memory, and
 one that fails does not stop the rest. They measure the checkout that holds this file.
+
+`--quick` runs these in float32, and skips a peer that is not installed:
+
+    answers            a bare family, the catalogue, the GLM loss, fits and natural gradient,
+                       against NumPy and scipy in float64
+    glm_loss:logistic  the loss and its gradient, as a share of the measured memory bandwidth
+    training           three training steps, beside optax with distrax or numpyro
+    glm_device:large   a logistic fit of 10⁶ × 50 on the device, beside plain Newton steps
+    glm_device:many    10,000 Poisson fits likewise
+
+On an accelerator the loss reads 4 GiB, training batches are 32 times as large, and the large fit
+has twice the rows. A wrong answer, an error or a stop gives a non-zero exit status.
 """
 
 import argparse
@@ -32,6 +44,7 @@ FULL = (
     "glm_screen",
     "glm_search",
     "mixture",
+    "hmm",
     "variational",
     "heads",
     "bare_family",
@@ -44,7 +57,7 @@ FULL = (
     "glm_device:many",
 )
 NAMES = tuple(dict.fromkeys(FULL + QUICK))
-CHARTED = FULL[2:9]
+CHARTED = FULL[2:11]
 PACKAGES = ("jax", "jaxlib", "optax", "numpy", "numpyro", "scikit-learn", "torch")
 # After so many seconds `--quick` stops a benchmark, so that a hang leaves time for the others.
 QUICK_LIMIT = 240

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,6 +23,7 @@ from jexpfam.numerics._chain import expected_counts
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.solvers._status import describe_status
 from jexpfam.numerics.tracing._blocks import Block
+from jexpfam.numerics.tracing._lanes import map_in_turn
 from jexpfam.numerics.tracing._static import pytree
 
 
@@ -145,8 +145,11 @@ class _Markov:
     ) -> Assignment:
         lengths, size = self.lengths.reshape(-1).astype(int), log_weights.shape[1]
         unary = log_probs().reshape(len(lengths), -1, size)
-        of_each = jax.vmap(expected_counts, (None, 0, None, 0))
-        log_totals, (smoothed, pairs) = of_each(log_weights[0], unary, log_weights[1:], lengths)
+
+        def of_sequence(sequence: tuple[Array, Array]) -> Any:
+            return expected_counts(log_weights[0], sequence[0], log_weights[1:], sequence[1])
+
+        log_totals, (smoothed, pairs) = map_in_turn(of_sequence, (unary, lengths))
         repeats = weights.reshape(len(lengths), -1)[:, 0]
         counts = jnp.tensordot(repeats, jnp.concatenate([smoothed[:, :1], pairs], axis=1), 1)
 

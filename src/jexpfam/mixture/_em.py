@@ -21,7 +21,8 @@ from jexpfam.numerics._arrays import epsilon
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._implicit import implicit_root, only_derivative
 from jexpfam.numerics.solvers._status import Status, first_status
-from jexpfam.numerics.tracing._double import call_compiled
+from jexpfam.numerics.tracing._double import call_compiled, compiled
+from jexpfam.numerics.tracing._lanes import map_in_turn
 
 # A rounding error this large in a row's log-likelihood exceeds the gains of EM's late steps.
 _COARSE = 1e-3
@@ -69,9 +70,7 @@ def _passes(problem: Problem, params: Params, rough: Array | None, needed: Array
         blank = jax.tree.map(jnp.zeros_like, one.eval_shape(*run[1:]))
         return jax.lax.cond(run[0], lambda: one(*run[1:]), lambda: blank)
 
-    # A CPU takes the runs in turn, which skips those that have ended and bounds the memory.
-    together = None if jax.default_backend() == "cpu" else len(needed)
-    return jax.lax.map(if_needed, (needed, params, rough), batch_size=together)
+    return map_in_turn(if_needed, (needed, params, rough))  # a CPU skips the runs that have ended
 
 
 def _where(chosen: Array, new: Any, old: Any) -> Any:
@@ -90,17 +89,20 @@ def iterate(
     tolerance: Array,
     max_steps: int,
 ) -> Runs:
-    """Alternate the steps. A seed has the objective `−inf`, and its M step is not counted."""
+    """Alternate the steps, from the `expectation` of seeds or else from `params`.
+
+    The first M step is not counted.
+    """
     backend, eps = backend_of(survey.total_weight), epsilon(params.eta)
-    xp, family = backend.xp, problem.rows.family
+    xp, family, is_seeded = backend.xp, problem.rows.family, expectation is not None
 
     def step(runs: Runs) -> Runs:
         params, collapsed = maximize(
             problem.rows, survey, runs.expectation, runs.params, runs.running
         )
         # A component whose seed collapsed starts at a shared fallback, so it stays flagged.
-        unseeded = _where(runs.num_steps < 0, collapsed, runs.unseeded)
-        collapsed = collapsed | unseeded
+        unseeded = _where(runs.num_steps < 0, collapsed & is_seeded, runs.unseeded)
+        collapsed = _where(runs.num_steps < 0, unseeded, collapsed | unseeded)
         after = expect_each(problem, params, runs.running)
         gain = (after.objective - runs.expectation.objective) / survey.total_weight
         # Only rounding can lower the objective, and a step that does is not taken.
@@ -123,13 +125,16 @@ def iterate(
         running = taken & (gain > tolerance) & (num_steps < max_steps)
         return Runs(params, after, collapsed, unseeded, history, num_steps, status, running)
 
+    running, none = xp.ones(len(params.eta), bool), xp.zeros(params.eta.shape[:2], bool)
     if expectation is None:
-        expectation = expect_each(problem, params, xp.ones(len(params.eta), bool))
-    objective, none = expectation.objective, xp.zeros(params.eta.shape[:2], bool)
-    history = xp.where(xp.arange(max_steps + 1)[None] == 0, objective[:, None], np.nan)
-    num_steps = -(objective == -np.inf).astype(np.int32)
-    status, running = xp.zeros_like(num_steps), xp.ones(len(none), bool)
-    runs = Runs(params, expectation, none, none, history, num_steps, status, running)
+        # With no counts the first M step holds everything, so the E step is compiled only once.
+        like, _ = compiled(_passes).eval_shape(problem, params, None, running)
+        expectation = jax.tree.map(lambda leaf: xp.zeros(leaf.shape, leaf.dtype), like)
+        expectation = expectation._replace(means=expectation.means + np.nan)
+    lowest = xp.full_like(expectation.objective, -np.inf)
+    history = xp.full((len(running), max_steps + 1), np.nan, lowest.dtype)
+    status, expectation = xp.zeros(len(running), np.int32), expectation._replace(objective=lowest)
+    runs = Runs(params, expectation, none, none, history, status - 1, status, running)
     return backend.while_loop(lambda runs: runs.running.any(), step, runs)
 
 

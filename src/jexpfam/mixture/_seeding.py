@@ -80,7 +80,7 @@ def seeds(
     row_shares = None
     if partition_varies(rows.family):
         row_shares = backend.sum_by(members.T, sample.indices, len(rows.x)).T
-    counts, unknown = _each(labels.first_counts, sizes), xp.full(num_restarts, -np.inf, sizes.dtype)
+    counts, unknown = _each(labels.first_counts, sizes), xp.zeros(num_restarts, sizes.dtype)
     fallback = Params(xp.zeros_like(counts), xp.broadcast_to(survey.inside, means.shape))
     return fallback, Expectation(unknown, unknown, counts, means, centres, row_shares)
 

@@ -55,6 +55,13 @@ def with_lane_count(function: Callable[..., Any], count: int = 1) -> Callable[..
     return differentiable
 
 
+def map_in_turn(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """`vmap` on an accelerator. A CPU takes the lanes in turn, so each stays in its cache."""
+    if jax.default_backend() == "cpu":
+        return jax.lax.map(function, inputs)
+    return jax.vmap(function)(inputs)
+
+
 def compute_where(needed: Array, compute: Callable[[], Any], default: Any) -> Any:
     """`compute() if needed else default`, for one example. The result has no derivative.
 
