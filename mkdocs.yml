@@ -25,6 +25,7 @@ nav:
       - networks.md
       - optimizers.md
       - mixtures.md
+      - hmm.md
       - bayes.md
       - approximate.md
       - energy.md

@@ -8,15 +8,14 @@ from jexpfam import families
 
 PAGE = Path(__file__).with_name("families.md")
 MARK = "<!-- The table below is written by make_family_table.py. -->\n"
-COLUMNS = ("Observation", "s", "M", "A", "Domain", "Standard")
+COLUMNS = ("Observation", "s", "Standard")
 
 
 def row(name: str) -> str:
     factory = getattr(families, name)
     text = inspect.getdoc(factory)
     fields = dict(re.findall(r"^- (\w+): (.+)$", text, re.MULTILINE))
-    # A docstring that has no list of fields is shown by its first line.
-    cells = [fields[column] for column in COLUMNS] if fields else [text.splitlines()[0], *[""] * 5]
+    cells = [fields[column] for column in COLUMNS]
     call = f"`{name}({', '.join(inspect.signature(factory).parameters)})`"
     return f"| {call} | {' | '.join(cells)} |\n"
 

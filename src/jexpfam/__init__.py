@@ -58,7 +58,7 @@ from jexpfam.numerics._packing import pack, unpack
 from jexpfam.numerics.saving._format import restore
 from jexpfam.numerics.solvers._status import ConvergenceWarning, Status
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Bijection",
