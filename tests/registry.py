@@ -226,6 +226,8 @@ CASES = dict([
           probs=[0.1, 0.5, 0.93]),
     _case(families.binomial(9), lambda probs: stats.binom(9, probs), [0, 4, 9],
           probs=[0.02, 0.5, 0.8]),
+    _case(families.chain(3, 2), _chain, [[0, 1, 1], [1, 0, 1], [0, 0, 0]], minimal=False,
+          unary=np.sin(np.arange(18.0)).reshape(3, 3, 2), pair=_MATRICES * [1, -1]),
     _case(families.categorical(3), lambda logits: _table(np.exp(logits)), [0, 2, 1], False,
           logits=_LOGITS),
     _case(families.multinomial(7, 3), _multinomial, [[2, 2, 3], [7, 0, 0], [0, 6, 1]], False,
@@ -308,7 +310,5 @@ CASES = dict([
     _case(families.normal_wishart(2), _normal_wishart,
           np.concatenate([_VECTORS[:, None], _MATRICES], axis=1),
           loc=_VECTORS[::-1], count=_SCALES, df=[10.5, 14.0, 40.0], scale=_MATRICES),
-    _case(families.chain(3, 2), _chain, [[0, 1, 1], [1, 0, 1], [0, 0, 0]], minimal=False,
-          unary=np.sin(np.arange(18.0)).reshape(3, 3, 2), pair=_MATRICES * [1, -1]),
 ])
 # fmt: on

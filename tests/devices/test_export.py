@@ -78,7 +78,7 @@ def test_lowers_for_cuda_and_tpu(name):
     # x64 is on, so Python's own numbers appear as float64 until they meet an array.
     on_doubles = set(re.findall(r"stablehlo\.(\w+).*xf64>", on_tpu))
     assert on_doubles <= {"broadcast_in_dim", "convert"}
-    is_estimation = name in ("steps", "distributions", "approximations")
+    is_estimation = name in ("steps", "distributions", "approximations", "chains")
     assert bool(re.search(r"stablehlo.multiply.*xf64>", on_gpu)) == is_estimation
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert products and all("HIGHEST, HIGHEST" in product for product in products)

@@ -47,8 +47,8 @@ def test_against_the_oracle(name):
     report = jef.testing.check_family(family, found["eta"])
     assert {"convexity", "standard parameters"} <= set(report.passed)
     assert ("sampler" in report.passed) == (family.sampler is not None)
-    # No quadrature covers a vector. There the oracle's density, above, confirms the normalisation.
-    assert ("normalisation" in report.passed) == is_real_scalar(case)
+    # Of the vectors only the chain's are summed. The oracle's density, above, confirms the others.
+    assert ("normalisation" in report.passed) == (is_real_scalar(case) or family.name == "chain")
 
 
 @pytest.mark.slow

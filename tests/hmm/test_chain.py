@@ -1,6 +1,7 @@
 """The linear chain, built in and as users declare it, against enumeration."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -89,6 +90,23 @@ def test_a_long_confident_chain_keeps_its_digits():
     assert_allclose(jef.log_prob(chain, eta, np.zeros(length, int)), expected, rtol=1e-5)
     sticky = chain.ravel({"unary": np.zeros((length, 2)), "pair": np.log([[9, 1], [1, 9]])})
     assert_allclose(np.mean(np.diff(jef.sample(KEY, chain, sticky, 10)) != 0), 0.1, atol=0.01)
+
+
+@pytest.mark.slow
+def test_a_forbidden_state_counts_however_few_paths_reach_it():
+    chain, unary = families.chain(1200, 3), np.tile([2.0, 0, 0], (1200, 1))
+    pair = np.where([[1, 0, 0], [0, 1, 1], [0, 1, 1]], 0, -np.inf)
+    p = chain.ravel({"unary": unary, "pair": pair})
+    unary[5, 0] = -np.inf
+    assert jef.kl_divergence(chain, p, chain.ravel({"unary": unary, "pair": pair})) == np.inf
+
+
+def test_minus_infinity_stays_outside_the_domain_of_a_density():
+    for statistic in (lambda x: x), (lambda x: {"waits": x}):
+        waits = jef.Family(
+            statistic, None, lambda eta: -jnp.log(-jax.tree.leaves(eta)[0]).sum(), event_shape=(2,)
+        )
+        assert jef.in_domain(waits, [[-np.inf, -1], [-2, -1]]).tolist() == [False, True]
 
 
 def test_only_a_chain_has_a_best_path():

@@ -60,6 +60,19 @@ def test_a_padded_batch_against_enumeration(transitions):
     assert_allclose(hmm.log_prob(model_of(transitions), as_list), totals)
 
 
+@pytest.mark.default_mode
+def test_sequences_as_users_hold_them():
+    model, x = model_of(MIXING), np.sin(np.arange(600.0)).reshape(2, 300)
+    expected = hmm.log_prob(model, x, lengths=[100, 20])
+    assert_array_equal(hmm.log_prob(model, x, lengths=np.uint8([100, 20])), expected)
+    assert_array_equal(
+        hmm.log_prob(model, pd.Series([list(x[0, :100]), list(x[1, :20])])), expected
+    )
+    far = hmm.HMM(NORMAL, INITIAL, MIXING, normal_eta(2**24 + LOC, 1.0))
+    mixed = [2**24 + np.array([1.0, 3]), jnp.array([2.0**24])]
+    assert_allclose(hmm.log_prob(far, mixed), hmm.log_prob(model, [[1, 3], [0]]), rtol=1e-6)
+
+
 def test_a_state_returns_from_beyond_underflow():
     """The first half favours one state by 40,000 nats, and the whole favours the other."""
     model = hmm.HMM(NORMAL, [0.5, 0.5], np.eye(2), normal_eta(np.array([0.0, 200.0]), 1.0))
@@ -172,6 +185,23 @@ def test_a_loaded_die_is_found():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("transitions", "chances", "num_restarts"),
+    [
+        (0.01 + 0.97 * np.roll(np.eye(3), 1, 1), [0.05, 0.05, 0.95], 6),
+        ([[0.02, 0.98], [0.98, 0.02]], [0.3, 0.7], 6),
+        ([[0.97, 0.03], [0.03, 0.97]], [0.25, 0.75], 1),
+    ],
+)
+def test_restarts_find_cycles_and_spells_in_binary_data(transitions, chances, num_restarts):
+    coin, size = families.bernoulli(), len(chances)
+    truth = hmm.HMM(coin, np.ones(size) / size, transitions, special.logit(chances))
+    x = hmm.sample(KEY, truth, 600)[1]
+    fit = hmm.fit(KEY, coin, x, size, num_restarts=num_restarts, tolerance=1e-6)
+    assert fit.log_likelihood > hmm.log_prob(truth, x)
+
+
+@pytest.mark.slow
 def test_trials_by_step_weights_and_junk_under_jit():
     rng, lengths, weights = np.random.default_rng(0), np.array([40, 25, 10]), np.array([1.0, 2, 1])
     trials, present = rng.integers(1, 30, (3, 40)), np.arange(40) < lengths[:, None]
@@ -223,6 +253,8 @@ def test_errors_name_the_cause():
             lambda: hmm.log_prob(dataclasses.replace(model, natural_params=jnp.ones((4, 3, 2))), X),
             "does not broadcast",
         ),
+        (lambda: hmm.log_prob(model, pd.DataFrame(X)), "Pass one column"),
+        (lambda: hmm.log_prob(model, [np.ones((3, 1)), np.ones((2, 1))]), "column of scalars"),
         (lambda: hmm.log_prob(NORMAL, X), "must be an HMM"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):

@@ -77,6 +77,13 @@ def test_logits_bring_back_a_component_whose_weight_would_underflow(gap):
     assert_allclose(mixture.log_cdf(head, 0.0), np.log(0.5) - gap, rtol=1e-6)
 
 
+@pytest.mark.default_mode
+def test_logits_far_from_zero_enter_whole():
+    head = mixture.Mixture.from_logits(families.poisson(), [-1e6, -1e6 + 0.3], [0.0, 2.0])
+    expected = special.logsumexp(special.log_softmax([0, 0.3]) - np.exp([0, 2]))
+    assert_allclose(mixture.log_prob(head, 0), expected, rtol=1e-6)
+
+
 def test_logits_give_the_mixture_of_their_softmax():
     with np.errstate(divide="ignore"):
         head = mixture.Mixture.from_logits(NORMAL, np.log(WEIGHTS) + 7, batch().natural_params)

@@ -132,11 +132,11 @@ def test_dollars_in_a_name_stay_text():
 
 
 @pytest.mark.parametrize("index", [None, pd.period_range("2020-01", periods=6, freq="D")])
-def test_states_are_bands_along_the_series(index):
+def test_states_are_bands_along_the_series(ax, index):
     model = jef.hmm.HMM(families.poisson(), [0.5, 0.5], np.full((2, 2), 0.5), np.log([10, 90]))
-    ax = plot.states(model, pd.Series([9, 12, 95, 80, 91, 11], index))
-    start = ax.get_xlim()[0]
-    spans = [[p.get_extents().intervalx - start for p in c.get_paths()] for c in ax.collections]
+    ax = plot.states(model, pd.Series([9, 12, 95, 80, 91, 11], index), ax=ax, lw=2)
+    start = ax.convert_xunits(ax.lines[0].get_xdata())[0]
+    spans = [[np.unique(p.vertices[:, 0]) - start for p in c.get_paths()] for c in ax.collections]
     assert np.concatenate(spans).tolist() == [[0, 1.5], [4.5, 5], [1.5, 4.5]]
     assert ax.get_ylim()[0] > 1
     with pytest.raises(ValueError, match="one sequence"):

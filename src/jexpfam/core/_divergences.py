@@ -143,11 +143,13 @@ def _both_valid(family: Family, eta_p: Array, eta_q: Array) -> Array:
 def _excludes(family: Family, eta_q: Array, eta_p: Array) -> Array:
     """Whether an infinite entry of `η_q` rules out an outcome that `p` allows."""
     differs = jnp.isinf(eta_q) & (eta_q != eta_p)
-    if unbatched.may_forbid(family, eta_p):
-        # `p` may rule an entry out by way of others, as a chain does a state that none leads to.
-        allowed = jax.lax.stop_gradient((family, jnp.where(jnp.isinf(eta_p), eta_p, 0)))
-        differs &= unbatched.mean_map(*allowed) != 0
-    return total(differs) > 0
+    if not unbatched.may_forbid(family, eta_p):
+        return total(differs) > 0
+    # `p` may rule an entry out by way of others, as a chain does a state that none leads to. Then
+    # no reward for that entry, however large, raises `A`.
+    rewarded = jnp.where(jnp.isinf(eta_p), eta_p, differs * 1e9).astype(eta_p.dtype)
+    is_unmoved = unbatched.partition(*jax.lax.stop_gradient((family, rewarded))) < 1e7
+    return jnp.any(differs) & ~is_unmoved
 
 
 def _dual_divergence(family: Family, mu_p: Array, mu_q: Array, rounding: float) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.core._family import Family
+from jexpfam.core.inputs._declaration import declared_layout
 from jexpfam.core.supports._entrywise import Interval, Support, integers
 from jexpfam.numerics._arrays import FOR_SINGLE, cast, nan_unless, unfused
 from jexpfam.numerics._linalg import inner, total
@@ -33,9 +34,16 @@ def partition(family: Family, eta: Array) -> Array:
         return jnp.asarray(family.log_partition(eta, *family.args), eta.dtype)
     # A log-sum-exp of nothing but −inf has a NaN gradient. With a finite stand-in it has no weight.
     huge, is_forbidden = float(jnp.finfo(eta.dtype).max) ** 0.5, eta == -jnp.inf
-    value = family.log_partition(jnp.where(is_forbidden, -huge, eta), *family.args)
-    is_infinite = jnp.any(is_forbidden) & (jnp.abs(value) > huge**0.5)
-    return jnp.asarray(jnp.where(is_infinite, jnp.copysign(jnp.inf, value), value), eta.dtype)
+
+    def with_stand_in(size: float) -> Array:
+        return family.log_partition(jnp.where(is_forbidden, -size, eta), *family.args)
+
+    value = jnp.asarray(with_stand_in(huge), eta.dtype)
+    if is_discrete(family):  # the stand-in then counts in full or not at all
+        counts = jnp.abs(value) > huge**0.75
+    else:
+        counts = jnp.abs(value - with_stand_in(huge**0.75)) > 1e-3
+    return jnp.where(jnp.any(is_forbidden) & counts, jnp.copysign(jnp.inf, value), value)
 
 
 def may_forbid(family: Family, eta: Array) -> bool:
@@ -45,7 +53,8 @@ def may_forbid(family: Family, eta: Array) -> bool:
     """
     if not eta.ndim or family.closed_forms.log_prob or family._traits.factors:
         return False
-    return is_discrete(family) or (family.support is None and family.event_shape != ())
+    is_structured = declared_layout(family.sufficient_statistic) is not None
+    return is_discrete(family) or (family.support is None and is_structured)
 
 
 def mean_map(family: Family, eta: Array) -> Array:

@@ -134,11 +134,12 @@ class _Markov:
         weights = nan_unless(is_valid, weights.reshape(-1).astype(float_dtype(x)))
         return family_of_rows(family, present), to_rows(x, x.ndim - len(steps), present), weights
 
-    def first_counts(self, shares: Array) -> Array:
-        xp = backend_of(shares).xp  # a state stays as it is half of the time, or is drawn anew
-        return xp.vstack(
-            [shares, shares[None] / shares.sum() + xp.eye(len(shares), dtype=shares.dtype)]
-        )
+    def first_counts(self, shares: Array, restart: Array, draws: Array) -> Array:
+        xp, size = backend_of(shares).xp, len(shares)
+        # Every other restart favours staying. The rest favour a few moves, and so find cycles.
+        noise = xp.resize(draws, (size, size))
+        staying = noise + size / 2 * xp.eye(size, dtype=shares.dtype)
+        return xp.vstack([xp.ones_like(shares), xp.where(restart % 2, noise**3 + 0.01, staying)])
 
     def assign(
         self, log_weights: Array, weights: Array, log_probs: Callable[[], Array]
@@ -149,7 +150,7 @@ class _Markov:
         def of_sequence(sequence: tuple[Array, Array]) -> Any:
             return expected_counts(log_weights[0], sequence[0], log_weights[1:], sequence[1])
 
-        log_totals, (smoothed, pairs) = map_in_turn(of_sequence, (unary, lengths))
+        log_totals, smoothed, pairs = map_in_turn(of_sequence, (unary, lengths))
         repeats = weights.reshape(len(lengths), -1)[:, 0]
         counts = jnp.tensordot(repeats, jnp.concatenate([smoothed[:, :1], pairs], axis=1), 1)
 

@@ -57,7 +57,9 @@ class HMM:
 
 
 def log_prob(model: HMM, x: Data, *, lengths: Data | None = None) -> Array:
-    """`log Σ_z p(z, x)`, one number for each sequence. It is differentiable in the whole model.
+    """`log Σ_z p(z, x)`, one number for each sequence.
+
+    It is differentiable in the whole model, but a chance of exactly zero gets a gradient of zero.
 
     Args:
         model: An `HMM` or a `Fit`.
@@ -189,20 +191,21 @@ def _log(chances: Array) -> Array:
 
 
 def _posterior(unary: Array, pair: Array, length: Array) -> Array:
-    log_total, (smoothed, _) = chains.expected_counts(jnp.zeros_like(pair[0]), unary, pair, length)
+    log_total, smoothed, _ = chains.expected_counts(jnp.zeros_like(pair[0]), unary, pair, length)
     return nan_unless(jnp.isfinite(log_total), smoothed)
 
 
 def _filtered(unary: Array, pair: Array, length: Array) -> Array:
     present = jnp.arange(len(unary))[:, None] < length
-    return jnp.where(present, jax.nn.softmax(chains.forward(unary, pair)[0]), 0)
+    return jnp.where(present, jax.nn.softmax(chains.forward(unary, pair)), 0)
 
 
 def _best_path(family: Family, eta: Array) -> Array:
     parts: Any = layout_of(family).unravel(eta)
-    if not isinstance(parts, dict) or parts.keys() != {"unary", "pair"}:
+    ndims = isinstance(parts, dict) and {name: np.ndim(part) for name, part in parts.items()}
+    if ndims != {"unary": 2, "pair": 2}:
         raise TypeError(
-            f"`best_path` needs a chain, whose statistic is a dict of `unary` and `pair`, not "
+            f"`best_path` needs a chain, whose statistic is two matrices, `unary` and `pair`, not "
             f"{family}. For the states of an HMM, use `most_likely_states`."
         )
     return chains.best_path(parts["unary"], parts["pair"], len(parts["unary"]))

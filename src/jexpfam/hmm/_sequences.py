@@ -9,8 +9,7 @@ from jax import Array
 from jexpfam.core._family import Family, arg_batch_shapes, require_family, with_args
 from jexpfam.core.inputs._rows import refuse_rows
 from jexpfam.numerics._arrays import Data, Shape, as_numbers, leading_shape
-from jexpfam.numerics._backend import backend_of
-from jexpfam.numerics._labels import require_aligned
+from jexpfam.numerics._labels import column_names, require_aligned
 from jexpfam.numerics._masking import fill_unused
 from jexpfam.numerics.tracing._jax_version import is_concrete
 
@@ -19,13 +18,13 @@ def as_sequences(family: Family, x: Data, lengths: Data | None, **others: Any) -
     """`x` with shape `batch + (T,) + event_shape`, and its lengths, with shape `batch`."""
     require_family(family)
     require_aligned(x=x, lengths=lengths, family=family, **others)
-    if (
-        lengths is None
-        and isinstance(x, list | tuple)
-        and x
-        and np.ndim(x[0]) > len(family.event_shape)
-    ):
-        x, lengths = _padded([as_numbers("x", sequence) for sequence in x])
+    if lengths is None and _is_ragged(x):
+        x, lengths = _padded([as_numbers("x", one) for one in x], family.event_shape)
+    elif lengths is None and len(column_names(x) or ()) > 1 and not family.event_shape:
+        raise ValueError(
+            "`x` is a data frame, but the family's observations are scalars. Pass one column, or "
+            "use a `product` for all. If each row is a sequence, pass `x.to_numpy()`."
+        )
     x = as_numbers("x", x)
     steps = leading_shape("x", x, family.event_shape)
     if not steps or 0 in steps:
@@ -43,17 +42,32 @@ def as_sequences(family: Family, x: Data, lengths: Data | None, **others: Any) -
             f"{np.shape(lengths)}. For sequences that are joined end to end, pass the list "
             "`np.split(x, np.cumsum(lengths)[:-1])` and no `lengths`."
         )
+    if getattr(lengths, "itemsize", 4) < 4:  # or the number of steps might not fit their type
+        lengths = lengths.astype(np.int32)
     if is_concrete(lengths):
         given, problem = np.ravel(lengths), f"it must be a whole number from 0 to {steps[-1]}."
         refuse_rows("lengths", given, ~are_valid(given, steps[-1]), problem)
     return x, lengths
 
 
-def _padded(sequences: list[Any]) -> tuple[Any, Any]:
-    xp, lengths = backend_of(*sequences).xp, np.array([len(one) for one in sequences])
-    widths = [[(0, max(lengths) - len(one))] + [(0, 0)] * (one.ndim - 1) for one in sequences]
-    x = xp.stack(list(map(xp.pad, sequences, widths)))
-    return x, lengths if np.ptp(lengths) else None
+def _is_ragged(x: Any) -> bool:
+    if not (isinstance(x, list | tuple) or str(getattr(x, "dtype", "")) == "object"):
+        return False
+    return all(map(np.iterable, x)) and len(set(map(len, x))) > 1
+
+
+def _padded(sequences: list[Any], event_shape: Shape) -> tuple[Any, Any]:
+    lengths, rows = np.array([len(one) for one in sequences]), []
+    xp: Any = np if is_concrete(sequences) else jnp
+    for index, one in enumerate(sequences):
+        if len(one) and one.shape[1:] != event_shape:
+            raise ValueError(
+                f"`x[{index}]` has shape {one.shape}, but each of its steps must have the shape of "
+                f"one observation, {event_shape}. Of a column of scalars, pass `x[{index}][:, 0]`."
+            )
+        padding = np.zeros((lengths.max() - len(one), *event_shape), one.dtype)
+        rows.append(xp.concatenate([one.reshape(-1, *event_shape), padding]))
+    return xp.stack(rows), lengths
 
 
 def are_valid(lengths: Any, num_steps: int) -> Any:

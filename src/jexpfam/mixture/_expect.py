@@ -45,14 +45,14 @@ Assignment = Callable[[Block, Rows, Array], tuple[Array, Array, Array]]
 class Labels(Protocol):
     """How the hidden labels are distributed: independently, or as a Markov chain."""
 
-    # In every third restart, each seed takes in all the data, at this many times its own weight.
+    # How much of all the data a soft seed takes in, as a multiple of its own part.
     overlap: ClassVar[float]
 
     def as_rows(self, family: Family, x: Array, weights: Any) -> tuple[Family, Array, Any]:
         """The data, with one observation to a row."""
 
-    def first_counts(self, shares: Array) -> Array:
-        """Counts to start from, given the share of the data that has each label."""
+    def first_counts(self, shares: Array, restart: Array, draws: Array) -> Array:
+        """Counts to start from, given each label's share of the data and some uniform draws."""
 
     def assign(
         self, log_weights: Array, weights: Array, log_probs: Callable[[], Array]

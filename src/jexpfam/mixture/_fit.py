@@ -123,7 +123,7 @@ class _Independent:
     def as_rows(self, family: Family, x: Array, weights: Any) -> tuple[Family, Array, Any]:
         return family, x, weights
 
-    def first_counts(self, shares: Array) -> Array:
+    def first_counts(self, shares: Array, restart: Array, draws: Array) -> Array:
         return shares
 
     def assign(

@@ -23,6 +23,7 @@ from jexpfam.core.inputs._batching import (
     widen,
 )
 from jexpfam.numerics._arrays import Data, Shape, as_numbers, cast, float_dtype, nan_unless
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.special._tails import Tails, from_smaller
 from jexpfam.numerics.tracing._jax_version import is_eager
@@ -68,7 +69,16 @@ class Mixture:
 @pytree
 class _FromLogits(Mixture):
     logits: Array
-    weights: ClassVar[Any] = property(lambda self: jax.nn.softmax(self.logits))  # type: ignore[misc]
+    weights: ClassVar[Any] = property(lambda self: _softmax(self.logits))  # type: ignore[misc]
+
+    def __repr__(self) -> str:
+        return f"Mixture.from_logits({self.family}, {self.logits!s}, {self.natural_params!s})"
+
+
+def _softmax(logits: Array) -> Array:
+    """NumPy's logits keep their precision."""
+    odds = backend_of(logits).xp.exp(logits - logits.max(axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)
 
 
 class _Weights(NamedTuple):
@@ -157,7 +167,9 @@ def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
             f"{shape}, after any batch axes, not {np.shape(weights)} and {np.shape(eta)}."
         )
     if isinstance(mixture, _FromLogits):
-        return Mixture.from_logits(mixture.family, ranges.require("logits", weights, _LOGITS), eta)
+        return Mixture.from_logits(
+            mixture.family, ranges.require_unrounded("logits", weights, _LOGITS), eta
+        )
     return Mixture(mixture.family, ranges.require("weights", weights, ranges.DISTRIBUTION), eta)
 
 

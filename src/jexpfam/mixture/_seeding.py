@@ -68,9 +68,9 @@ def seeds(
     found = xp.where(by_divergence, divergent[restarts // 2], euclidean[restarts // 2])
 
     members = _each(lambda one: _memberships(one, shares, count), found)
-    shared = (
-        _shared_part(shares) + (restarts % 3 == 2).astype(shares.dtype) * labels.overlap / count
-    )
+    # Every third seed is soft. On discrete data all are a little, or EM could not leave the edge.
+    softness = xp.where(restarts % 3 == 2, 1.0, 0.3 * ~survey.can_narrow).astype(shares.dtype)
+    shared = _shared_part(shares) + softness * labels.overlap / count
     members += shared[:, None, None] * shares[None, None]
     sizes = xp.sum(members, axis=2)
     parts, mean = members / sizes[..., None], matmul(shares, sample.statistics)[None]
@@ -80,7 +80,10 @@ def seeds(
     row_shares = None
     if partition_varies(rows.family):
         row_shares = backend.sum_by(members.T, sample.indices, len(rows.x)).T
-    counts, unknown = _each(labels.first_counts, sizes), xp.zeros(num_restarts, sizes.dtype)
+    counts, unknown = (
+        _each(labels.first_counts, sizes, restarts, draws),
+        xp.zeros(num_restarts, sizes.dtype),
+    )
     fallback = Params(xp.zeros_like(counts), xp.broadcast_to(survey.inside, means.shape))
     return fallback, Expectation(unknown, unknown, counts, means, centres, row_shares)
 

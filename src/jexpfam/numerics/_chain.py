@@ -31,18 +31,15 @@ def _best(scores: Array) -> Array:
     return jnp.max(scores, axis=0)
 
 
-def forward(
-    unary: Array, pair: Array, combine: Callable[[Array], Array] = log_sum_exp
-) -> tuple[Array, Array]:
-    """The combined score of all paths up to each step and state, `(T, C)`, and `(T,)` levels.
+def forward(unary: Array, pair: Array, combine: Callable[[Array], Array] = log_sum_exp) -> Array:
+    """The combined score of all paths up to each step and state, `(T, C)`.
 
-    Each step's level is taken off its scores and off all later ones, so they keep their digits.
+    A step's largest score is taken off all later ones, so they keep their digits.
     """
 
-    def step(arriving: Array, unary: Array) -> tuple[Array, tuple[Array, Array]]:
-        level = _level(scores := arriving + unary)
-        scores -= level
-        return combine(scores[:, None] + pair), (scores, level)
+    def step(arriving: Array, unary: Array) -> tuple[Array, Array]:
+        scores = arriving + unary
+        return combine((scores - _level(scores))[:, None] + pair), scores
 
     # A gradient repeats each step, which is faster than storing its `(C, C)` terms.
     repeated = jax.checkpoint(step, prevent_cse=False)
@@ -51,15 +48,18 @@ def forward(
 
 def log_total(unary: Array, pair: Array, length: Array | int) -> Array:
     """`log Σ_z exp(score)`. Its gradient is the expected count of each state and pair."""
-    scores, levels = forward(unary, pair)
-    levels = jnp.where(jnp.arange(len(unary)) < length, levels, 0)
-    return jnp.sum(levels) + jnp.where(length > 0, log_sum_exp(scores[length - 1]), 0)
+    return _total_of(forward(unary, pair), length)
+
+
+def _total_of(scores: Array, length: Array | int) -> Array:
+    taken_off = jnp.where(jnp.arange(len(scores)) < length - 1, _level(scores.T), 0)
+    return jnp.sum(taken_off) + jnp.where(length > 0, log_sum_exp(scores[length - 1]), 0)
 
 
 def expected_counts(
     initial: Array, unary: Array, pair: Array, length: Array
-) -> tuple[Array, tuple[Array, Array]]:
-    """`log_total` and its gradient, for log probabilities `pair` and `initial`.
+) -> tuple[Array, Array, Array]:
+    """`log_total` and its two gradients, for log probabilities `pair` and `initial`.
 
     `initial` is added to the first step. Doing that here saves a copy of `unary`.
     """
@@ -71,41 +71,64 @@ def expected_counts(
     # What underflows at one step can return only by outweighing every transition, so the faster
     # way, with no logarithms, is exact unless some transition is all but impossible.
     is_faint = largest_in_any_lane(jnp.min(pair) < np.log(jnp.finfo(pair.dtype).tiny) / 3)
-    in_logs = jax.value_and_grad(log_total, (0, 1))
-    return jax.lax.cond(is_faint, lambda: by(in_logs), lambda: by(_scaled_counts))
+    return jax.lax.cond(is_faint, lambda: by(_in_logs), lambda: by(_scaled))
 
 
-def _scaled_counts(unary: Array, pair: Array, length: Array) -> tuple[Array, tuple[Array, Array]]:
-    chances, steps, levels = jnp.exp(pair), jnp.arange(len(unary)), _level(unary.T)
+def _in_logs(unary: Array, pair: Array, length: Array) -> tuple[Array, Array, Array]:
+    def odds(scores: Array) -> Array:
+        joint = scores[:, None] + pair
+        return jnp.exp(joint - _level(joint)[None])
 
-    def ahead(arriving: Array, odds: Array) -> tuple[Array, tuple[Array, Array]]:
-        evidence = jnp.sum(joint := arriving * odds)
-        filtered = joint / evidence
-        return jnp.sum(filtered[:, None] * chances, axis=0), (filtered, evidence)
+    scores = forward(unary, pair)
+    last = jax.nn.softmax(scores[length - 1])
+    return _total_of(scores, length), *_smooth(scores, odds, last, length)
 
-    def back(state: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[Any, Array]:
-        (later, pairs), (filtered, is_last) = state, step
-        joint = filtered[:, None] * chances
-        joint *= (later / jnp.sum(joint, axis=0))[None]
-        smoothed = jnp.where(is_last, filtered, jnp.sum(joint, axis=1))
+
+def _scaled(unary: Array, pair: Array, length: Array) -> tuple[Array, Array, Array]:
+    chances, levels = jnp.exp(pair), _level(unary.T)
+
+    def odds(filtered: Array) -> Array:
+        return filtered[:, None] * chances
+
+    def step(arriving: Array, likelihoods: Array) -> tuple[Array, tuple[Array, Array]]:
+        evidence = jnp.sum(joint := arriving * likelihoods)
+        return jnp.sum(odds(joint / evidence), axis=0), (joint / evidence, evidence)
+
+    likelihoods = jnp.exp(unary - levels[:, None])
+    filtered, evidence = jax.lax.scan(step, jnp.ones_like(levels, shape=len(pair)), likelihoods)[1]
+    terms = jnp.where(jnp.arange(len(unary)) < length, levels + jnp.log(evidence), 0)
+    return jnp.sum(terms), *_smooth(filtered, odds, filtered[length - 1], length)
+
+
+def _smooth(
+    messages: Array, odds: Callable[[Array], Array], last: Array, length: Array
+) -> tuple[Array, Array]:
+    """The chances of each step's states, and the expected counts of pairs, from the `last` step's.
+
+    Column `j` of `odds(message)` is in proportion to a state's chances, given that `j` follows it.
+    """
+
+    def step(state: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Array]:
+        (later, pairs), joint = state, odds(now[0])
+        joint *= (later / jnp.maximum(jnp.sum(joint, axis=0), jnp.finfo(joint.dtype).tiny))[None]
+        smoothed = jnp.where(now[1], last, jnp.sum(joint, axis=1))
         return (smoothed, pairs + joint), smoothed
 
-    odds = jnp.exp(unary - levels[:, None])
-    filtered, evidence = jax.lax.scan(ahead, jnp.ones_like(odds[0]), odds)[1]
-    nothing, is_last = (jnp.zeros_like(odds[0]), jnp.zeros_like(pair)), steps == length - 1
-    (_, pairs), smoothed = jax.lax.scan(back, nothing, (filtered, is_last), reverse=True)
-    return jnp.sum(jnp.where(steps < length, levels + jnp.log(evidence), 0)), (smoothed, pairs)
+    nothing = jnp.zeros_like(last), jnp.zeros_like(last, shape=last.shape * 2)
+    is_last = jnp.arange(len(messages)) == length - 1
+    (_, pairs), smoothed = jax.lax.scan(step, nothing, (messages, is_last), reverse=True)
+    return smoothed, pairs
 
 
 def best_path(unary: Array, pair: Array, length: Array | int) -> Array:
     """The path of the highest score. It is −1 at the padding, and throughout if there is none."""
-    return _trace_back(forward(unary, pair, _best)[0], pair, length)
+    return _trace_back(forward(unary, pair, _best), pair, length)
 
 
 def draw_path(key: Array, unary: Array, pair: Array) -> Array:
     """A path with a chance in proportion to `exp(score)`, drawn from the last step to the first."""
     noise = jax.random.gumbel(key, unary.shape, unary.dtype, mode="high")
-    return _trace_back(forward(unary, pair)[0] + noise, pair, len(unary))
+    return _trace_back(forward(unary, pair) + noise, pair, len(unary))
 
 
 def _trace_back(scores: Array, pair: Array, length: Array | int) -> Array:

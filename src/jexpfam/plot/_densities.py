@@ -7,6 +7,8 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cbook import normalize_kwargs
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from jexpfam import mixture as mixtures
@@ -83,11 +85,20 @@ def mixture_density(
         ax, family, x, weights, limits, lambda *k: mixtures.sample(k[0], mixture, k[1])
     )
     _draw_curves(
-        ax, family, grid, np.exp(mixtures.log_prob(mixture, grid)), {"color": "k", **style}
+        ax,
+        family,
+        grid,
+        np.exp(mixtures.log_prob(mixture, grid)),
+        line_style(style, color="k"),
     )
     components = np.exp(log_prob(family, mixture.natural_params, grid[:, None]))
     ax.plot(grid, components * np.asarray(mixture.weights), "--", linewidth=1.2)
     return ax
+
+
+def line_style(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    """A user's keywords for `ax.plot`, which may be aliases such as `lw`, over our defaults."""
+    return defaults | normalize_kwargs(style, Line2D)
 
 
 def _require_scalars(family: Family) -> None:
@@ -211,7 +222,11 @@ def qq(
     expected = np.asarray(quantile(family, eta, levels[ranks]))
 
     ax = ax or plt.gca()
-    ax.plot(expected, x[order][ranks], **{"marker": ".", "linestyle": "", **style})
+    ax.plot(
+        expected,
+        x[order][ranks],
+        **line_style(style, marker=".", linestyle=""),
+    )
     ax.axline((expected[0],) * 2, slope=1, color="0.6", linewidth=1)
     ax.set(xlabel=f"quantiles of the {family.name} family", ylabel="data")
     return ax

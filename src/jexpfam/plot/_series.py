@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from jexpfam import hmm
 from jexpfam.numerics._arrays import Data, as_numbers
 from jexpfam.numerics._labels import row_labels
+from jexpfam.plot._densities import line_style
 
 
 def states(
@@ -28,13 +29,13 @@ def states(
         raise ValueError(f"`x` must be one sequence, but it holds {path.shape[:-1]} of them.")
     if path[0] < 0:
         raise ValueError("`x` has no likeliest states: it holds NaN, or the model rules it out.")
-    times = row_labels(x) if times is None else times
-    times = np.arange(len(path)) if times is None else times
-    times = np.asarray(
-        getattr(times, "start_time", times)
-    )  # a period of pandas stands at its start
+    if times is None:
+        index = row_labels(x)
+        times = index if getattr(index, "nlevels", 0) == 1 else np.arange(len(path))
+    # A period of pandas stands at its start.
+    times = np.asarray(getattr(getattr(times, "dt", times), "start_time", times))
     ax, values = ax or plt.gca(), np.reshape(as_numbers("x", x), (len(path), -1))
-    ax.plot(times, values, **{"color": "k", "linewidth": 0.8, **style})
+    ax.plot(times, values, **line_style(style, color="k", linewidth=0.8))
 
     places = np.asarray(ax.convert_xunits(times), float)
     edges = np.concatenate([places[:1], (places[1:] + places[:-1]) / 2, places[-1:]])

@@ -110,7 +110,7 @@ def _check(value: Any, allowed: Range) -> tuple[Array, Array]:
     value = value + 0.0 if weak else cast(value, float_dtype(value))
     ok = allowed.test(value)
     spread = ok.reshape(ok.shape + (1,) * (value.ndim - ok.ndim))
-    return value * jnp.where(spread, 1.0, jnp.nan), ok
+    return value * jnp.where(spread, jnp.ones_like(value), jnp.nan), ok
 
 
 def require_size(name: str, value: int, least: int = 1) -> int:
