@@ -68,6 +68,7 @@ def test_sequences_as_users_hold_them():
     assert_array_equal(
         hmm.log_prob(model, pd.Series([list(x[0, :100]), list(x[1, :20])])), expected
     )
+    assert_allclose(hmm.log_prob(model, pd.Series(x.tolist())), hmm.log_prob(model, x))
     far = hmm.HMM(NORMAL, INITIAL, MIXING, normal_eta(2**24 + LOC, 1.0))
     mixed = [2**24 + np.array([1.0, 3]), jnp.array([2.0**24])]
     assert_allclose(hmm.log_prob(far, mixed), hmm.log_prob(model, [[1, 3], [0]]), rtol=1e-6)
@@ -226,6 +227,17 @@ def test_trials_by_step_weights_and_junk_under_jit():
     assert_allclose(highest(weights, lengths)[1].log_likelihood, fit.log_likelihood)
     for wrong in [40, 26, 10], [41, 25, 10], [40, -1, 10]:
         assert solve(weights, np.array(wrong))[0][1].status == Status.INVALID_DATA
+
+
+@pytest.mark.slow
+def test_the_route_of_an_accelerator_gives_the_same_fit(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = [rng.poisson(np.where(np.arange(length) // 6 % 2, 9, 2)) for length in (31, 17)]
+    expected = hmm.fit(KEY, POISSON, x, 2)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    found = hmm.fit(KEY, POISSON.replace(name="traced anew"), x, 2)
+    assert_allclose(found.log_likelihood, expected.log_likelihood, rtol=1e-8)
+    assert_allclose(np.sort(found.natural_params), np.sort(expected.natural_params), rtol=1e-3)
 
 
 @pytest.mark.slow

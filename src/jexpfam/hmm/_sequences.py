@@ -18,6 +18,8 @@ def as_sequences(family: Family, x: Data, lengths: Data | None, **others: Any) -
     """`x` with shape `batch + (T,) + event_shape`, and its lengths, with shape `batch`."""
     require_family(family)
     require_aligned(x=x, lengths=lengths, family=family, **others)
+    if str(getattr(x, "dtype", "")) == "object":  # such as a Series that holds lists
+        x = x.tolist()
     if lengths is None and _is_ragged(x):
         x, lengths = _padded([as_numbers("x", one) for one in x], family.event_shape)
     elif lengths is None and len(column_names(x) or ()) > 1 and not family.event_shape:
@@ -51,9 +53,7 @@ def as_sequences(family: Family, x: Data, lengths: Data | None, **others: Any) -
 
 
 def _is_ragged(x: Any) -> bool:
-    if not (isinstance(x, list | tuple) or str(getattr(x, "dtype", "")) == "object"):
-        return False
-    return all(map(np.iterable, x)) and len(set(map(len, x))) > 1
+    return isinstance(x, list | tuple) and all(map(np.iterable, x)) and len(set(map(len, x))) > 1
 
 
 def _padded(sequences: list[Any], event_shape: Shape) -> tuple[Any, Any]:

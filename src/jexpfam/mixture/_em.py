@@ -133,8 +133,9 @@ def iterate(
         expectation = expectation._replace(means=expectation.means + np.nan)
     lowest = xp.full_like(expectation.objective, -np.inf)
     history = xp.full((len(running), max_steps + 1), np.nan, lowest.dtype)
-    status, expectation = xp.zeros(len(running), np.int32), expectation._replace(objective=lowest)
-    runs = Runs(params, expectation, none, none, history, status - 1, status, running)
+    num_steps, status = xp.full(len(running), -1, np.int32), xp.zeros(len(running), np.int32)
+    expectation = expectation._replace(objective=lowest)
+    runs = Runs(params, expectation, none, none, history, num_steps, status, running)
     return backend.while_loop(lambda runs: runs.running.any(), step, runs)
 
 
@@ -168,10 +169,9 @@ def with_derivative(problem: Problem, run: Runs) -> tuple[Params, Array]:
         return jax.vmap(functools.partial(move, family))(members, centres).reshape(eta.shape)
 
     def unpack(packed: Array) -> Params:
-        logits = log_weights + packed[: log_weights.size].reshape(log_weights.shape)
-        return Params(
-            jax.nn.log_softmax(logits), moved(unbatched.unshift, packed[log_weights.size :])
-        )
+        changes, local = jnp.split(packed, [log_weights.size])
+        logits = log_weights + changes.reshape(log_weights.shape)
+        return Params(jax.nn.log_softmax(logits), moved(unbatched.unshift, local))
 
     def loss(packed: Array) -> Array:
         return -expect(*problem, unpack(packed), rough).objective

@@ -131,9 +131,8 @@ def _fit(
     rows, survey = _read(labels, data)
     backend, dtype = HOST if is_eager(survey) else TRACED, survey.total_weight.dtype
     xp, survey = backend.xp, jax.tree.map(backend.xp.asarray, survey)
-    problem = _em.Problem(
-        rows, labels, None if prior_count is None else xp.asarray(prior_count, dtype)
-    )
+    prior_count = None if prior_count is None else xp.asarray(prior_count, dtype)
+    problem = _em.Problem(rows, labels, prior_count)
     if tolerance is None:
         tolerance = max(1e-8, 8 * float(result_type(survey.total_weight).eps))
     tolerance = xp.where(survey.is_valid, xp.asarray(tolerance, dtype), np.inf)
@@ -161,8 +160,5 @@ def _fit(
         (xp.exp(params.log_weights), eta, log_likelihood),
     )
     num_steps = xp.maximum(run.num_steps, 0)
-    return (
-        weights,
-        eta,
-        Outcome(log_likelihood, count, run.collapsed, run.history, status, num_steps),
-    )
+    outcome = Outcome(log_likelihood, count, run.collapsed, run.history, status, num_steps)
+    return weights, eta, outcome
