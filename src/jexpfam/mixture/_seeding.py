@@ -69,7 +69,7 @@ def seeds(
 
     members = _each(lambda one: _memberships(one, shares, count), found)
     # Every third seed is soft. On discrete data all are a little, or EM could not leave the edge.
-    softness = xp.where(restarts % 3 == 2, 1.0, 0.3 * ~survey.can_narrow).astype(shares.dtype)
+    softness = xp.where(restarts % 3 == 2, 1, 0.3 * (~survey.can_narrow).astype(shares.dtype))
     shared = _shared_part(shares) + softness * labels.overlap / count
     members += shared[:, None, None] * shares[None, None]
     sizes = xp.sum(members, axis=2)
