@@ -41,10 +41,11 @@ def states(
     edges = np.concatenate([places[:1], (places[1:] + places[:-1]) / 2, places[-1:]])
     starts = np.flatnonzero(np.diff(path, prepend=-1))
     spans = np.column_stack([edges[starts], np.diff(edges[starts], append=edges[-1])])
+    limits = ax.get_ylim()  # matplotlib 3.9 would widen them for the bands
     for state in np.unique(path):
         look: dict[str, Any] = {"facecolor": f"C{state}", "alpha": 0.3, "label": f"state {state}"}
         bands = spans[path[starts] == state].tolist()
         ax.broken_barh(bands, (0, 1), transform=ax.get_xaxis_transform(), **look)
-    ax.margins(x=0)
+    ax.set(xmargin=0, ylim=limits)
     ax.legend(loc="upper right")
     return ax
