@@ -20,8 +20,8 @@ from jexpfam.mixture._rows import Rows
 from jexpfam.numerics._arrays import Data, float_dtype, nan_unless
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._chain import expected_counts
+from jexpfam.numerics._report import describe_result
 from jexpfam.numerics.saving._format import saved
-from jexpfam.numerics.solvers._status import describe_status
 from jexpfam.numerics.tracing._blocks import Block
 from jexpfam.numerics.tracing._lanes import map_in_turn
 from jexpfam.numerics.tracing._static import pytree
@@ -43,11 +43,7 @@ class Fit(Outcome, HMM):
         return free_emissions(self.family, size) + chances - size - 1
 
     def __repr__(self) -> str:
-        return (
-            f"Fit({self.family}, initial={self.initial}, transitions={self.transitions}, "
-            f"natural_params={self.natural_params!s}, log_likelihood={self.log_likelihood!s}, "
-            f"status={describe_status(self.status)})"
-        )
+        return describe_result(self, "initial", "transitions", "natural_params", "log_likelihood")
 
 
 @key_first

@@ -17,8 +17,8 @@ from jexpfam.mixture._model import Mixture, checked
 from jexpfam.mixture._restarts import Outcome, fit_by_em, free_emissions
 from jexpfam.mixture._rows import Rows
 from jexpfam.numerics._arrays import Data
+from jexpfam.numerics._report import describe_result
 from jexpfam.numerics.saving._format import saved
-from jexpfam.numerics.solvers._status import describe_status
 from jexpfam.numerics.tracing._blocks import Block
 from jexpfam.numerics.tracing._static import pytree
 
@@ -46,10 +46,7 @@ class Fit(Outcome, Mixture):
         return free_emissions(self.family, size) + size - 1
 
     def __repr__(self) -> str:
-        return (
-            f"Fit({self.family}, weights={self.weights}, natural_params={self.natural_params!s}, "
-            f"log_likelihood={self.log_likelihood!s}, status={describe_status(self.status)})"
-        )
+        return describe_result(self, "weights", "natural_params", "log_likelihood")
 
 
 @key_first

@@ -213,10 +213,8 @@ def _over_mixtures(
     is_observation: bool = False,
 ) -> Any:
     """Map `function(family, weights, eta, value)` over the batch axes of a checked mixture."""
-    eta, given = (
-        cast(mixture.natural_params, float_dtype(mixture.natural_params)),
-        _given_weights(mixture),
-    )
+    eta = cast(mixture.natural_params, float_dtype(mixture.natural_params))
+    given = _given_weights(mixture)
     family, size = cast_args(family, eta.dtype), given.shape[-1]
     value = widen(family, name, value, eta.dtype) if is_observation else cast(value, eta.dtype)
     operands = {
