@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jexpfam.core._family import Family
-from jexpfam.core.inputs._declaration import declared_layout
+from jexpfam.core.inputs._declaration import declared_layout, is_stepwise
 from jexpfam.core.supports._entrywise import Interval, Support, integers
 from jexpfam.numerics._arrays import FOR_SINGLE, cast, nan_unless, unfused
 from jexpfam.numerics._linalg import inner, total
@@ -39,7 +39,7 @@ def partition(family: Family, eta: Array) -> Array:
         return family.log_partition(jnp.where(is_forbidden, -size, eta), *family.args)
 
     value = jnp.asarray(with_stand_in(huge), eta.dtype)
-    if is_discrete(family):  # the stand-in then counts in full or not at all
+    if _is_sum(family):  # the stand-in then counts in full or not at all
         counts = jnp.abs(value) > huge**0.75
     else:
         counts = jnp.abs(value - with_stand_in(huge**0.75)) > 1e-3
@@ -54,7 +54,15 @@ def may_forbid(family: Family, eta: Array) -> bool:
     if not eta.ndim or family.closed_forms.log_prob or family._traits.factors:
         return False
     is_structured = declared_layout(family.sufficient_statistic) is not None
-    return is_discrete(family) or (family.support is None and is_structured)
+    return _is_sum(family) or (family.support is None and is_structured)
+
+
+def _is_sum(family: Family) -> bool:
+    """Whether `A` is known to be a sum: the support says so, or else a statistic of counts does."""
+    if family.support is not None or not family.event_shape:
+        return is_discrete(family)
+    shapes = family.event_shape, *map(jnp.shape, family.args)
+    return is_discrete(family) or is_stepwise(family.sufficient_statistic, shapes)
 
 
 def mean_map(family: Family, eta: Array) -> Array:

@@ -196,6 +196,22 @@ def traced_param_shape(
     return shape
 
 
+@functools.lru_cache(maxsize=512)
+def is_stepwise(statistic: Function, shapes: tuple[Shape, ...]) -> bool:
+    """Whether `s` has no slope in `x`, as counts have none. `shapes` are those of its inputs."""
+
+    def slope(x: Any, *args: Any) -> Any:
+        # Only a slope that ignores the direction can give one value for a batch of directions.
+        along = jax.linearize(lambda x: statistic(x, *args), x)[1]
+        return jax.vmap(along, out_axes=None)(x[None])
+
+    try:
+        jax.eval_shape(slope, *(jax.ShapeDtypeStruct(shape, float_dtype()) for shape in shapes))
+    except (ValueError, TypeError, NotImplementedError):
+        return False
+    return True
+
+
 def _traced(
     name: str, function: Function, describe: Callable[[Any], Any], shapes: tuple[Shape, ...]
 ) -> Any:
