@@ -64,12 +64,37 @@ class Mixture:
         """
         return _FromLogits(family, natural_params, as_numbers("logits", logits))  # type: ignore[call-arg, arg-type]
 
+    @property
+    def _given(self) -> Array:
+        """What the weights were given as."""
+        return as_numbers("weights", self.weights)
+
+    def _checked(self, eta: Array) -> "Mixture":
+        weights = ranges.require("weights", self._given, ranges.DISTRIBUTION)
+        return Mixture(self.family, weights, eta)
+
+    @staticmethod
+    def _split(given: Array) -> "_Weights":
+        return _Weights(given, jnp.zeros_like(given))
+
 
 @saved("mixture.FromLogits")
 @pytree
 class _FromLogits(Mixture):
     logits: Array
     weights: ClassVar[Any] = property(lambda self: _softmax(self.logits))  # type: ignore[misc]
+
+    @property
+    def _given(self) -> Array:
+        return self.logits
+
+    def _checked(self, eta: Array) -> Mixture:
+        logits = ranges.require_unrounded("logits", self.logits, _LOGITS)
+        return Mixture.from_logits(self.family, logits, eta)
+
+    @staticmethod
+    def _split(given: Array) -> "_Weights":
+        return _Weights(jnp.ones_like(given), jax.nn.log_softmax(given))
 
     def __repr__(self) -> str:
         return f"Mixture.from_logits({self.family}, {self.logits!s}, {self.natural_params!s})"
@@ -159,24 +184,14 @@ def checked(mixture: Mixture, name: str = "mixture") -> Mixture:
     if not isinstance(mixture, Mixture):
         raise TypeError(f"`{name}` must be a Mixture or a Fit, not a {type(mixture).__name__}.")
     require_family(mixture.family)
-    weights = _given_weights(mixture)
+    weights = mixture._given
     eta, shape = as_numbers("natural_params", mixture.natural_params), mixture.family.param_shape
     if not np.ndim(weights) or np.shape(eta)[-1 - len(shape) :] != np.shape(weights)[-1:] + shape:
         raise ValueError(
             f"`{name}` must have `weights` of shape (C,) and `natural_params` of shape (C,) + "
             f"{shape}, after any batch axes, not {np.shape(weights)} and {np.shape(eta)}."
         )
-    if isinstance(mixture, _FromLogits):
-        return Mixture.from_logits(
-            mixture.family, ranges.require_unrounded("logits", weights, _LOGITS), eta
-        )
-    return Mixture(mixture.family, ranges.require("weights", weights, ranges.DISTRIBUTION), eta)
-
-
-def _given_weights(mixture: Mixture) -> Array:
-    if isinstance(mixture, _FromLogits):
-        return mixture.logits
-    return as_numbers("weights", mixture.weights)
+    return mixture._checked(eta)
 
 
 def warn_of_components(family: Family, eta: Any) -> None:
@@ -214,7 +229,7 @@ def _over_mixtures(
 ) -> Any:
     """Map `function(family, weights, eta, value)` over the batch axes of a checked mixture."""
     eta = cast(mixture.natural_params, float_dtype(mixture.natural_params))
-    given = _given_weights(mixture)
+    given = mixture._given
     family, size = cast_args(family, eta.dtype), given.shape[-1]
     value = widen(family, name, value, eta.dtype) if is_observation else cast(value, eta.dtype)
     operands = {
@@ -224,10 +239,7 @@ def _over_mixtures(
     }
 
     def of_one(family: Family, given: Array, eta: Array, value: Array) -> Any:
-        weights = _Weights(given, jnp.zeros_like(given))
-        if isinstance(mixture, _FromLogits):
-            weights = _Weights(jnp.ones_like(given), jax.nn.log_softmax(given))
-        return function(family, weights, eta, value)
+        return function(family, mixture._split(given), eta, value)
 
     return broadcast_over(of_one, family, operands)
 
