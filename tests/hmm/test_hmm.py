@@ -108,6 +108,39 @@ def test_a_network_can_give_the_emissions():
     assert_allclose(of_logits, pairs - pairs.sum(1, keepdims=True) * LEFT_TO_RIGHT, atol=1e-5)
 
 
+def test_the_gradient_at_a_chance_of_zero():
+    def by_paths(initial, transitions):
+        total = 0
+        for x in X[0], X[1, :3]:
+            paths = np.array(list(np.ndindex((3,) * len(x))))
+            prior = initial[paths[:, 0]] * transitions[paths[:, :-1], paths[:, 1:]].prod(1)
+            total += jnp.log(prior @ stats.norm.pdf(x, LOC[paths]).prod(1))
+        return total
+
+    def by_chain(initial, transitions):
+        model = hmm.HMM(NORMAL, initial, transitions, normal_eta(LOC, 1.0))
+        return hmm.log_prob(model, X, lengths=LENGTHS).sum()
+
+    found, wanted = (
+        np.vstack(jax.jit(jax.grad(f, (0, 1)))(INITIAL, LEFT_TO_RIGHT))
+        for f in (by_chain, by_paths)
+    )
+    assert_allclose(found, wanted)
+    found, wanted = (jax.jit(jax.hessian(f, 1))(INITIAL, MIXING) for f in (by_chain, by_paths))
+    assert_allclose(found, wanted)
+
+
+@pytest.mark.default_mode
+def test_a_mask_keeps_the_gradient_finite_however_much_it_forbids():
+    eta = jef.from_standard(NORMAL, loc=[0.0, 60.0], scale=1.0)
+
+    def loss(logits):
+        transitions = jax.nn.softmax(logits + np.float32([[0, 0], [-np.inf, 0]]))
+        return hmm.log_prob(hmm.HMM(NORMAL, [0.0, 1.0], transitions, eta), np.float32([60, 0, 0]))
+
+    assert_array_equal(jax.grad(loss)(jnp.zeros((2, 2))), 0)
+
+
 def test_draws():
     states, x = map(np.asarray, hmm.sample(KEY, model_of(MIXING), (2000, 10)))
     assert_allclose(np.bincount(states[:, 0], minlength=3) / 2000, INITIAL, atol=0.03)

@@ -1,7 +1,7 @@
 """A hidden Markov model as a distribution. Given the observations, its states form a chain."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,7 @@ class HMM:
 def log_prob(model: HMM, x: Data, *, lengths: Data | None = None) -> Array:
     """`log Σ_z p(z, x)`, one number for each sequence.
 
-    It is differentiable in the whole model, but a chance of exactly zero gets a gradient of zero.
+    It is differentiable in the whole model. The first derivative holds at a chance of zero too.
 
     Args:
         model: An `HMM` or a `Fit`.
@@ -74,7 +74,7 @@ def log_prob(model: HMM, x: Data, *, lengths: Data | None = None) -> Array:
         >>> jef.hmm.log_prob(coins, [[1, 1], [0]]).tolist()
         [-0.470004, -1.386294]
     """
-    return _evaluate(chains.log_total, model, x, lengths)
+    return _evaluate(_log_prob, model, x, lengths)
 
 
 def posterior(model: HMM, x: Data, *, lengths: Data | None = None) -> Array:
@@ -95,7 +95,7 @@ def most_likely_states(model: HMM, x: Data, *, lengths: Data | None = None) -> A
 
     It is −1 at the padding, and throughout a sequence whose `log_prob` is not finite.
     """
-    return _evaluate(chains.best_path, model, x, lengths)
+    return _evaluate(_most_likely_states, model, x, lengths)
 
 
 def best_path(family: Family, eta: Data) -> Array:
@@ -151,6 +151,20 @@ def _member_batch(model: HMM) -> Shape:
     return np.shape(model.natural_params)[: -1 - len(model.family.param_shape)]
 
 
+class _Chain(NamedTuple):
+    """One sequence's states, given its observations."""
+
+    initial: Array
+    transitions: Array
+    emissions: Array  # `(T, C)` log densities
+    length: Array
+
+    @property
+    def scores(self) -> tuple[Array, Array, Array]:
+        """The `unary`, `pair` and `length` of `numerics._chain`."""
+        return self.emissions.at[0].add(_log(self.initial)), _log(self.transitions), self.length
+
+
 def _evaluate(function: Callable[..., Array], model: HMM, x: Data, lengths: Data | None) -> Array:
     model = checked(model)
     x, lengths = as_sequences(model.family, x, lengths)
@@ -166,7 +180,7 @@ def _evaluate(function: Callable[..., Array], model: HMM, x: Data, lengths: Data
 def _over_sequences(
     model: HMM, x: Array, lengths: Array, function: Callable[..., Array], steps: Shape
 ) -> tuple[Array, Array]:
-    """`function(unary, pair, length)` for each sequence's chain, and whether any holds NaN."""
+    """`function` of each sequence's `_Chain`, and whether any holds NaN."""
     dtype, size = float_dtype(model.natural_params), len(model.initial)
     present, shape = are_present(lengths, steps), (size, *model.family.param_shape)
     family = family_of_rows(cast_args(model.family, dtype), present)
@@ -175,11 +189,12 @@ def _over_sequences(
     operands = {"natural_params": (eta, shape), "x": (x, family.event_shape)}
     log_probs = broadcast_over(jax.vmap(unbatched.log_prob, (None, 0, None)), family, operands)
     log_probs = jnp.where(present.reshape(-1, 1), log_probs, 0).reshape(-1, steps[-1], size)
-    initial, pair = _log(cast(model.initial, dtype)), _log(cast(model.transitions, dtype))
+    chances = cast(model.initial, dtype), cast(model.transitions, dtype)
 
     def of_sequence(log_probs: Array, length: Array) -> Array:
-        unary = nan_unless(are_valid(length, steps[-1]), log_probs.at[0].add(initial))
-        return function(unary, pair, jnp.clip(length.astype(int), 1 - (length == 0), steps[-1]))
+        emissions = nan_unless(are_valid(length, steps[-1]), log_probs)
+        length = jnp.clip(length.astype(int), 1 - (length == 0), steps[-1])
+        return function(_Chain(*chances, emissions, length))
 
     result = jax.vmap(of_sequence)(log_probs, lengths.reshape(-1))
     return result.reshape(steps[:-1] + result.shape[1:]), has_nan(log_probs)
@@ -190,14 +205,33 @@ def _log(chances: Array) -> Array:
     return jnp.where(chances == 0, -jnp.inf, jnp.log(jnp.where(chances == 0, 1, chances)))
 
 
-def _posterior(unary: Array, pair: Array, length: Array) -> Array:
-    log_total, smoothed, _ = chains.expected_counts(jnp.zeros_like(pair[0]), unary, pair, length)
+@jax.custom_jvp
+def _log_prob(chain: _Chain) -> Array:
+    return chains.log_total(*chain.scores)
+
+
+@_log_prob.defjvp
+def _log_prob_jvp(primals: tuple[_Chain], tangents: tuple[_Chain]) -> tuple[Array, Array]:
+    """Autodiff would go through the logarithms, which hide the slope in a chance of zero."""
+    (chain,), (change,) = primals, tangents
+    logs = _log(chain.initial), _log(chain.transitions), chain.emissions
+    value, slopes = chains.slopes_in_chances(*logs, chain.length)
+    return value, sum(jnp.sum(a * b) for a, b in zip(slopes, change, strict=False))  # type: ignore[return-value]
+
+
+def _posterior(chain: _Chain) -> Array:
+    log_total, smoothed, _ = chains.expected_counts(jnp.zeros_like(chain.initial), *chain.scores)
     return nan_unless(jnp.isfinite(log_total), smoothed)
 
 
-def _filtered(unary: Array, pair: Array, length: Array) -> Array:
+def _filtered(chain: _Chain) -> Array:
+    unary, pair, length = chain.scores
     present = jnp.arange(len(unary))[:, None] < length
     return jnp.where(present, jax.nn.softmax(chains.forward(unary, pair)), 0)
+
+
+def _most_likely_states(chain: _Chain) -> Array:
+    return chains.best_path(*chain.scores)
 
 
 def _best_path(family: Family, eta: Array) -> Array:

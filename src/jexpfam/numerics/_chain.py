@@ -4,6 +4,7 @@ A path `z` has the score `Σ_t unary[t, z_t] + Σ_t pair[z_t, z_{t+1}]`, and `�
 Steps from `length` on are padding. They must be finite, and have no effect.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jexpfam.numerics._arrays import result_type
 from jexpfam.numerics.tracing._lanes import largest_in_any_lane
 
 
-def log_sum_exp(scores: Array) -> Array:
-    """Over the first axis. Where all are `−inf` the gradient is zero, and not NaN."""
+def _log_sum(scores: Array) -> Array:
+    """`log Σ exp` over the first axis. Where all are `−inf` the gradient is zero, and not NaN."""
     level = _level(scores)
     odds = jnp.sum(jnp.exp(scores - level[None]), axis=0)
     return jnp.where(odds == 0, -jnp.inf, level + jnp.log(jnp.where(odds == 0, 1, odds)))
@@ -31,7 +33,7 @@ def _best(scores: Array) -> Array:
     return jnp.max(scores, axis=0)
 
 
-def forward(unary: Array, pair: Array, combine: Callable[[Array], Array] = log_sum_exp) -> Array:
+def forward(unary: Array, pair: Array, combine: Callable[[Array], Array] = _log_sum) -> Array:
     """The combined score of all paths up to each step and state, `(T, C)`.
 
     A step's largest score is taken off all later ones, so they keep their digits.
@@ -53,7 +55,7 @@ def log_total(unary: Array, pair: Array, length: Array | int) -> Array:
 
 def _total_of(scores: Array, length: Array | int) -> Array:
     taken_off = jnp.where(jnp.arange(len(scores)) < length - 1, _level(scores.T), 0)
-    return jnp.sum(taken_off) + jnp.where(length > 0, log_sum_exp(scores[length - 1]), 0)
+    return jnp.sum(taken_off) + jnp.where(length > 0, _log_sum(scores[length - 1]), 0)
 
 
 def expected_counts(
@@ -118,6 +120,37 @@ def _smooth(
     is_last = jnp.arange(len(messages)) == length - 1
     (_, pairs), smoothed = jax.lax.scan(step, nothing, (messages, is_last), reverse=True)
     return smoothed, pairs
+
+
+def slopes_in_chances(
+    initial: Array, pair: Array, unary: Array, length: Array
+) -> tuple[Array, tuple[Array, Array, Array]]:
+    """`log_total`, and its derivatives in `exp(initial)`, in `exp(pair)` and in `unary`."""
+
+    def slopes(gains: Array, own: Array) -> Array:
+        # A forbidden choice may gain more than a float holds, and a mask's 0 · inf would be NaN.
+        most = 0.75 * math.log(result_type(unary).max)
+        return jnp.exp(jnp.where(own == -jnp.inf, jnp.minimum(gains, most), gains))
+
+    def as_divisor(scores: Array) -> Array:
+        return jnp.where((whole := _log_sum(scores)) == -jnp.inf, jnp.inf, whole)
+
+    def step(state: tuple[Array, Array], now: tuple[Array, Array, Array]) -> tuple[Any, Array]:
+        (later, sums), (before, unary, has_next) = state, now
+        after = jnp.where(has_next, _log_sum(later[:, None] + pair.T), 0)
+        before -= as_divisor(before + after)
+        sums += slopes(jnp.where(has_next, before[:, None] + later[None], -jnp.inf), pair)
+        return (unary + after - _level(after), sums), jnp.exp(before + after)
+
+    scores, steps = forward(unary.at[0].add(initial), pair), jnp.arange(len(unary))
+    start, inputs = (
+        (jnp.zeros_like(initial), jnp.zeros_like(pair)),
+        (scores, unary, steps < length - 1),
+    )
+    (first, of_pair), smoothed = jax.lax.scan(step, start, inputs, reverse=True)
+    of_initial = slopes(first - as_divisor(initial + first), initial) * (length > 0)
+    of_unary = jnp.where(steps[:, None] < length, smoothed, 0)
+    return _total_of(scores, length), (of_initial, of_pair, of_unary)
 
 
 def best_path(unary: Array, pair: Array, length: Array | int) -> Array:
