@@ -130,13 +130,36 @@ def test_the_gradient_at_a_chance_of_zero():
     assert_allclose(found, wanted)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("function", "num_seen"), [(hmm.posterior, 5), (hmm.filtered, 3)])
+def test_state_probabilities_move_with_a_chance_of_zero(function, num_seen):
+    def by_paths(initial, transitions):
+        paths = np.array(list(np.ndindex((3,) * num_seen)))
+        joint = initial[paths[:, 0]] * transitions[paths[:, :-1], paths[:, 1:]].prod(1)
+        joint *= stats.norm.pdf(X[0, :num_seen], LOC[paths]).prod(1)
+        return joint @ np.eye(3)[paths[:, 2]] / joint.sum()
+
+    def by_chain(initial, transitions):
+        return function(hmm.HMM(NORMAL, initial, transitions, normal_eta(LOC, 1.0)), X[0])[2]
+
+    found, wanted = (
+        np.dstack([v.reshape(3, 3, -1) for v in jax.jacrev(f, (0, 1))(INITIAL, LEFT_TO_RIGHT)])
+        for f in (by_chain, by_paths)
+    )
+    assert_allclose(found, wanted, atol=1e-12)
+
+
 @pytest.mark.default_mode
-def test_a_mask_keeps_the_gradient_finite_however_much_it_forbids():
+@pytest.mark.parametrize(
+    "function", [hmm.log_prob, pytest.param(hmm.posterior, marks=pytest.mark.slow)]
+)
+def test_a_mask_keeps_the_gradient_finite_however_much_it_forbids(function):
     eta = jef.from_standard(NORMAL, loc=[0.0, 60.0], scale=1.0)
 
     def loss(logits):
         transitions = jax.nn.softmax(logits + np.float32([[0, 0], [-np.inf, 0]]))
-        return hmm.log_prob(hmm.HMM(NORMAL, [0.0, 1.0], transitions, eta), np.float32([60, 0, 0]))
+        model = hmm.HMM(NORMAL, [0.0, 1.0], transitions, eta)
+        return function(model, np.float32([60, 0, 0])).ravel()[-1]
 
     assert_array_equal(jax.grad(loss)(jnp.zeros((2, 2))), 0)
 

@@ -1,7 +1,7 @@
 """A hidden Markov model as a distribution. Given the observations, its states form a chain."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jexpfam.core.inputs._batching import (
     map_examples,
     widen,
 )
+from jexpfam.hmm import _states
 from jexpfam.hmm._sequences import (
     are_present,
     are_valid,
@@ -30,7 +31,14 @@ from jexpfam.hmm._sequences import (
 )
 from jexpfam.mixture._model import warn_of_components
 from jexpfam.numerics import _chain as chains
-from jexpfam.numerics._arrays import Data, Shape, as_numbers, cast, float_dtype, nan_unless
+from jexpfam.numerics._arrays import (
+    Data,
+    Shape,
+    as_numbers,
+    cast,
+    float_dtype,
+    nan_unless,
+)
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.tracing._double import in_double
 from jexpfam.numerics.tracing._jax_version import is_eager
@@ -74,7 +82,7 @@ def log_prob(model: HMM, x: Data, *, lengths: Data | None = None) -> Array:
         >>> jef.hmm.log_prob(coins, [[1, 1], [0]]).tolist()
         [-0.470004, -1.386294]
     """
-    return _evaluate(_log_prob, model, x, lengths)
+    return _evaluate(_states.log_prob, model, x, lengths)
 
 
 def posterior(model: HMM, x: Data, *, lengths: Data | None = None) -> Array:
@@ -82,12 +90,12 @@ def posterior(model: HMM, x: Data, *, lengths: Data | None = None) -> Array:
 
     It is zero at the padding, and NaN for a sequence that the model cannot produce.
     """
-    return _evaluate(_posterior, model, x, lengths)
+    return _evaluate(_states.posterior, model, x, lengths)
 
 
 def filtered(model: HMM, x: Data, *, lengths: Data | None = None) -> Array:
     """`p(z_t | x₁ … x_t)`, with the arguments and the shape of `posterior`."""
-    return _evaluate(_filtered, model, x, lengths)
+    return _evaluate(_states.filtered, model, x, lengths)
 
 
 def most_likely_states(model: HMM, x: Data, *, lengths: Data | None = None) -> Array:
@@ -95,7 +103,7 @@ def most_likely_states(model: HMM, x: Data, *, lengths: Data | None = None) -> A
 
     It is −1 at the padding, and throughout a sequence whose `log_prob` is not finite.
     """
-    return _evaluate(_most_likely_states, model, x, lengths)
+    return _evaluate(_states.most_likely_states, model, x, lengths)
 
 
 def best_path(family: Family, eta: Data) -> Array:
@@ -151,20 +159,6 @@ def _member_batch(model: HMM) -> Shape:
     return np.shape(model.natural_params)[: -1 - len(model.family.param_shape)]
 
 
-class _Chain(NamedTuple):
-    """One sequence's states, given its observations."""
-
-    initial: Array
-    transitions: Array
-    emissions: Array  # `(T, C)` log densities
-    length: Array
-
-    @property
-    def scores(self) -> tuple[Array, Array, Array]:
-        """The `unary`, `pair` and `length` of `numerics._chain`."""
-        return self.emissions.at[0].add(_log(self.initial)), _log(self.transitions), self.length
-
-
 def _evaluate(function: Callable[..., Array], model: HMM, x: Data, lengths: Data | None) -> Array:
     model = checked(model)
     x, lengths = as_sequences(model.family, x, lengths)
@@ -180,7 +174,7 @@ def _evaluate(function: Callable[..., Array], model: HMM, x: Data, lengths: Data
 def _over_sequences(
     model: HMM, x: Array, lengths: Array, function: Callable[..., Array], steps: Shape
 ) -> tuple[Array, Array]:
-    """`function` of each sequence's `_Chain`, and whether any holds NaN."""
+    """`function` of each sequence's `Chain`, and whether any holds NaN."""
     dtype, size = float_dtype(model.natural_params), len(model.initial)
     present, shape = are_present(lengths, steps), (size, *model.family.param_shape)
     family = family_of_rows(cast_args(model.family, dtype), present)
@@ -194,44 +188,10 @@ def _over_sequences(
     def of_sequence(log_probs: Array, length: Array) -> Array:
         emissions = nan_unless(are_valid(length, steps[-1]), log_probs)
         length = jnp.clip(length.astype(int), 1 - (length == 0), steps[-1])
-        return function(_Chain(*chances, emissions, length))
+        return function(_states.Chain(*chances, emissions, length))
 
     result = jax.vmap(of_sequence)(log_probs, lengths.reshape(-1))
     return result.reshape(steps[:-1] + result.shape[1:]), has_nan(log_probs)
-
-
-def _log(chances: Array) -> Array:
-    """At a chance of zero the gradient is zero, and not NaN."""
-    return jnp.where(chances == 0, -jnp.inf, jnp.log(jnp.where(chances == 0, 1, chances)))
-
-
-@jax.custom_jvp
-def _log_prob(chain: _Chain) -> Array:
-    return chains.log_total(*chain.scores)
-
-
-@_log_prob.defjvp
-def _log_prob_jvp(primals: tuple[_Chain], tangents: tuple[_Chain]) -> tuple[Array, Array]:
-    """Autodiff would go through the logarithms, which hide the slope in a chance of zero."""
-    (chain,), (change,) = primals, tangents
-    logs = _log(chain.initial), _log(chain.transitions), chain.emissions
-    value, slopes = chains.slopes_in_chances(*logs, chain.length)
-    return value, sum(jnp.sum(a * b) for a, b in zip(slopes, change, strict=False))  # type: ignore[return-value]
-
-
-def _posterior(chain: _Chain) -> Array:
-    log_total, smoothed, _ = chains.expected_counts(jnp.zeros_like(chain.initial), *chain.scores)
-    return nan_unless(jnp.isfinite(log_total), smoothed)
-
-
-def _filtered(chain: _Chain) -> Array:
-    unary, pair, length = chain.scores
-    present = jnp.arange(len(unary))[:, None] < length
-    return jnp.where(present, jax.nn.softmax(chains.forward(unary, pair)), 0)
-
-
-def _most_likely_states(chain: _Chain) -> Array:
-    return chains.best_path(*chain.scores)
 
 
 def _best_path(family: Family, eta: Array) -> Array:
