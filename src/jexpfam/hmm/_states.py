@@ -26,7 +26,7 @@ class Chain(NamedTuple):
 
 
 def _log(chances: Array) -> Array:
-    """At a chance of zero the gradient is zero, and not NaN."""
+    """Its gradient at zero is zero, and not NaN. The rules below supply the true slope."""
     return jnp.where(chances == 0, -jnp.inf, jnp.log(jnp.where(chances == 0, 1, chances)))
 
 

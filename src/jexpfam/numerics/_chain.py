@@ -133,6 +133,7 @@ def slopes_in_chances(
         return jnp.exp(jnp.where(own == -jnp.inf, jnp.minimum(gains, most), gains))
 
     def as_divisor(scores: Array) -> Array:
+        """Their log sum. Where no path is possible it is infinite, so that all slopes are zero."""
         return jnp.where((whole := _log_sum(scores)) == -jnp.inf, jnp.inf, whole)
 
     def step(state: tuple[Array, Array], now: tuple[Array, Array, Array]) -> tuple[Any, Array]:
@@ -143,11 +144,8 @@ def slopes_in_chances(
         return (unary + after - _level(after), sums), jnp.exp(before + after)
 
     scores, steps = forward(unary.at[0].add(initial), pair), jnp.arange(len(unary))
-    start, inputs = (
-        (jnp.zeros_like(initial), jnp.zeros_like(pair)),
-        (scores, unary, steps < length - 1),
-    )
-    (first, of_pair), smoothed = jax.lax.scan(step, start, inputs, reverse=True)
+    start, has_next = (jnp.zeros_like(initial), jnp.zeros_like(pair)), steps < length - 1
+    (first, of_pair), smoothed = jax.lax.scan(step, start, (scores, unary, has_next), reverse=True)
     of_initial = slopes(first - as_divisor(initial + first), initial) * (length > 0)
     of_unary = jnp.where(steps[:, None] < length, smoothed, 0)
     return _total_of(scores, length), (of_initial, of_pair, of_unary)
