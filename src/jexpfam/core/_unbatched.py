@@ -59,10 +59,9 @@ def may_forbid(family: Family, eta: Array) -> bool:
 
 def _is_sum(family: Family) -> bool:
     """Whether `A` is known to be a sum: the support says so, or else a statistic of counts does."""
-    if family.support is not None or not family.event_shape:
-        return is_discrete(family)
     shapes = family.event_shape, *map(jnp.shape, family.args)
-    return is_discrete(family) or is_stepwise(family.sufficient_statistic, shapes)
+    is_bare = family.support is None and bool(family.event_shape)
+    return is_discrete(family) or (is_bare and is_stepwise(family.sufficient_statistic, shapes))
 
 
 def mean_map(family: Family, eta: Array) -> Array:

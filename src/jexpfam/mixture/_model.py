@@ -24,6 +24,7 @@ from jexpfam.core.inputs._batching import (
 )
 from jexpfam.numerics._arrays import Data, Shape, as_numbers, cast, float_dtype, nan_unless
 from jexpfam.numerics._backend import backend_of
+from jexpfam.numerics._variates import choose_by
 from jexpfam.numerics.saving._format import saved
 from jexpfam.numerics.special._tails import Tails, from_smaller
 from jexpfam.numerics.tracing._jax_version import is_eager
@@ -256,8 +257,7 @@ def _responsibilities(family: Family, weights: _Weights, eta: Array, x: Array) -
 @jax.jit(static_argnums=2)
 def _draw_members(key: Array, mixture: Mixture, sample_shape: Shape) -> Array:
     def of_one(family: Family, weights: _Weights, eta: Array, level: Array) -> Array:
-        running = jnp.cumsum(weights.factors * jnp.exp(weights.logs))
-        label = jnp.searchsorted(running, (1 - level) * running[-1])
+        label = choose_by(level, weights.factors * jnp.exp(weights.logs))
         return nan_unless(~jnp.any(jnp.isnan(weights.log())), eta[label])
 
     eta = mixture.natural_params

@@ -23,6 +23,7 @@ from jexpfam.mixture._rows import Rows, Survey
 from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics._linalg import matmul
 from jexpfam.numerics._sizes import SEED_CANDIDATES, SEEDING_ROWS
+from jexpfam.numerics._variates import choose_by
 from jexpfam.numerics.special._logits import nearly_certain
 from jexpfam.numerics.tracing._double import call_compiled
 from jexpfam.numerics.tracing._static import bind
@@ -102,7 +103,7 @@ def _subsample(key: Array, rows: Rows, shape: tuple[int, ...]) -> tuple[_Sample,
     indices, shares = jnp.arange(len(weights)), weights / jnp.sum(weights)
     if is_long:
         indices, shares = (
-            _choose(draws[size:], weights),
+            choose_by(draws[size:], weights),
             jnp.full_like(draws[size:], 1 / SEEDING_ROWS),
         )
         rows = rows.map(lambda value: value[indices])
@@ -126,13 +127,6 @@ def _around_centres(rows: Rows, parts: Array, means: Array) -> tuple[Array, Arra
     return jax.vmap(of_restart)(parts, means)
 
 
-def _choose(draws: Array, weights: Array) -> Array:
-    """Indices in proportion to the weights, from uniform draws."""
-    xp = backend_of(draws, weights).xp
-    running = xp.cumsum(weights)
-    return xp.minimum(xp.searchsorted(running, (1 - draws) * running[-1]), len(weights) - 1)
-
-
 def _shared_part(shares: Array) -> Array:
     return _SHARED_ROWS / (shares > 0).sum().astype(shares.dtype)
 
@@ -151,7 +145,7 @@ def _k_medoids(draws: Array, sample: _Sample, survey: Survey, count: int) -> Arr
     xp, part = backend.xp, _shared_part(shares)
     # Half of the candidates are typical rows, and half are remote ones, which may be few.
     remote = _spread_out(draws[:, 1:], _features(sample, 2), shares)
-    candidates = xp.concatenate([_choose(draws[:, 0], shares), remote])
+    candidates = xp.concatenate([choose_by(draws[:, 0], shares), remote])
     means = (1 - part) * sample.centred[candidates] + part * matmul(shares, sample.centred)[None]
     if xp is np and has_only_partition(family):
         eta = match_in_turn(family, survey, means)[0]
@@ -227,7 +221,7 @@ def _spread_out(draws: Array, points: Array, shares: Array) -> Array:
 
     def add_centre(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         nearest, chosen = state
-        trials = _choose(draws[step], shares * xp.where(step == 0, 1, nearest))
+        trials = choose_by(draws[step], shares * xp.where(step == 0, 1, nearest))
         after = xp.clip(_gaps(points[trials], points) + squares[None], 0, nearest[None])
         best = xp.where(step == 0, 0, xp.argmin(matmul(after, shares)))
         return after[best], backend.with_entry(chosen, step, trials[best].astype(int))

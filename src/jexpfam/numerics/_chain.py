@@ -125,7 +125,10 @@ def _smooth(
 def slopes_in_chances(
     initial: Array, pair: Array, unary: Array, length: Array
 ) -> tuple[Array, tuple[Array, Array, Array]]:
-    """`log_total`, and its derivatives in `exp(initial)`, in `exp(pair)` and in `unary`."""
+    """`log_total`, and its derivatives in `exp(initial)`, in `exp(pair)` and in `unary`.
+
+    `expected_counts` is several times as fast, but its counts hold no slope for a chance of zero.
+    """
 
     def slopes(gains: Array, own: Array) -> Array:
         # A forbidden choice may gain more than a float holds, and a mask's 0 · inf would be NaN.

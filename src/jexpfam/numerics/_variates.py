@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jexpfam.numerics._arrays import Shape, epsilon
+from jexpfam.numerics._backend import backend_of
 from jexpfam.numerics.solvers._implicit import only_derivative
 from jexpfam.numerics.special._elementary import is_double, polynomial, sigmoid
 from jexpfam.numerics.special._gamma import digamma
@@ -126,6 +127,14 @@ def bernoulli(key: Array, eta: Array) -> Array:
     """Successes of trials with the logits `eta`, as floats."""
     (below, above), rarer = uniform(key, eta), sigmoid(-jnp.abs(eta))
     return jnp.where(eta > 0, above > rarer, below < rarer).astype(eta.dtype)
+
+
+def choose_by(draws: Array, masses: Array) -> Array:
+    """Indices in proportion to `masses`, from uniform `draws`, on either backend."""
+    xp = backend_of(draws, masses).xp
+    running = xp.cumsum(masses)
+    # The level is in (0, total], so an entry with no mass is never chosen.
+    return xp.minimum(xp.searchsorted(running, (1 - draws) * running[-1]), len(masses) - 1)
 
 
 def blank_draw(key: Array, like: Array) -> Array:

@@ -18,6 +18,7 @@ from jexpfam.core._family import (
     per_row_args,
     with_args,
 )
+from jexpfam.core.combinators._inheritance import blank_family
 from jexpfam.core.inputs._batching import broadcast_over
 from jexpfam.core.solvers._domain import interior_point
 from jexpfam.numerics._arrays import Shape
@@ -69,7 +70,7 @@ def pool_shared(family: Family, batch: Shape, dtype: Any) -> Family:
 # Equal inputs must give the same functions, or every fit would compile its solver anew.
 @functools.lru_cache(maxsize=256)
 def _pooled(structure: Any, shape: Shape, ndims: tuple[int, ...]) -> Family:
-    blank = structure.unflatten([0.0] * len(ndims))
+    blank = blank_family(structure)
 
     def over_rows(function: Any, eta: Array, args: tuple[Array, ...]) -> Array:
         return broadcast_over(function, with_args(blank, args), {"eta": (eta, shape)})

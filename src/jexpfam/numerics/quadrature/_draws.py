@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jexpfam.numerics._variates import choose_by
 from jexpfam.numerics.quadrature._charts import IntegerChart
 from jexpfam.numerics.quadrature._panels import Panel, nodes
 from jexpfam.numerics.quadrature._rule import Rule, WeightedPoints
@@ -16,10 +17,7 @@ _MAX_PROPOSALS = 200
 
 def choose(key: Array, masses: Array) -> Array:
     """An index with probability proportional to `masses`."""
-    cumulative = jnp.cumsum(masses)
-    # The level is in (0, total], so an entry with no mass is never chosen.
-    level = (1 - jax.random.uniform(key, dtype=masses.dtype)) * cumulative[-1]
-    return jnp.searchsorted(cumulative, level)
+    return choose_by(jax.random.uniform(key, dtype=masses.dtype), masses)
 
 
 def draw_from_rule(key: Array, rule: Rule) -> Array:
